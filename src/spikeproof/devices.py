@@ -54,20 +54,27 @@ def repeatable_convolutions(*, full_precision: bool = False) -> Iterator[None]:
         yield
 
 
+def _in_group() -> bool:
+    # A build of PyTorch without distributed support has only the first of these.
+    return dist.is_available() and dist.is_initialized()
+
+
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    return dist.get_rank() if _in_group() else 0
 
 
 def ranks() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size() if _in_group() else 1
 
 
 @contextmanager
 def joined_ranks(device: torch.device) -> Iterator[None]:
     """Join torchrun's process group for the length of the block. Does nothing in a lone process."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ or dist.is_initialized():
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ or _in_group():
         yield
         return
+    if not dist.is_available():
+        raise InputError("This build of PyTorch cannot join several processes. Run without torchrun.")
     if device.type == "cuda":
         torch.cuda.set_device(device)
     store, place, count = next(dist.rendezvous("env://"))

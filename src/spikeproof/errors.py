@@ -1,10 +1,18 @@
 """The errors that a user is meant to read."""
 
-from collections.abc import Iterable, Mapping
+import errno
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import TypeVar
 
 Entry = TypeVar("Entry")
+
+# PyTorch has a class only for a GPU's memory. Its other allocators, and safetensors, tell by their text.
+_NO_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|not enough memory|std::bad_alloc", re.IGNORECASE
+)
+_NO_SPACE = re.compile(r"No space left on device|quota exceeded|File too large|not enough space on the disk")
 
 
 class InputError(ValueError):
@@ -23,3 +31,29 @@ def look_up(kind: str, name: str, table: Mapping[str, Entry]) -> Entry:
     if name not in table:
         raise unknown(kind, name, table)
     return table[name]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether memory ran out, on any device, in `error` or in what caused it."""
+    return any(
+        isinstance(cause, MemoryError)
+        or type(cause).__name__ == "OutOfMemoryError"
+        or getattr(cause, "errno", None) == errno.ENOMEM
+        or (isinstance(cause, RuntimeError) and _NO_MEMORY.search(str(cause)))
+        for cause in _causes(error)
+    )
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Whether a write found no room, in `error` or in what caused it."""
+    return any(
+        getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        or _NO_SPACE.search(str(cause))
+        for cause in _causes(error)
+    )
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__

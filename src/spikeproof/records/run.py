@@ -1,5 +1,6 @@
 """The files of a run folder, as far as they can be read without PyTorch."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -52,10 +53,18 @@ class RunFacts(BaseModel):
     ranks: int = 1
     code_hash: str | None = None  # of the user's own model and defenses
     init_hash: str | None = None  # of the weights that the run started from
+    imports_hash: str | None = None  # of the user's own modules that their model and defenses import
+    overwrite_hash: str | None = None  # of the request, if it began with --overwrite
 
 
 def is_run(folder: Path) -> bool:
     return (folder / RECIPE).is_file()
+
+
+def weights_hash(folder: Path) -> str:
+    """Of the run's weights as they now stand. An audit keeps it, to show which weights it is about."""
+    with (folder / WEIGHTS).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def read_recipe(folder: Path) -> dict[str, Any]:

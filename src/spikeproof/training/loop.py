@@ -112,13 +112,13 @@ class Loop:
         seed = seeds.derive(recipe.seed, "step", number, rank())
         generator = seeds.generator(seed, device=self.device)
         crop = 0 if self.training.streamed else recipe.augment.crop
-        x = x.to(self.device, non_blocking=True)
+        x = x.to(self.device)
         x = augment(x, generator, crop=crop, flip=recipe.augment.flip, cutout=recipe.augment.cutout)
         step = Step(
             self.model,
             clean=x,
             x=x,
-            y=y.to(self.device, non_blocking=True),
+            y=y.to(self.device),
             threat=self.request.threat,
             generator=generator,
             seed=seed,
