@@ -39,12 +39,24 @@ class _Climb(NamedTuple):
 def apgd_ce(
     target: Target, x: Tensor, y: Tensor, threat: Threat, *, steps: int = 100, restarts: int = 1
 ) -> Tensor:
+    """APGD on the cross-entropy, with a first step of 2ε and momentum 0.25.
+
+    At checkpoints (22, 41, 57, 70, 80, 87, 93 and 99% of the run) a sample that stalls halves its step and
+    returns to its best point. The first step counts as a rise if it raised the loss, whereas AutoAttack
+    compares it with zero. Otherwise the iterates equal pyautoattack's.
+    """
     return _run(target, x, y, threat, lambda rows, _: partial(cross_entropy, y=y[rows]), steps, restarts)
 
 
 def apgd_dlr(
     target: Target, x: Tensor, y: Tensor, threat: Threat, *, steps: int = 100, restarts: int = 1
 ) -> Tensor:
+    """APGD on the DLR loss.
+
+    The margin stands in with 2 classes (2 or 3 if targeted), and wherever the denominator's logits tie, as
+    spike counts do. Past the boundary the denominator carries no gradient, since the ratio is constant when
+    the true class ranks third.
+    """
     return _run(target, x, y, threat, lambda rows, _: partial(dlr, y=y[rows]), steps, restarts)
 
 

@@ -29,6 +29,10 @@ def cw_l2(
     """The closest misclassified iterate, or else the last one. `weight` is c and `confidence` is κ.
 
     Each further search bisects a sample's c, or multiplies it by ten while no run has succeeded.
+
+    The defaults are torchattacks'. Unlike it, we mask the true class with −∞, since its 0 is wrong for
+    negative logits, and never stop early on the batch's cost. Event counts are clamped, and not squashed by
+    tanh.
     """
     best, distance = x.clone(), x.new_full(y.shape, math.inf)
     weights, too_low, enough = torch.full_like(distance, weight), torch.zeros_like(distance), distance.clone()

@@ -23,7 +23,11 @@ def deepfool(
     overshoot: float = 0.02,
     targets: int = 9,
 ) -> Tensor:
-    """A misclassified input that is near in L2, or the last iterate."""
+    """A misclassified input that is near in L2, or the last iterate.
+
+    Clipped steps would fall short of the boundary, so steps take the range into account, and are at least
+    10⁻⁴ long.
+    """
     rivals, rows = likeliest_rivals(target.logits(x), y, targets), torch.arange(len(x), device=x.device)
     return cross_boundary(target, x, y, threat, rivals, rows, steps, overshoot, LEAST_STEP)
 

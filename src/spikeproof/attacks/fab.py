@@ -26,10 +26,14 @@ def fab(
     targets: int = 9,
     targeted: bool = True,
 ) -> Tensor:
-    """The closest misclassified point, brought within ε.
+    """The closest misclassified point, brought within ε. The bias is 0.1, the overshoot 1.05 and the
+    pull-back 0.9.
 
-    It makes one run for each of the likeliest wrong classes, or, if not `targeted`, a single run that
-    heads for the nearest of them at each step.
+    It makes one run for each of the likeliest wrong classes, or, if not `targeted`, a single run that heads
+    for the nearest of them at each step.
+
+    For speed, it reuses a pulled-back point's plane and stops once within ε. A sample that stands at the end
+    gets one last step of ε, since a point on the boundary fools a randomized model only half the time.
     """
     best, logits = Best(target, x, y), target.logits(x)
     rivals = likeliest_rivals(logits, y, targets)

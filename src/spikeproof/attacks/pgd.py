@@ -61,7 +61,11 @@ def pgd(
     random_start: bool = True,
     loss: LossName = "ce",
 ) -> Tensor:
-    """PGD as papers run it: the last iterate counts. The step is `step_size`, or else `relative_step` × ε."""
+    """PGD as papers run it: the last iterate counts. The step is `step_size`, or else `relative_step` × ε.
+
+    `loss` is `ce`, `margin`, or `cw`, which is the margin capped at 50. `pgd7` is the STOD paper's attack,
+    with steps of 0.01 at ε = 8/255, and `pgd20` is the CTRW paper's.
+    """
     objective = partial(LOSSES[loss], y=y)
     start = threat.start(x, target.uniform(x.shape[1:])) if random_start else x
     size = relative_step * threat.eps if step_size is None else step_size
@@ -69,4 +73,5 @@ def pgd(
 
 
 def fgsm(target: Target, x: Tensor, y: Tensor, threat: Threat, *, loss: LossName = "ce") -> Tensor:
+    """One step of size ε."""
     return pgd(target, x, y, threat, steps=1, relative_step=1, random_start=False, loss=loss)

@@ -14,7 +14,10 @@ LEAST_SIDE, LARGEST_SIDE = 2, 10
 def pixle(
     target: Target, x: Tensor, y: Tensor, threat: Threat, *, rounds: int = 20, tries: int = 10
 ) -> Tensor:
-    """After each round, the try that left the true class least likely so far is the image to build on."""
+    """Each try copies the pixels of a patch, 2 to 10 on a side, to random places.
+
+    After each round, the try that left the true class least likely so far is the image to build on.
+    """
     logits, best = target.logits(x), x.clone()
     best_loss, rows = cross_entropy(logits, y), (~target.fooled(logits, y)).nonzero()[:, 0]
     for attempt in range(rounds * tries):

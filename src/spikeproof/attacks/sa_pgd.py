@@ -46,10 +46,11 @@ def sa_pgd(
     loss: LossName = "margin",
     toward: int = 0,
 ) -> Tensor:
-    """The first misclassified iterate, or else the one of highest loss.
+    """The first misclassified iterate, or else the one of highest loss. The decays are 0.5 and 0.8.
 
-    The paper's loss is "ce", and its start is random. With `toward=k`, the loss is the margin to the k-th
-    likeliest wrong class. `x` may hold more than a batch: waiting samples replace those that finish.
+    With `toward=k`, the loss is the margin to the k-th likeliest wrong class. The paper's loss is `ce`, but
+    the margin is a little stronger here. The paper starts at random, and has no form for L2. Its input may
+    hold more than a batch: waiting samples replace those that finish.
     """
     clean = target.logits(x) if toward else None
     goal = None if clean is None else rival(clean, y, min(toward, clean.shape[1] - 1))

@@ -23,7 +23,9 @@ def sda(
 ) -> Tensor:
     """The fewest flips found that fool the model, or else the ε strongest.
 
-    Round n tries `candidates`·n flips, each alone; a sample gets `queries` such tries in all.
+    Round n tries alone each of the `candidates`·n flips that the gradient favours, and keeps those that do
+    not lower the margin. Bisection then undoes the weakest. The paper (`ryime/PDSG-SDA`) has no budget. Ours
+    gives up after `queries` tries or 4ε flips.
     """
     x_adv, budget = x.clone(), int(threat.eps)
     for row in torch.arange(len(x) if budget else 0, device=x.device)[:, None]:

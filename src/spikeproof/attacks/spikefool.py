@@ -26,8 +26,8 @@ def spikefool(
 ) -> Tensor:
     """Each round finds a boundary with DeepFool, and crosses it by changing few entries.
 
-    `least_step` is the paper's η and `stretch` its λ. No count rises above the sample's largest, so
-    binary frames stay binary.
+    `least_step` is the paper's η and `stretch` its λ. Unlike the paper's, moves round up to whole events and
+    each round keeps only the ε strongest changes, so that the result is always within budget.
     """
     best, logits, x_adv = Best(target, x, y), target.logits(x), x.clone()
     rivals, rows = likeliest_rivals(logits, y, targets), (~target.fooled(logits, y)).nonzero()[:, 0]

@@ -20,7 +20,11 @@ PLACING = 5  # Random numbers of a query besides its signs: two places and a dir
 def square(
     target: Target, x: Tensor, y: Tensor, threat: Threat, *, queries: int = 5000, first_share: float = 0.8
 ) -> Tensor:
-    """Squares start at `first_share` of the image. Under 5,000 queries they shrink that much sooner."""
+    """Squares start at `first_share` of the image, and shrink on the authors' schedule for 5,000 queries.
+
+    With fewer queries they shrink that much sooner. A spiking model's loss has plateaus, so ties are
+    accepted, and a draw that would change nothing has its signs turned.
+    """
     canvas, best = Canvas.of(x), Best(target, x, y)
     planes, rows = canvas.planes(x), best.standing()
     start, propose = (_stripes, _flip) if threat.norm == "linf" else (square_l2.tiles, square_l2.shift)

@@ -17,7 +17,15 @@ BAYESIAN = (*WEIGHTED, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 class AdvBnn(AdversarialTraining):
-    """CE(adversarial) + (α / training samples) · KL(posterior ‖ prior)."""
+    """Each weight and bias is μ + exp(s)·δ, with δ drawn at every pass, at inference too.
+
+    The loss is the adversarial cross-entropy plus α/N times the KL divergence from the prior, for N training
+    samples. μ starts as the model's own weights, so `--init` works.
+
+    The authors' CIFAR-10 script (`xuanqing94/BayesianDefense`) has `alpha = 1`, `kl = "last"` and `step_size
+    = 0.007`. Over all layers α = 1 costs much accuracy on a small data set, so the default is the 0.02 that
+    they give for ImageNet-143. They predict from the mean of 50 draws, whereas the audit scores single draws.
+    """
 
     # The KL term is this method's weight decay.
     recipe_defaults: ClassVar[Mapping[str, Any]] = {
@@ -30,9 +38,12 @@ class AdvBnn(AdversarialTraining):
     steps: int = Field(10, ge=1, le=1000)
     random_start: bool = False
     draws: Literal["fixed", "fresh"] = "fresh"
-    prior: float = Field(0.05, gt=0)  # the prior's deviation, which the posterior's starts at
-    alpha: float = Field(0.02, ge=0)  # at 1, the KL of all layers crowds out the task
-    kl: Literal["all", "last"] = "all"  # the layers whose KL counts
+    prior: float = Field(0.05, gt=0)
+    """The prior's deviation, which is also where exp(s) starts."""
+    alpha: float = Field(0.02, ge=0)
+    """The weight α of the KL divergence."""
+    kl: Literal["all", "last"] = "all"
+    """The layers whose KL divergence counts."""
 
     def modify(self, model: nn.Module) -> None:
         for layer in weighted_layers(model, "adv-bnn", BAYESIAN):

@@ -20,14 +20,23 @@ class InnerAttack(Settings):
     """The attack inside a training step. It sees the model in eval mode."""
 
     steps: int = Field(1, ge=1, le=1000)
+    """The number of attack steps. One step is FGSM, and more are PGD."""
     eps: Number | None = Field(None, ge=0)
-    relative_eps: Number = Field(1.0, ge=0)  # without `eps`: the share of the recipe's ε
+    """The attack's budget, in the input's units."""
+    relative_eps: Number = Field(1.0, ge=0)
+    """Without `eps`, the budget as a share of the recipe's ε."""
     step_size: Number | None = Field(None, gt=0)
-    relative_step: Number | None = Field(None, gt=0)  # without `step_size`: the share of the attack's ε
+    """The size of a step, in the input's units. The default is 2.5ε/steps, kept between ε/4 and 1.25ε."""
+    relative_step: Number | None = Field(None, gt=0)
+    """Without `step_size`, the size of a step as a share of the attack's ε."""
     random_start: bool = True
-    surrogate: str | None = None  # default: the one that the network trains with
-    draws: Literal["fixed", "fresh"] = "fixed"  # of a randomized model: one for the attack, or one per step
-    warmup: float = Field(0.0, ge=0, le=1)  # the fraction of the run over which ε grows from 0
+    """Whether the attack starts at a random point within its budget."""
+    surrogate: str | None = None
+    """The attack's spike gradient, such as `arctan:10`. The default is the network's own."""
+    draws: Literal["fixed", "fresh"] = "fixed"
+    """Whether a randomized model is attacked on one draw, or on a fresh one at each step."""
+    warmup: float = Field(0.0, ge=0, le=1)
+    """The fraction of the run over which ε grows from zero."""
 
     @field_validator("surrogate")
     @classmethod
@@ -65,7 +74,10 @@ class InnerAttack(Settings):
 
 
 class AdversarialTraining(Defense, InnerAttack):
+    """Replaces each batch by adversarial inputs, which are made with the model in eval mode."""
+
     clean_weight: float = Field(0.0, ge=0, lt=1)
+    """The share of the loss that comes from the clean inputs."""
 
     def craft(self, step: Step) -> Tensor:
         return self.attack(step)

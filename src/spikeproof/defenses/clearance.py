@@ -9,10 +9,12 @@ from spikeproof.defenses.variants import neurons, recorded_currents
 
 
 class Clearance(Defense):
-    """Adds weight·mean(max(0, 1 − |u − θ| / width)), averaged over layers. It costs one more forward pass."""
+    """Adds weight·mean(max(0, 1 − |u − θ| / width)) to the loss. It costs one more forward pass."""
 
     weight: float = Field(1.0, ge=0)
+    """The penalty's weight."""
     width: float = Field(0.1, gt=0)
+    """The distance from the threshold at which the penalty ends."""
 
     def modify(self, model: nn.Module) -> None:
         require_spiking(model, "clearance")

@@ -24,23 +24,38 @@ CALIBRATION_SAMPLES = 32
 
 
 class Ctrw(Defense):
-    """Each bound is either given (`floor`, `ceiling`) or derived (`eps_r` and `alpha`, `eps_y` and `beta`).
+    """Multiplies one tensor by W = μ + σ ⊙ δ, with δ drawn anew at every pass, at inference too.
 
+    μ and σ are trained, and σ is held between a floor and a ceiling. Each bound is either given or derived.
     Derived bounds depend on the weights, so they are worked out before training and again at each epoch.
     """
 
     recipe_defaults: ClassVar[Mapping[str, Any]] = {"at": {"steps": 10}}
 
     position: str = "input"
+    """Which tensor is multiplied: the normalized `input`, or the output of `stem`, `stage1`, `stage2` and so
+    on.
+    """
     per_step: bool = False
+    """Draw anew at each time step, in place of one draw that lasts for all of them."""
     shared: bool = False
+    """Use one draw for the whole batch, as the authors' code does, in place of one for each sample."""
     floor: Number | None = Field(None, ge=0, le=HIGHEST)
+    """The least value of every σ. The default is 2/3, which is the authors' 2048 over 3072 elements."""
     ceiling: Number | None = Field(None, ge=0, le=1e6)
+    """The greatest average of σ. The default is 2. Times the number of elements, it is the paper's bound on
+    Σσ.
+    """
     eps_r: float | None = Field(None, gt=0, lt=1)
+    """With `alpha`, derives the floor: the cosine that two draws should stay below."""
     alpha: float | None = Field(None, ge=-8, le=8)
+    """They should do so with probability F(α), where F is the standard normal distribution function."""
     eps_y: float | None = Field(None, gt=0)
+    """With `beta`, derives the ceiling: how far the leading logit may differ between two draws."""
     beta: float | None = Field(None, gt=0)
+    """It should stay within that with probability F(β/√2)."""
     formula: Formula = "printed"
+    """Whether to derive the bounds by the supplement's equations as printed, or by corrected ones."""
 
     @model_validator(mode="after")
     def _one_source_for_each_bound(self) -> Self:

@@ -14,6 +14,7 @@ class Distill(Defense):
     """Adds weight·KL(teacher ‖ network). The teacher is the ReLU twin of the weights that the run starts from."""
 
     weight: float = Field(4.0, ge=0)
+    """The weight of the KL divergence."""
 
     conflicts: ClassVar[dict[str, str]] = dict.fromkeys(
         ("ctrw", "dither", "stog", "hire"), "the teacher must give the same answer in every pass"

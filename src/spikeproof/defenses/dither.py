@@ -28,7 +28,12 @@ class DitheredLIF(Variant):
 
 
 class Dither(Defense):
+    """Adds uniform noise to each neuron's first membrane, for each sample. The neuron stays in the fused
+    kernel.
+    """
+
     spread: float = Field(1.0, gt=0)
+    """The noise lies within ±spread·θ/2."""
 
     conflicts: ClassVar[dict[str, str]] = other_neurons("dither")
 

@@ -41,11 +41,25 @@ def membrane_perturbation(clean: Tensor, perturbed: Tensor, leak: float) -> Tens
 
 
 class Dlif(Defense):
-    """Trains on the clean and the perturbed batch: Gaussian noise, unless `at` or `rat` has crafted one."""
+    """The neuron is u[t] = λ·u[t−1]·(1 − s[t−1]) + a[t]·I[t], with one learned gain a for each layer and
+    step.
+
+    The loss mixes the clean and a perturbed batch. It adds the mean of e² at the last spiking layer (MPPD),
+    where e[t] = λ·e[t−1] + I[t] − Ĩ[t] and the clean current I gets no gradient.
+
+    The training modes of `DingJianhao/stable-snn` are `dlif` with `noise = 0`, `dlif`, `dlif,at`, and
+    `dlif,rat` with `rat.relative_eps = 0.5`. Their FGSM first adds noise of deviation 0.001, and ours does
+    not.
+    """
 
     noise: Number = Field(8 / 255, ge=0)
+    """The deviation of the Gaussian perturbation, which is not clipped. Beside `at` or `rat`, their inputs
+    replace it.
+    """
     clean_weight: float = Field(0.5, ge=0, le=1)
+    """The clean batch's share of the cross-entropy."""
     mppd: float = Field(1.0, ge=0)
+    """The weight of the mean of e²."""
 
     recipe_defaults: ClassVar[dict[str, Any]] = {
         "neuron": {"tau": 100.0, "reset": "hard"},

@@ -11,7 +11,8 @@ from spikeproof.defenses.base import Defense, Step
 class WeightAveraging(Defense):
     """Batch norm's running statistics are averaged with the weights."""
 
-    horizon: float = Field(0.1, gt=0, le=1)  # the average's time constant, as a fraction of the run
+    horizon: float = Field(0.1, gt=0, le=1)
+    """The average's time constant, as a fraction of the run."""
 
     conflicts: ClassVar[dict[str, str]] = {"stod": "an average of orthogonal kernels is not orthogonal"}
 

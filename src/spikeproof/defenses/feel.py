@@ -62,7 +62,20 @@ class EvolvingLIF(Variant):
 
 
 class Feel(Defense):
+    """Step t sees |IFFT2(M[t] ⊙ FFT2(x))|, where M[t] keeps the frequencies from −r[t] to r[t] − 1 on both
+    axes.
+
+    The leak is learned for each neuron and step. It starts at 1, has no bounds, and runs in plain PyTorch.
+
+    We normalize after the filter, where the VGG of `zju-bmi-lab/FEEL_SNN` does not normalize. A step that
+    keeps every frequency gets the image itself, since the transform would give a black pixel's gradient a
+    random sign and so weaken attacks.
+    """
+
     radii: list[Annotated[int, Field(ge=1)]] | None = None
+    """One r for each step. The authors give eight: 16, 14, 12 and so on, at 32 pixels. By default we scale
+    those to the image and take the first T, or spread their range over a larger T.
+    """
 
     recipe_defaults: ClassVar[dict[str, Any]] = {
         "neuron": {"tau": "none", "reset": "hard"},

@@ -37,15 +37,24 @@ class TunedLIF(Variant):
 
 
 class Hire(Defense):
-    """Each of `periods` runs T/periods steps on x + κ and updates the weights, starting from κ = 0.
+    """Splits the T steps into periods. Each runs on x + κ from fresh membranes, and updates the weights.
 
-    The same backward pass gives the next period's noise: κ ← clip(κ + step_size·sign(∇x), ±eps).
+    The noise κ starts at zero for each batch. Each backward pass also gives the next period's noise, κ ←
+    clip(κ + step_size·sign(∇x), ±eps). Beside `at`, it comes on top of that attack's inputs. The STOD paper
+    calls this method "AT".
+
+    The authors fine-tune a converted network without batch norm. `ksouvik52/hiresnn2021` has no training
+    code, so the update, the periods and the size of the noise could not be checked against it.
     """
 
     periods: int = Field(2, ge=2)
+    """The number of periods, which must divide T. Event frames are shared out in order."""
     eps: Number | None = Field(None, ge=0)
-    step_size: Number | None = Field(None, gt=0)  # default: eps
+    """The bound of the noise. The default is 0.41 of the recipe's ε, which is 0.013 at 8/255."""
+    step_size: Number | None = Field(None, gt=0)
+    """The step of the noise. The default is `eps`."""
     learn_neurons: bool = False
+    """Also train one leak and one threshold for each layer, as the authors do. This runs in plain PyTorch."""
 
     conflicts: ClassVar[dict[str, str]] = dict.fromkeys(
         ("stod", "dlif", "feel", "hosnn"),

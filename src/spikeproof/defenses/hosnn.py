@@ -68,10 +68,28 @@ def mean_membranes(model: nn.Module, batches: Iterable[tuple[Tensor, Tensor]]) -
 
 
 class Hosnn(Defense):
-    rate: float = Field(0.2, ge=0)  # η at the start; 0 keeps the threshold fixed, as in the reference network
+    """The threshold moves by θ[t] = θ[t−1] + η·(u[t] − u*[t]), with η ≥ 0 learned for each neuron.
+
+    u* is the neuron's mean membrane at each step in a reference network. A layer puts out the filtered
+    current a[t] = a[t−1] + (s[t] − a[t−1])/τₛ in place of its spikes, and runs in plain PyTorch. The network
+    starts from the reference's seed. To start from its trained weights, also pass that run as `--init`.
+
+    `HHHHHejia/HoSNNs` differs in three ways. Its backward pass ignores the threshold's motion, while ours
+    follows the true forward pass, so our attacks may find less robustness than published ones. It saves the
+    mean of a[t] as u*, so our reading of u* is unchecked. It trains a spiking output layer with AdamW, where
+    ours is linear.
+    """
+
+    rate: float = Field(0.2, ge=0)
+    """Where η starts. At 0 the threshold stays fixed, as in the reference network."""
     synapse_tau: float = Field(3.0, ge=1)
-    reference: str | None = None  # a run folder; default: this recipe, trained first with rate = 0
+    """The filter's time constant τₛ. At 1 the layer puts out plain spikes."""
+    reference: str | None = None
+    """A run with the same layers. Without it, this recipe is first trained with `rate = 0` and no other
+    defense.
+    """
     reference_epochs: int | None = Field(None, ge=1)
+    """The epochs of that first training. The default is the recipe's."""
 
     recipe_defaults: ClassVar[dict[str, Any]] = {
         "neuron": {"tau": 5.0, "reset": "hard", "surrogate": "sigmoid:5"},

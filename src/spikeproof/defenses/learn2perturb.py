@@ -20,13 +20,27 @@ from spikeproof.records.settings import Number
 
 
 class Learn2Perturb(HalfAdversarial):
+    """Adds learned noise θ ⊙ δ to the features, with δ drawn at every pass, at inference too.
+
+    The noise comes after the stem's batch norm and after each block's residual sum. In a plain stack it comes
+    before each activation. θ has the shape of one feature map, and no weight decay.
+
+    Each batch makes two updates. First θ alone descends −(γ/τ)·Σ√θ, where τ = 1 + ½ + ... + 1/t in the t-th
+    epoch of noise. Then everything descends the loss of `pni`. `Ahmadreza-Jeddi/Learn2Perturb` trains as
+    `pni` does, but for 350 epochs, with cuts at 150 and 250.
+    """
+
     conflicts: ClassVar[Mapping[str, str]] = other_attackers("learn2perturb")
 
-    noise_from: Number = Field(10 / 350, ge=0, lt=1)  # the fraction of the run that trains without noise
+    noise_from: Number = Field(10 / 350, ge=0, lt=1)
+    """The fraction of the run that trains without noise."""
     attack_from: Number = Field(20 / 350, ge=0, lt=1)
-    theta: float = Field(0.25, gt=0)  # where θ starts
+    theta: float = Field(0.25, gt=0)
+    """Where θ starts."""
     floor: float = Field(0.01, gt=0)
+    """The least value of θ."""
     gamma: float = Field(1e-4, ge=0)
+    """The weight γ."""
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:

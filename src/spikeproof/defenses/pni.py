@@ -15,11 +15,22 @@ from spikeproof.records.settings import Number
 
 
 class Pni(HalfAdversarial):
+    """Each convolution and linear layer uses W + a·std(W)·δ, with δ drawn at every pass, at inference too.
+
+    a is learned without weight decay, and no gradient flows through std(W). The loss is half clean and half
+    adversarial, and the attack aims against the predicted label.
+
+    `elliothe/CVPR_2019_PNI` has `step_size = 0.01`. It trains for 160 epochs with Nesterov SGD at 0.1, cut
+    tenfold at 80 and 120, with decay 3·10⁻⁴ and batches of 128.
+    """
+
     conflicts: ClassVar[Mapping[str, str]] = other_attackers("pni")
 
     attack_from: Number = Field(5 / 160, ge=0, lt=1)
-    scale: float = Field(0.25, ge=0)  # where a starts
-    per: Literal["layer", "channel", "element"] = "layer"  # what has an a of its own
+    scale: float = Field(0.25, ge=0)
+    """Where a starts."""
+    per: Literal["layer", "channel", "element"] = "layer"
+    """What has an a of its own: each layer, each output channel or each element."""
 
     def modify(self, model: nn.Module) -> None:
         for layer in weighted_layers(model, "pni", WEIGHTED):

@@ -30,7 +30,8 @@ class HalfAdversarial(AdversarialTraining):
     steps: int = Field(7, ge=1, le=1000)
     draws: Literal["fixed", "fresh"] = "fresh"
     clean_weight: float = Field(0.5, ge=0, lt=1)
-    attack_from: Number = Field(0.0, ge=0, lt=1)  # the fraction of the run that trains on clean inputs alone
+    attack_from: Number = Field(0.0, ge=0, lt=1)
+    """The fraction of the run that trains on clean inputs alone."""
 
     def craft(self, step: Step) -> Tensor:
         if step.progress < self.attack_from:

@@ -18,12 +18,22 @@ MANY_ROWS, ROW_SHARE = 200, 0.3
 
 
 class RegularizedAdversarialTraining(Defense, InnerAttack):
-    """Trains on its own FGSM inputs, unless `at` has crafted others."""
+    """Trains on its own FGSM inputs, or on those of `at`, and keeps the weights near orthogonal.
+
+    After each update, every convolution's and linear layer's weights take the step W ← (1 + β)·W − β·W·Wᵀ·W.
+    A linear layer of 200 rows or more moves a random 30% of them. In `spiking-wrn16`, each block's two shares
+    are then projected onto the simplex.
+    """
 
     relative_eps: Number = Field(0.25, ge=0)
     random_start: bool = False
     beta: float = Field(0.001, ge=0, le=0.1)
-    bptr_share: float = Field(0.0, ge=0, le=1)  # of the batches: attacked through firing rates
+    """The step's size β. It is unchecked for VGG-11: `putshua/SNN-RAT` defaults to 0.0005, and names 0.004
+    for WRN-16.
+    """
+    bptr_share: float = Field(0.0, ge=0, le=1)
+    """The share of batches that are attacked through firing rates. The authors' code does not mix gradients.
+    """
 
     recipe_defaults: ClassVar[dict[str, Any]] = {"weight_decay": 0.0, "at": authors_attack(0.25)}
 

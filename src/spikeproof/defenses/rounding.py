@@ -24,7 +24,10 @@ class NoisyRate(nn.Hardtanh):
 
 
 class Rounding(Defense):
-    levels: float = Field(4.0, gt=0)  # the T to prepare for
+    """In training, adds noise of ±1/(2·levels) before each clipped ReLU."""
+
+    levels: float = Field(4.0, gt=0)
+    """The number of time steps to prepare for."""
 
     recipe_defaults: ClassVar[dict[str, Any]] = {"activation": "clipped"}
 

@@ -14,13 +14,17 @@ from spikeproof.records.settings import Number
 
 
 class SparsityRegularization(Defense):
-    """Adds weight·mean(((f(x + h·d) − f(x)) / h)²), with d = sign(∇f): about ‖∇f‖₁², with no second derivative.
+    """Adds weight·mean(((f(x + h·d) − f(x)) / h)²), with d = sign(∇f). That is about ‖∇f‖₁².
 
-    f is the true class's probability against the best wrong class at x.
+    f is the true class's probability against the best wrong class at x. Beside `at`, x is the adversarial
+    input. A randomized model uses one draw for both passes. The weight and the attack's five steps could not
+    be checked against `putshua/gradient_reg_defense`.
     """
 
     weight: float = Field(0.002, ge=0)
+    """The penalty's weight."""
     h: Number = Field(0.01, gt=0)
+    """The length of the finite difference. x + h·d is not clipped."""
 
     recipe_defaults: ClassVar[dict[str, Any]] = {"at": authors_attack(0.25, steps=5, random_start=True)}
 

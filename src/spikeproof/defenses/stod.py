@@ -14,11 +14,24 @@ PAPER_PATCHES = {32: 8, 224: 16}
 
 
 class Stod(Defense):
+    """Turns each time step's input by its own learned orthogonal matrix, patch by patch.
+
+    It needs a spiking model with 2 ≤ T ≤ C·p², for C channels and patches of side p.
+    """
+
     patch: int | None = Field(None, ge=1)
+    """The side p. The default is the divisor of the image's side that lies nearest to a quarter of it, at
+    most 16. If none comes within a factor of two, it is that quarter, and the leftover border passes
+    unchanged.
+    """
     start: Literal["householder", "shifts"] = "householder"
+    """How the kernels start: as Eq. 7's reflections, or as shifts, which are mutually orthogonal."""
     learning_rate: float = Field(0.05, ge=0)
+    """The kernels' rate. It follows the run's schedule, without momentum or decay."""
     gor: float = Field(0.05, ge=0)
+    """The weight of the regularizer of Eq. 8."""
     kernels: bool = True
+    """Whether eval mode uses the kernels. An attack sees the mode that is scored."""
 
     def modify(self, model: nn.Module) -> None:
         model = require_spiking(model, "stod")

@@ -62,15 +62,29 @@ class GatedLIF(Variant):
 
 
 class Stog(Defense):
-    """p descends task_weight·loss + penalty·½·Σp², by an SGD of its own."""
+    """Each spike passes with its neuron's probability p, drawn for each step and sample, with no rescaling.
+
+    p stays in [0.1, 1]. An SGD of its own descends task_weight·loss + penalty·½·Σp², through a relaxed gate
+    at temperature 0.5. We project p after each update, where `DingJianhao/StoG-meets-SNN` clips it in the
+    forward pass.
+
+    The penalty lowers p by about 5e-6 per step, so the gates need tens of thousands of steps to matter. For a
+    short run, lower `start` or raise `penalty`.
+    """
 
     start: float = Field(1.0, ge=LOWEST_PROBABILITY, le=1)
+    """Where p starts."""
     penalty: float = Field(5e-6, ge=0)
+    """The weight of ½·Σp²."""
     learning_rate: float = Field(0.1, ge=0)
+    """The rate of p's SGD, which has momentum 0.9 and follows the run's schedule."""
     # The authors' code averages p's gradient over its 8 steps and 64 samples, after the loss has done so.
     task_weight: Number = Field(1 / 512, gt=0)
-    released_sign: bool = False  # their code also flips that gradient's sign
-    freeze_after: float = Field(0.5, ge=0, le=1)  # the fraction of the run in which p learns
+    """Scales the loss's gradient to p, as the authors' code does with its 8 steps and 64 samples."""
+    released_sign: bool = False
+    """Flip the sign of that gradient, as the authors' code does."""
+    freeze_after: float = Field(0.5, ge=0, le=1)
+    """The fraction of the run in which p learns."""
 
     recipe_defaults: ClassVar[dict[str, Any]] = {"at": authors_attack(0.25)}
     conflicts: ClassVar[dict[str, str]] = other_neurons("stog")

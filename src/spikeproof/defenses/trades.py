@@ -18,13 +18,19 @@ START_DEVIATION = 0.001
 
 
 class Trades(Defense, InnerAttack):
-    """CE(clean) + β · KL(p(clean) ‖ p(adversarial)), where the attack raises that KL."""
+    """The loss is CE(clean) + β·KL(p(clean) ‖ p(adversarial)), and the attack raises that KL divergence.
+
+    With `loss = "per-step"` it is taken at each time step. The attack starts from Gaussian noise of deviation
+    0.001, as in `yaodongyu/TRADES`. So little may flip no spike, so in a spiking network it starts anywhere
+    within ε.
+    """
 
     conflicts: ClassVar[Mapping[str, str]] = other_attackers("trades")
 
     steps: int = Field(10, ge=1, le=1000)
     random_start: Literal[True] = True  # the KL has no gradient at the clean input
     beta: float = Field(6.0, ge=0)
+    """The weight β of the KL divergence."""
 
     def craft(self, step: Step) -> Tensor:
         clean = unattacked_logits(step)

@@ -16,12 +16,20 @@ class NeuronSettings(Settings):
     """The arguments of `spikeproof.nn.LIF`."""
 
     tau: float | Literal["none"] = 1.1
+    """The membrane's time constant τ, at least 1. The leak factor is λ = 1 − 1/τ, and `"none"` means no leak.
+    """
     threshold: float = 1.0
+    """The threshold θ."""
     reset: Literal["soft", "hard"] = "soft"
+    """A soft reset subtracts θ from the membrane, and a hard one sets it to zero."""
     initial: float = 0.0
+    """The membrane before the first step. It leaks like any other."""
     surrogate: str = "triangle:1"
+    """The spike gradient that the network trains with."""
     detach_reset: bool = False
+    """Pass no gradient through the reset."""
     detach_membrane: bool = False
+    """Pass no gradient through time."""
 
     @field_validator("tau", mode="before")
     @classmethod
@@ -34,10 +42,17 @@ class NeuronSettings(Settings):
 
 class ModelSettings(Settings):
     width: float = Field(1.0, gt=0, le=16)
+    """Multiplies every number of channels."""
     steps: int = Field(4, ge=1, le=1024)
+    """The number of time steps, T. Event data has one step per frame."""
     encoder: Literal["direct", "rate"] = "direct"
+    """`direct` repeats the image at each step. `rate` draws spikes from its pixels, which makes the model
+    randomized.
+    """
     activation: Literal["relu", "clipped"] = "relu"
+    """The activation of a ReLU network. `clipped` limits it to [0, 1]."""
     neuron: NeuronSettings = NeuronSettings()
+    """The neuron of a spiking network. The defaults are the STOD paper's."""
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,15 @@ from spikeproof.nn.blocks import ConvBlock
 
 
 def convnet(plan: Blueprint) -> dict[str, nn.Module]:
+    """Three blocks of 32, 64 and 128 channels, and one linear layer. It needs at least 8×8 pixels.
+
+    A block is a 3×3 convolution, batch norm, the activation and 2×2 average pooling.
+    """
     return _stack(plan, [[32], [64], [128]])
 
 
 def vgg11(plan: Blueprint) -> dict[str, nn.Module]:
+    """VGG-11 as in the STOD authors' code, with average pooling and one linear layer. It needs 32×32 pixels."""
     return _stack(plan, [[64], [128], [256, 256], [512, 512], [512, 512]])
 
 

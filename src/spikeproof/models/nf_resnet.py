@@ -64,6 +64,12 @@ class NormalizerFreeBlock(nn.Module):
 
 
 def nf_resnet18(plan: Blueprint) -> dict[str, nn.Module]:
+    """ResNet-18 without batch norm, after `qymeng94/SLTT`. It is the STOD paper's network for ImageNet.
+
+    Weights are standardized, spikes are scaled by 2.74, and each branch starts at zero. The stem is that of
+    `resnet18`. Its gain starts at 3 where the source has 1, since the spikes can otherwise die out before the
+    last stage.
+    """
     inputs, variance = plan.channels(64), 1.0
     layers = {"stem": _stem(plan, inputs)}
     for number, outputs in enumerate(map(plan.channels, (64, 128, 256, 512)), 1):

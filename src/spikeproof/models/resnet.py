@@ -17,11 +17,15 @@ Shortcut = Callable[[int, int, int], nn.Module]
 
 
 def resnet18(plan: Blueprint) -> dict[str, nn.Module]:
+    """ResNet-18 (He et al., 2016). Below 128 pixels its stem is one 3×3 convolution, and from there on
+    ImageNet's.
+    """
     large = min(plan.shape[1:]) >= LARGE_IMAGE
     return _resnet(plan, [64, 128, 256, 512], blocks=2, shortcut=_projection, large=large)
 
 
 def cifar_resnet(plan: Blueprint, depth: int) -> dict[str, nn.Module]:
+    """The narrow CIFAR networks of He et al. (2016), whose shortcuts have no parameters."""
     return _resnet(plan, [16, 32, 64], blocks=(depth - 2) // 6, shortcut=_Subsample, large=False)
 
 

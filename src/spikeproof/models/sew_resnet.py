@@ -27,6 +27,11 @@ class SewBlock(nn.Module):
 
 
 def sew_resnet18(plan: Blueprint) -> dict[str, nn.Module]:
+    """A block adds its branch's spikes to its shortcut's, after `fangwei123456/Spike-Element-Wise-ResNet`.
+
+    It therefore puts out counts. The source's AND and IAND are not included, and the stem is that of
+    `resnet18`.
+    """
     widths = [plan.channels(width) for width in (64, 128, 256, 512)]
     large = min(plan.shape[1:]) >= LARGE_IMAGE
     size, stride, pool = (7, 2, nn.MaxPool2d(3, 2, padding=1)) if large else (3, 1, None)

@@ -42,6 +42,11 @@ class MixedBlock(nn.Module):
 
 
 def spiking_wrn16(plan: Blueprint) -> dict[str, nn.Module]:
+    """WRN-16-4 after `putshua/SNN-RAT`. A block mixes its shortcut and its branch by two learned shares.
+
+    For SNN-RAT's own neuron, set `neuron.tau = "none"`, `neuron.reset = "hard"`, `steps = 8` and `loss =
+    "mean"`.
+    """
     first, *widths = map(plan.channels, (16, 64, 128, 256))
     return {
         "stem": PerStep(conv3x3(plan.shape[0], first)),

@@ -16,7 +16,11 @@ VIT_RECIPE = {"optimizer": "adamw", "learning_rate": 5e-4, "weight_decay": 0.05}
 
 
 def vit_small(plan: Blueprint) -> dict[str, nn.Module]:
-    """Between the stem and the head, tensors are [T, N, tokens, width]."""
+    """A vision transformer with 12 blocks of width 384 and 6 heads. Patches have 4 pixels at 32, and 16 at
+    224.
+
+    Between the stem and the head, tensors are `[T, N, tokens, width]`.
+    """
     if plan.settings.activation != "relu":
         raise InputError(
             f"activation is {plan.settings.activation!r}, but {plan.name} has GELUs. Leave it out."

@@ -12,6 +12,7 @@ from spikeproof.nn.blocks import ConvBlock, over_time
 
 
 def wrn34_10(plan: Blueprint) -> dict[str, nn.Module]:
+    """The wide residual network of Zagoruyko and Komodakis (2016), with five blocks in each stage."""
     first, *widths = map(plan.channels, (16, 160, 320, 640))
     return {
         "stem": PerStep(conv3x3(plan.shape[0], first)),

@@ -21,51 +21,78 @@ Norm = Literal["linf", "l2", "l0"]
 
 
 class Accuracy(BaseModel):
-    """`low` and `high` bound a 95% Wilson interval."""
+    """An accuracy with its 95% Wilson interval, which covers the choice of samples."""
 
     accuracy: float
+    """The share of right answers, from 0 to 1."""
     low: float
+    """The interval's lower end."""
     high: float
+    """The interval's upper end."""
 
 
 class ThreatRecord(BaseModel):
+    """What the attacker was allowed to do."""
+
     norm: Norm
+    """How a change is measured."""
     eps: float
+    """The greatest change, in the input's units."""
 
 
 class AttackRecord(BaseModel):
-    """One attack. `forward` and `backward` count passes of one sample through a model."""
+    """What one attack achieved and cost."""
 
     name: str
+    """The attack with its settings, as `--attacks` takes it."""
     attacked: int
+    """The number of samples that it ran on."""
     broken: int
+    """The number that it broke."""
     forward: int
+    """Its forward passes, counted for each sample."""
     backward: int
+    """Its backward passes, counted likewise."""
     seconds: float
-    added: int = 0  # Of those broken, the ones that no earlier attack had broken.
-    accuracy: float | None = None  # Under this attack alone; None unless it ran on every sample.
+    """How long it ran."""
+    added: int = 0
+    """The number that it broke and no earlier attack had broken."""
+    accuracy: float | None = None
+    """The accuracy under this attack alone, if it ran on every sample."""
     role: Literal["literature", "named", "cascade", "probe", "escalation", "protocol"] = "cascade"
-    gradient: str | None = None  # The spikes' backward pass; None for the model's own.
-    rejected: int = 0  # Proposals outside the budget or the input range, which did not count.
+    """Why it ran."""
+    gradient: str | None = None
+    """Its spike gradient, or null for the model's own."""
+    rejected: int = 0
+    """The number of its inputs that lay outside the budget or the range, and did not count."""
 
 
 class UnboundedRecord(AttackRecord):
     """An attack with no bound on ε, and the median size of the changes that fooled the model."""
 
     median_linf: float | None = None
+    """The median size of those changes in L∞."""
     median_l2: float | None = None
+    """Their median size in L2."""
     median_l0: float | None = None
+    """The median number of entries that changed."""
 
 
 class Check(BaseModel):
     """A self-check. One that failed and was not `resolved` by its `escalation` makes the audit untrusted."""
 
     name: str
+    """Which check this is."""
     passed: bool
+    """Whether it passed at once."""
     detail: str
+    """What it found."""
     escalation: str | None = None
+    """What the audit did when it failed."""
     resolved: bool = False
+    """Whether that settled the matter."""
     remedy: str | None = None
+    """What the user can do."""
 
     @property
     def in_doubt(self) -> bool:
@@ -76,32 +103,44 @@ class DrawsPoint(BaseModel):
     """Accuracy under one attack whose gradients are averaged over `draws` draws."""
 
     draws: int
+    """The number of draws in each gradient."""
     accuracy: float
+    """The accuracy that was left."""
 
 
 class Resubmission(BaseModel):
     """Accuracy left when the attacker may send the same input `tries` times: the mean of p to that power."""
 
     tries: int
+    """How often the input may be sent."""
     accuracy: float
+    """The chance that every answer is right."""
 
 
 class Protocols(BaseModel):
     """A randomized model's accuracy under each way of scoring it. `averaged` is the headline."""
 
-    known: Accuracy | None = None  # The attacker knows the draw that scores.
-    redraw: Accuracy | None = None  # Attack one draw and score on others, as the CTRW paper does.
-    fresh: Accuracy | None = None  # One fresh draw at each step.
+    known: Accuracy | None = None
+    """PGD-20 knows the draw that will score its input."""
+    redraw: Accuracy | None = None
+    """PGD-20 attacks one draw and is scored on others, as in the CTRW paper."""
+    fresh: Accuracy | None = None
+    """PGD-20 sees one new draw at each step."""
     averaged: Accuracy
+    """The worst of all attacks, with gradients averaged over many draws."""
     resubmissions: list[Resubmission] = []
+    """The headline's inputs are sent several times, and one wrong answer is enough."""
     draws: list[DrawsPoint] = []
+    """SA-PGD with more and more draws in each gradient. A flat end shows that the attack has converged."""
     scoring_draws: int
+    """The number of draws that scored each input."""
 
 
 class CurvePoint(BaseModel):
-    """Everything that was measured at one ε."""
+    """Everything that was measured at one ε. The other fields mean what they do at the top level."""
 
     eps: float
+    """The budget."""
     robust: Accuracy
     literature: dict[str, float] = {}
     attacks: list[AttackRecord] = []
@@ -109,70 +148,117 @@ class CurvePoint(BaseModel):
 
 
 class SpikingLayers(BaseModel):
-    """`unreached` names the places with binary activations whose backward pass could not be swapped."""
+    """Whether the attacks could reach the model's spikes."""
 
     found: int = 0
+    """The number of spiking layers that were found."""
     swapped: int = 0
+    """The number whose backward pass was swapped."""
     unreached: list[str] = []
+    """The places whose backward pass could not be swapped."""
 
 
 class Subject(BaseModel):
     """What was audited."""
 
-    model: str = "model"  # A label fit for a table row.
-    run: str | None = None  # The run folder, relative to the audit folder.
+    model: str = "model"
+    """A label fit for a table's row."""
+    run: str | None = None
+    """The run folder, relative to the audit folder."""
     model_hash: str | None = None
+    """A hash of the model."""
     data: str | None = None
-    data_hash: str | None = None  # Of the audited samples and their labels.
+    """The data set's name."""
+    data_hash: str | None = None
+    """A hash of the audited samples and their labels."""
     split: str | None = None
+    """The name of the data's split."""
     split_hash: str | None = None
+    """A hash of that split."""
     shape: tuple[int, ...] = ()
+    """The shape of one sample."""
     classes: list[str] = []
+    """The classes' names, in the order of their labels."""
     events: bool = False
-    settings: dict[str, str] = {}  # Inference settings, and the flags that wrapped a user's model.
+    """Whether the samples are event frames."""
+    settings: dict[str, str] = {}
+    """Inference settings, and the flags that said how to call a user's model."""
 
 
 class AuditRecord(BaseModel):
     """audit.json. For a list of ε, the top level describes the largest and `curve` holds them all."""
 
     format: int = FORMAT
+    """The version of the record's layout."""
     samples: int
+    """The number of audited samples."""
     threat: ThreatRecord
+    """The norm and the budget."""
     randomized: bool
+    """Whether the model's logits vary between calls."""
     trusted: bool
+    """Whether every check passed or was resolved."""
     clean: Accuracy
+    """The accuracy without an attack."""
     robust: Accuracy
-    literature: dict[str, float]  # fgsm and pgd7; for a randomized model pgd20 too, all under "redraw".
+    """The audited accuracy, on the worst input that any attack found for each sample."""
+    literature: dict[str, float]
+    """The accuracy under `fgsm` and `pgd7`. A randomized model also has `pgd20`, all scored as `redraw`."""
     attacks: list[AttackRecord]
+    """Each attack, in the order in which they ran."""
     checks: list[Check]
+    """The self-checks."""
     curve: list[CurvePoint] = []
+    """The results at each ε, if several were given."""
     unbounded: list[UnboundedRecord] = []
+    """Attacks that ignore ε. They never enter `robust`."""
     protocols: Protocols | None = None
+    """The ways to score a randomized model."""
     subject: Subject = Subject()
+    """The model and the data."""
     spiking_layers: SpikingLayers = SpikingLayers()
-    gradient: str | None = None  # The spike gradient that did best on this model.
+    """The spiking layers that were found and reached."""
+    gradient: str | None = None
+    """The spike gradient that did best on this model."""
     notes: list[str] = []
-    level: str | None = None  # None where only named attacks ran.
+    """Remarks that bear on the figures."""
+    level: str | None = None
+    """The audit's level, or null where only named attacks ran."""
     seed: int = 0
+    """The seed of the subset, the attacks and the model's draws."""
     version: str = ""
+    """The release of spikeproof that made the audit."""
     kernel: str = "none"
+    """The code that ran the neurons. It is `reference` if any layer ran in plain PyTorch."""
     device: str = "cpu"
+    """The device that it ran on."""
     precision: str = "float32"
+    """The precision that it ran in."""
     ranks: int = 1
+    """The number of processes."""
     seconds: float = 0.0
-    fingerprint: str = ""  # Of the model, the samples and every option that bears on the result.
+    """How long the audit took."""
+    fingerprint: str = ""
+    """A hash of the model, the samples and every option that bears on the result."""
     sample_ids: list[int] = []
+    """The samples' positions in the test set."""
 
 
 class Adversarial(NamedTuple):
     """adversarial.npz, one row per audited sample. A randomized model's prediction is its commonest."""
 
-    x: np.ndarray  # float32, as the model takes it: the worst input found.
+    x: np.ndarray
+    """The worst input that was found, in float32, as the model takes it."""
     y: np.ndarray
+    """The label."""
     index: np.ndarray  # type: ignore[assignment]  # Into the test set.
+    """The sample's position in the test set."""
     x_clean: np.ndarray
+    """The original input."""
     prediction: np.ndarray
+    """The model's answer to `x`."""
     prediction_clean: np.ndarray
+    """Its answer to `x_clean`."""
 
 
 def is_audit(folder: Path) -> bool:

@@ -25,34 +25,58 @@ class Epoch(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     format: int = FORMAT
+    """The version of the record's layout."""
     epoch: int
+    """The epoch's number, from 1."""
     loss: float
+    """The mean training loss, with the defenses' own terms."""
     accuracy: float
+    """The accuracy on the clean validation samples."""
     gtc: float | None = None
+    """Gradient temporal collinearity, for a spiking network."""
     seconds: float
+    """How long the epoch took."""
 
 
 class RunFacts(BaseModel):
     """run.json: what the data fixed about the model, and what the run ran on."""
 
     format: int = FORMAT
+    """The version of the record's layout."""
     version: str
+    """The release of spikeproof that trained the run."""
     data: str
+    """The data set's name."""
     data_hash: str
+    """A hash of its content."""
     split: str
+    """The name of its split into training and test samples."""
     split_hash: str
+    """A hash of that split."""
     shape: tuple[int, ...]
+    """The shape of one sample."""
     classes: list[str]
+    """The classes' names, in the order of their labels."""
     train_samples: int
+    """The number of samples that were trained on."""
     validation_samples: int
+    """The number that were held out."""
     skipped_files: int = 0
+    """The number of damaged files that were left out."""
     parameters: int
+    """The model's number of parameters."""
     kernel: str
+    """The code that ran the neurons. It is `reference` if any layer ran in plain PyTorch."""
     device: str
+    """The device that it trained on."""
     precision: str
+    """The precision that it trained in."""
     ranks: int = 1
-    code_hash: str | None = None  # of the user's own model and defenses
-    init_hash: str | None = None  # of the weights that the run started from
+    """The number of processes."""
+    code_hash: str | None = None
+    """A hash of the user's own model and defenses."""
+    init_hash: str | None = None
+    """A hash of the weights that the run started from."""
     imports_hash: str | None = None  # of the user's own modules that their model and defenses import
     overwrite_hash: str | None = None  # of the request, if it began with --overwrite
 

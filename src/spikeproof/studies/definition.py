@@ -24,38 +24,74 @@ class Part(Settings):
     """The study, a data set and a row may each set recipe keys and audit options. The later one wins."""
 
     train: dict[str, Any] = Field(default_factory=dict)
+    """Recipe keys, and `recipe` to start from a named one. The seed and the data come from `seeds` and
+    `data`.
+    """
     audit: dict[str, Any] = Field(default_factory=dict)
+    """Options of the audit, with inference settings under `set`. With `level = ""` only the columns' attacks
+    run.
+    """
 
 
 class Data(Part):
     name: str
+    """A built-in data set's name, or any name for the one at `location`."""
     location: str | None = None
+    """Where it lies. `--data NAME=PATH` changes that, and a bare `--data PATH` does so for the first data
+    set.
+    """
 
 
 class Column(Settings):
     name: str
-    attack: str | None = None  # None: the clean accuracy
+    """The column's heading."""
+    attack: str | None = None
+    """An attack, as `--attacks` takes it. Without one, the column holds the clean accuracy."""
 
 
 class Row(Part):
     name: str
-    target: str | None = None  # a run folder or file.py:factory to audit, in place of training
+    """The row's heading."""
+    target: str | None = None
+    """A run folder or `file.py:factory` to audit, in place of training."""
     vary: dict[str, Any] = Field(default_factory=dict)
-    data: list[str] | None = None  # None: every data set
+    """Lists of values for keys of `train` and `audit`. Each combination becomes a row."""
+    data: list[str] | None = None
+    """The data sets that the row is limited to."""
 
 
 class Study(Part):
+    """The keys of a study's file.
+
+    `extends` names a built-in study or another file to start from. The study, a data set, a column and a row
+    may each have a table named after a scale, with changes for that scale. There, `skip = true` drops the
+    entry.
+    """
+
     format: int = FORMAT
+    """The version of the file's layout."""
     title: str = ""
+    """A sentence above each table."""
     source: str | None = None
+    """Where the published figures come from."""
     notes: list[str] = Field(default_factory=list)
+    """Sentences below each table."""
     seeds: list[Annotated[int, Field(ge=0)]] = Field(default_factory=lambda: [0], min_length=1)
+    """Each row is trained and audited once for each seed."""
     plot: Literal["accuracy", "gtc", "spikes"] | None = None
+    """Draw accuracy against the last varied key (a number), GTC by epoch, or audited accuracy against spikes.
+    """
     substitute: dict[str, Any] = Field(default_factory=lambda: {"defense": "none"})
+    """Changes to a row's recipe for the model that `source=source` attacks. Its seed is the row's plus 1,000.
+    """
     data: list[Data] = Field(min_length=1)
+    """The data sets, with one table for each."""
     columns: list[Column] = Field(default_factory=lambda: [Column(name="Clean")])
+    """The columns beside the audited accuracy."""
     rows: list[Row] = Field(min_length=1)
+    """The models."""
     published: dict[str, dict[str, list[Percentage]]] = Field(default_factory=dict)
+    """For each data set and row, one percentage for each column (skipped ones too), or `"-"`."""
 
     @model_validator(mode="after")
     def _one_figure_per_column(self) -> "Study":

@@ -15,46 +15,82 @@ from spikeproof.records.settings import Number, Settings, flattened, merged, val
 
 class Augmentation(Settings):
     crop: int = Field(default=0, ge=0, le=1024)
+    """Pad each image by this many pixels, and crop it at a random place."""
     flip: bool = False
+    """Mirror half of the images."""
     cutout: int = Field(default=0, ge=0, le=4096)
+    """Erase a square with this side from each image."""
 
 
 class Recipe(ModelSettings):
-    """The keys are described in docs/training.md."""
+    """The keys of a recipe. Each defense adds a table under its own name."""
 
     format: Literal[1] = FORMAT  # type: ignore[assignment]
+    """The version of the file's layout."""
     data: str = "fashion-mini"
+    """A data set's name or path."""
     model: str = "spiking-convnet"
+    """A built-in model's name, or your own as `file.py:factory`."""
     defense: list[str] = Field(default_factory=list)
+    """Built-in defenses by name, or your own as `file.py:Class`. The built-in ones may come in any order."""
     init: str | None = None
-    twin: dict[str, Any] = Field(default_factory=dict)  # changes to the recipe that `init` names
+    """A run, a file of weights or a built-in recipe to start from."""
+    twin: dict[str, Any] = Field(default_factory=dict)
+    """Changes to the recipe that `init` names, such as `twin.epochs = 5`."""
     calibrate: bool = True
+    """Whether a conversion fits each channel's range. If not, it copies the weights."""
     seed: int = Field(0, ge=0, lt=1 << 63)
+    """The seed of the starting weights and of every random choice in training."""
     norm: Literal["linf", "l2"] = "linf"
+    """The norm of the attacks in training, and the audit's default."""
     eps: Number = Field(8 / 255, ge=0)
+    """Their budget, in the input's units. It is 0.1 for the MNIST family, and must be given under `l2`."""
 
     epochs: int = Field(10, ge=0, le=100_000)
+    """With 0 epochs, the starting weights are validated and stored."""
     batch_size: int = Field(64, ge=2)
+    """Samples per update, over all processes and all accumulated pieces."""
     optimizer: Literal["sgd", "adamw"] = "sgd"
+    """SGD with momentum, or AdamW."""
     learning_rate: float = Field(0.05, ge=0)
+    """The rate at the end of the warm-up."""
     momentum: float = Field(0.9, ge=0, lt=1)
+    """SGD's momentum."""
     nesterov: bool = False
+    """Whether SGD uses Nesterov's momentum."""
     weight_decay: float = Field(5e-4, ge=0)
+    """The optimizer's weight decay."""
     schedule: Literal["cosine", "linear", "steps", "constant"] = "cosine"
+    """How the rate falls. It is set at every step. `steps` divides it by ten at each milestone."""
     milestones: list[Annotated[Number, Field(gt=0, lt=1)]] = Field(default_factory=lambda: [0.5, 0.75])
+    """The fractions of the run at which the schedule `steps` cuts the rate."""
     warmup: float = Field(0.1, ge=0, lt=1)
+    """The fraction of the run over which the rate rises from zero."""
     loss: Literal["per-step", "mean"] = "per-step"
+    """The mean of each step's cross-entropy, or the cross-entropy of the mean logits."""
     precision: Literal["float32", "bfloat16"] = "float32"
+    """`bfloat16` uses autocast, and leaves the weights and audits in float32. On a GPU, `float32` uses TF32.
+    """
     accumulate: int = Field(1, ge=1)
+    """Work through each batch in this many pieces, to save memory. Batch norm sees one piece at a time."""
     recompute: bool = False
+    """Save memory by running each stage again in the backward pass. The weights come out the same."""
     cuda_graph: bool = True
+    """On a GPU, replay steps as a CUDA graph where that is possible. The weights come out the same."""
 
     validation: float = Field(0.1, gt=0, lt=1)
+    """The share of each class that is held out of the training data. Training never reads the test set."""
     train_samples: int | None = Field(None, ge=4)
+    """Use a class-balanced subset of this size. It and the holdout follow `dataset.split_seed`, not `seed`.
+    """
     gtc_batches: int = Field(4, ge=1)
+    """The number of batches on which GTC is measured after each epoch."""
     tensorboard: bool = False
+    """Also log to `RUN/tensorboard`. This needs the extra `tensorboard`."""
     augment: Augmentation = Augmentation()
+    """Random changes to the training images."""
     dataset: DataOptions = DataOptions()
+    """How the data is read."""
     # In a file, each of these tables stands at the top level under its defense's name.
     defense_settings: dict[str, dict[str, Any]] = Field(default_factory=dict)
 

@@ -1,0 +1,51 @@
+"""What each self-check in an audit's record stands for. The report and the manual both read this table."""
+
+from typing import NamedTuple
+
+
+class CheckMeaning(NamedTuple):
+    fails_if: str
+    response: str
+
+
+FALLS_BACK = "It falls back on attacks that need no backward pass."
+UNTRUSTED = "It withholds its trust."
+
+CHECKS = {
+    "single-step": CheckMeaning(
+        "FGSM leaves fewer samples than the iterative attacks do, by more than one point.", FALLS_BACK
+    ),
+    "black-box": CheckMeaning(
+        "Square and transfer attacks break more than three points beyond the gradient attacks.", FALLS_BACK
+    ),
+    "larger-budget": CheckMeaning("The same attack gets no further at four times ε.", FALLS_BACK),
+    "unbounded": CheckMeaning("A sample survives although any input in range is allowed.", FALLS_BACK),
+    "random-sampling": CheckMeaning(
+        "Random inputs break more than one point beyond the gradient attacks.", FALLS_BACK
+    ),
+    "gradients": CheckMeaning(
+        "Gradients are zero or not finite, at the clean inputs or at most steps of every attack.",
+        "It passes gradients straight through rounding, `detach` and the like, or else falls back.",
+    ),
+    "convergence": CheckMeaning(
+        "Another 100 steps, for survivors whose loss was still rising, break more than one point.",
+        "It takes 400 more steps, and then 1,000.",
+    ),
+    "draws": CheckMeaning(
+        "The last increase in draws per gradient broke more than three points.",
+        "It takes four times as many draws, up to twice.",
+    ),
+    "logits": CheckMeaning(
+        "The model's outputs are probabilities, or are squashed.",
+        "It attacks the values before the softmax or tanh, or their logarithms.",
+    ),
+    "state": CheckMeaning(
+        "The logits depend on earlier calls.", "It resets the state itself, and withholds its trust."
+    ),
+    "batch-companions": CheckMeaning("A sample's logits depend on the rest of its batch.", UNTRUSTED),
+    "spiking-layers": CheckMeaning("The backward pass of a spiking layer cannot be swapped.", UNTRUSTED),
+    "named-attacks": CheckMeaning(
+        "Only the attacks of `--attacks` ran, and a sample survived them.",
+        "It shows how many of 16 survivors a short attack breaks, and withholds its trust.",
+    ),
+}
