@@ -7,7 +7,6 @@ from torch import nn
 from spikeproof.errors import InputError
 from spikeproof.nn import LIF, swap_gradient
 from spikeproof.nn.gradients import RULES, GradientRun, parse_gradient
-from spikeproof.nn.surrogates import SURROGATES, shifted_gaussian
 from tests.nn.comparing import noise, spikes_and_gradient
 
 
@@ -26,7 +25,7 @@ def test_bad_text_is_refused(text):
         parse_gradient(text)
 
 
-@pytest.mark.parametrize("shape", [*SURROGATES.values(), shifted_gaussian])
+@pytest.mark.parametrize("shape", dict.fromkeys(rule.shape for rule in RULES.values()))
 def test_each_slope_has_unit_area(shape):
     distance = torch.arange(-200, 200, 1e-3, dtype=torch.float64)
     assert shape(distance, 2.5).sum().item() * 1e-3 == pytest.approx(1, abs=2e-3)
@@ -77,14 +76,15 @@ def test_hart_averages_over_time():
     assert gradient_under("hart:0.5", [1.25, 0.5], [2.0, 8.0], tau=2).tolist() == [3, 3]
 
 
-def test_pdsg_takes_each_channels_spread_over_the_steps_so_far():
-    layer, currents = (
-        LIF(surrogate="pdsg", detach_membrane=True),
-        noise(3, 4, 2, 5) * torch.tensor([[1], [3]]),
-    )
+@pytest.mark.parametrize(
+    ("shape", "pooled"), [((2, 1, 1), (0, 1, 3, 4)), ((1, 2), (0, 1, 2))], ids=["maps", "tokens"]
+)
+def test_pdsg_takes_each_channels_spread_over_the_steps_so_far(shape, pooled):
+    layer = LIF(surrogate="pdsg", detach_membrane=True)
+    currents = noise(3, 4, *(5 if size == 1 else size for size in shape)) * torch.tensor([1, 3]).view(shape)
     found = spikes_and_gradient(layer, currents, torch.ones_like(currents))[1]
     _, membranes, distances = layer.trace(currents)
-    spreads = torch.stack([membranes[: step + 1].std((0, 1, 3)) for step in range(3)])[:, None, :, None]
+    spreads = torch.cat([membranes[: step + 1].std(pooled, keepdim=True) for step in range(3)])
     expected = torch.distributions.Normal(spreads / 2, spreads).log_prob(distances).exp()
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(GradientRun("pdsg").slope("layer", distances, sample_axis=1), expected)
@@ -138,3 +138,11 @@ def test_assg_statistics_follow_their_samples(rows):
 def test_rate_rules_are_refused_for_single_steps():
     with pytest.raises(InputError, match="all of a neuron's steps"):
         GradientRun("rga").slope("layer", torch.zeros(1), 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "factor", "sharper"),
+    [("arctan:6", 1 / 1.3, "arctan:4.62"), ("assg:0.5", 3**0.5, "assg:0.667"), ("hart:1", 2, "hart:1")],
+)
+def test_sharpening_keeps_three_digits(text, factor, sharper):
+    assert parse_gradient(text).sharpened(factor) == parse_gradient(sharper)

@@ -16,6 +16,11 @@ def assg_scale(share: float) -> float:
     return 2 / math.pi * math.tan(math.pi * share / 2)
 
 
+def sharpened_share(share: float, factor: float) -> float:
+    """The share A whose ω is `factor` times that of `share`."""
+    return min(math.atan(factor * math.tan(math.pi / 2 * share)) * 2 / math.pi, 0.999)
+
+
 class DistanceStatistics:
     """ASSG: the running mean M and deviation D of |membrane − threshold|, per sample, neuron and step."""
 
@@ -60,10 +65,14 @@ class MembraneSpread:
         self.mean = self.squares = torch.zeros(0)
 
     def after(self, distance: Tensor, sample_axis: int) -> Tensor:
-        """Take in one step [N, C, ...] or several [T, N, C, ...]; give σ in a shape that broadcasts."""
+        """Take in one step [N, C, ...] or several [T, N, C, ...]; give σ in a shape that broadcasts.
+
+        A step of three axes is taken for [N, tokens, C], as in the authors' code.
+        """
         if sample_axis > 0:
             return torch.stack([self.after(step, sample_axis - 1) for step in distance])
-        axes = [axis for axis in range(distance.ndim) if axis != 1]
+        channel = 2 if distance.ndim == 3 else 1
+        axes = [axis for axis in range(distance.ndim) if axis != channel]
         variance, mean = torch.var_mean(distance.float(), axes, correction=0, keepdim=True)
         count = distance.numel() // mean.numel()
         if self.mean.shape != mean.shape:

@@ -36,9 +36,6 @@ def shifted_gaussian(distance: Tensor, spread: Tensor | float) -> Tensor:
     return torch.exp(-((distance / spread - 0.5) ** 2) / 2) / (spread * math.sqrt(2 * math.pi))
 
 
-SURROGATES = {"triangle": triangle, "sigmoid": sigmoid, "arctan": arctan, "rectangle": rectangle}
-
-
 class Slope(NamedTuple):
     """A shape with its width or sharpness, which may differ from neuron to neuron."""
 
