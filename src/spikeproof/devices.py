@@ -3,7 +3,8 @@
 import itertools
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -32,11 +33,12 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
 
 @contextmanager
 def repeatable_convolutions(*, full_precision: bool = False) -> Iterator[None]:
-    """Make cuDNN give the same bits in every run. With `full_precision` it also leaves out TF32.
+    """Make cuDNN give the same bits in every run. With `full_precision` nothing is computed in TF32.
 
     TF32 keeps ten bits of each factor, which flips enough spikes for a result not to hold on another device.
     """
     cudnn: Any = torch.backends.cudnn
+    mkldnn: Any = torch.backends.mkldnn
     with ExitStack() as undo:
 
         def hold(owner: object, name: str, value: object) -> None:
@@ -51,6 +53,15 @@ def repeatable_convolutions(*, full_precision: bool = False) -> Iterator[None]:
             except RuntimeError:
                 # PyTorch refuses the older switch once the caller has used the newer.
                 hold(cudnn.conv, "fp32_precision", "ieee")
+                hold(cudnn.rnn, "fp32_precision", "ieee")
+            products = (torch.backends.cuda.matmul, mkldnn.matmul)
+            if any(backend.fp32_precision not in ("none", "ieee") for backend in products):
+                for backend in products:
+                    hold(backend, "fp32_precision", backend.fp32_precision)
+                # cuBLAS wants the older switch to agree with the newer, and it cannot be read if they do not.
+                with suppress(RuntimeError):
+                    undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+                torch.set_float32_matmul_precision("highest")
         yield
 
 
@@ -68,8 +79,11 @@ def ranks() -> int:
 
 
 @contextmanager
-def joined_ranks(device: torch.device) -> Iterator[None]:
-    """Join torchrun's process group for the length of the block. Does nothing in a lone process."""
+def joined_ranks(device: torch.device, longest_wait: timedelta | None = None) -> Iterator[None]:
+    """Join torchrun's process group for the length of the block. Does nothing in a lone process.
+
+    `longest_wait` is how long a rank may wait for the others, in place of the backend's default.
+    """
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ or _in_group():
         yield
         return
@@ -81,7 +95,11 @@ def joined_ranks(device: torch.device) -> Iterator[None]:
     # torchrun's store outlives a group, and a second one would hang on the addresses that the first left there.
     store = dist.PrefixStore(f"spikeproof{next(_joins)}", store)
     dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo", store=store, rank=place, world_size=count
+        "nccl" if device.type == "cuda" else "gloo",
+        store=store,
+        rank=place,
+        world_size=count,
+        timeout=longest_wait,
     )
     try:
         yield

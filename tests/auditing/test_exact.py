@@ -84,3 +84,16 @@ def test_wilson_intervals():
 def test_resubmissions_count_the_subsets_of_draws_that_are_all_right():
     left = {point.tries: point.accuracy for point in resubmissions(torch.tensor([1.0, 0.6, 0.0]), 5)}
     assert left == pytest.approx({1: 1.6 / 3, 2: (1 + 3 / 10) / 3, 5: 1 / 3})
+
+
+def test_each_class_gets_its_exact_accuracies():
+    model, x, predicted = linear()
+    y = torch.cat([(predicted[:6] + 1) % 3, predicted[6:]])
+    exact = exactly_robust(model, x, y, 0.03)
+    result = spikeproof.audit(model, x, y, eps=0.03, level="quick")
+    assert [row.label for row in result.per_class] == [0, 1, 2]
+    for row in result.per_class:
+        members = y == row.label
+        assert row.samples == members.sum()
+        assert row.clean == int((predicted == y)[members].sum()) / row.samples
+        assert row.robust == int(exact[members].sum()) / row.samples

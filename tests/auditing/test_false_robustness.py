@@ -7,6 +7,11 @@ import torch
 from torch import nn
 
 import spikeproof
+from spikeproof.attacks.sa_pgd import sa_pgd
+from spikeproof.attacks.sda import sda
+from spikeproof.auditing.levels import LEVELS
+from spikeproof.auditing.runner import Runner
+from spikeproof.auditing.steps import Route
 from tests.auditing.toys import EPS, Tricked, blobs, check, linear, through_numpy, trained
 
 X, Y = blobs(100, 1)
@@ -175,3 +180,21 @@ def test_weak_named_attacks_do_not_pass_for_an_audit():
     assert weak.robust.accuracy == weak.attacks[0].accuracy > 0.8 and not weak.trusted
     assert "broke 0" not in check(weak, "named-attacks").detail
     assert audited(trained(), attacks="fgsm").trusted
+
+
+@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("norm", ["linf", "l0"])
+def test_the_models_own_gradient_is_tried_at_every_level(level, norm, monkeypatch):
+    class Tried(Exception):
+        pass
+
+    def spy(runner, step, *arguments, **keywords):
+        if step.route == Route() and step.attack.function in (sa_pgd, sda):
+            raise Tried
+        return run(runner, step, *arguments, **keywords)
+
+    run = Runner.run
+    monkeypatch.setattr(Runner, "run", spy)
+    model, x = trained(True), X[:2] if norm == "linf" else X[:2].round()
+    with pytest.raises(Tried):
+        spikeproof.audit(model, x, model(x).argmax(1), 0.001 if norm == "linf" else 0, norm=norm, level=level)

@@ -78,11 +78,14 @@ def test_another_audit_is_replaced_only_on_request(tmp_path, no_page):
     assert read_audit(tmp_path).seed == 1
 
 
-@pytest.mark.parametrize("name", ["report.html", "adversarial.npz", "recipe.toml"])
-def test_a_folder_with_other_work_is_refused(tmp_path, name):
+@pytest.mark.parametrize(
+    "name", ["report.html", "adversarial.npz", "recipe.toml", "audit.json", "progress.safetensors"]
+)
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_folder_with_other_work_is_refused(tmp_path, name, overwrite):
     (tmp_path / name).write_text("mine")
     with pytest.raises(spikeproof.InputError, match="holds"):
-        spikeproof.audit(trained(), X, Y, **SHORT, out=tmp_path)
+        spikeproof.audit(trained(), X, Y, **SHORT, out=tmp_path, overwrite=overwrite)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 

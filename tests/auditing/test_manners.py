@@ -140,3 +140,29 @@ def test_bad_input_is_refused_and_writes_nothing(change, message, tmp_path):
 
 def test_a_range_error_the_size_of_rounding_is_tolerated():
     assert spikeproof.audit(trained(), X.where(X > 0.3, -3e-8), Y, **SHORT).adversarial.x.min() == 0
+
+
+@pytest.mark.parametrize(
+    "lower",
+    [
+        lambda: torch.set_float32_matmul_precision("medium"),
+        lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+    ],
+    ids=["older-switch", "newer-switch"],
+)
+def test_matrix_products_run_in_full_precision_and_the_callers_choice_comes_back(lower):
+    def precisions():
+        return torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision
+
+    model, seen, (cuda, cpu) = trained(), set(), precisions()
+    model.register_forward_pre_hook(
+        lambda *_: seen.add((*precisions(), torch.backends.cuda.matmul.allow_tf32))
+    )
+    try:
+        lower()
+        chosen = precisions()
+        spikeproof.audit(model, X, Y, eps=EPS, attacks="fgsm")
+        assert seen == {("ieee", "ieee", False)} and precisions() == chosen
+    finally:
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision = cuda, cpu

@@ -1,13 +1,14 @@
 """`spikeproof audit` on a run folder and on a user's factory."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import spikeproof
-from tests.auditing.toys import blobs, exactly_robust, linear
+from tests.auditing.toys import Tricked, blobs, exactly_robust, linear, trained
 from tests.training import tiny
 
 FACTORY = "tests.auditing.toys:trained"
@@ -136,7 +137,15 @@ def test_a_users_own_inputs_are_checked_and_counted(cli):
         ([FACTORY, "--data", "test.npz", "--require", 30], "0.3"),
         ([FACTORY, "--data", "test.npz", "--out", "mine.py"], "is a file"),
         ([FACTORY, "--data", "test.npz", "--set", "stod.kernels=false"], "run folder"),
-        ([FACTORY, "--data", "test.npz", "--adversarial", "mine.py"], "Cannot read"),
+        ([FACTORY, "--data", "test.npz", "--adversarial", "mine.py"], "mine.py is truncated or corrupt"),
+        ([FACTORY, "--data", "test.npz", "--adversarial", "gone.npy"], "Cannot read"),
+        ([FACTORY, "--data", "test.npz", "--norm", "l2", "--eps", "1e39"], "limit is 1e+12"),
+        ([FACTORY, "--data", "test.npz", "--batch-size", 10**21], "batch_size"),
+        ([FACTORY, "--data", "test.npz", "--samples", 10**21], "samples"),
+        ([FACTORY, "--data", "test.npz", "--attacks", "pgd(steps=1000000000)"], "at most 1,000,000"),
+        ([FACTORY, "--data", "test.npz", "--attacks", "square(queries=1000000000)"], "at most 1,000,000"),
+        ([FACTORY, "--data", "test.npz", "--attacks", "pgd(step_size=1e39)"], "at most"),
+        ([FACTORY, "--data", "test.npz", "--attacks", "pgd(gradient=triangle:1e200)"], "below 1e+12"),
         ([FACTORY, "--data", "test.npz", "--attacks", "mine.py:forgets_to_return"], "NoneType"),
         (
             [FACTORY, "--data", "test.npz", "--attacks", "mine.py:takes_too_little"],
@@ -173,3 +182,53 @@ def test_a_run_holds_out_what_the_run_that_it_starts_from_did(cli, tmp_path):
     assert torch.equal(same.validation().test.rows, first.validation().test.rows)
     other = tiny.train(tmp_path / "other", data=str(data), init=first.folder, epochs=0, validation=0.5)
     assert "trained on some" in cli("audit", other.folder, "--split", "validation").err
+
+
+@pytest.mark.parametrize("with_data", [False, True])
+def test_a_setting_that_would_audit_training_samples_is_refused(cli, tmp_path, with_data):
+    pool = tiny.images(count=60)
+    np.savez(data := tmp_path / "pool.npz", x=pool["x_train"], y=pool["y_train"])
+    run = tiny.train(tmp_path / "run", data=str(data), epochs=0)
+    command = ["audit", run.folder, "--attacks", "fgsm", *(["--data", data] if with_data else []), "--set"]
+    refused = cli(*command, "dataset.split_seed=1")
+    assert refused.status == 2 and "trained on" in refused.err and "dataset.split_seed" in refused.err
+    assert cli(*command, "dataset.workers=0", "--json").json["samples"] == 6
+
+
+def test_the_summary_counts_the_spiking_layers_and_gives_the_notes_of_every_eps(cli):
+    audit = ["audit", FACTORY, "--arg", "spiking=true", "--data", "test.npz", "--eps", "0.01,0.5"]
+    printed = cli(*audit, "--attacks", "mine.py:corner(reach=30)").out
+    assert "Spiking layers: 1 found, 1 reached." in printed and "broke the budget" in printed
+
+
+def test_an_adversarial_file_past_the_size_limit_is_refused_unread(cli):
+    with Path("huge.npy").open("wb") as file:
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "<f4", "fortran_order": False, "shape": (10**12, 1, 6, 6)}
+        )
+    outcome = cli("audit", FACTORY, "--data", "test.npz", "--adversarial", "huge.npy")
+    assert outcome.status == 2 and "limit" in outcome.err
+
+
+def greedy():
+    """A model that asks for more memory than there is, but only for a gradient on a whole batch."""
+    return Tricked(trained(), lambda x: x + torch.empty(1 << 60)[0] if x.requires_grad and len(x) > 20 else x)
+
+
+def test_running_out_of_memory_on_a_cpu_advises_a_smaller_batch(cli):
+    outcome = cli("audit", "tests.cli.test_audit:greedy", "--data", "test.npz", "--attacks", "fgsm")
+    assert outcome.status == 2 and "smaller --batch-size" in outcome.err
+
+
+@pytest.mark.parametrize("room", [100, 9_000, 12_000])
+def test_a_full_disk_stops_the_audit_which_goes_on_once_there_is_room(cli, room):
+    resource = pytest.importorskip("resource")
+    audit = ["audit", FACTORY, "--data", "test.npz", "--eps", 0.08, "--attacks", "fgsm", "--json", "--out"]
+    expected, limits = cli(*audit, "roomy").json, resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        outcome = cli(*audit, "tight")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert outcome.status == 2 and "too large" in outcome.err
+    assert cli(*audit, "tight").json["robust"] == expected["robust"]

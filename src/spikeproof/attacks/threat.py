@@ -15,6 +15,8 @@ MAX_CURVE_POINTS = 64
 # Room for float32 rounding in x + δ, and far below one grey level.
 ROUNDING = 1e-6
 TINY = 1e-30
+# Its square, summed over any input, still fits in float32.
+HUGE = 1e12
 
 
 def per_sample(values: Tensor, like: Tensor) -> Tensor:
@@ -125,4 +127,6 @@ def _budget(eps: object, norm: str, events: bool) -> float:
         )
     if norm == "linf" and eps > 1 and not events:
         raise InputError(f"ε is {eps:g}, but pixels lie in [0, 1]. Did you mean {eps:g}/255?")
+    if eps > HUGE:
+        raise InputError(f"ε is {eps:g}, and the limit is {HUGE:g}. Give it in the units of the input.")
     return float(eps)

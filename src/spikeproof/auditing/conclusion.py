@@ -18,7 +18,15 @@ from spikeproof.auditing.runner import Runner
 from spikeproof.auditing.scoring import mean, wilson
 from spikeproof.data.hashing import digest
 from spikeproof.devices import ranks
-from spikeproof.records.audit import Adversarial, AttackRecord, AuditRecord, Check, CurvePoint, ThreatRecord
+from spikeproof.records.audit import (
+    Adversarial,
+    AttackRecord,
+    AuditRecord,
+    Check,
+    ClassAccuracy,
+    CurvePoint,
+    ThreatRecord,
+)
 
 
 class Ended(NamedTuple):
@@ -50,6 +58,7 @@ def conclude(
         clean=wilson(runner.clean.correct),
         **{key: getattr(curve[-1], key) for key in ("robust", "literature", "attacks", "protocols")},
         checks=checks,
+        per_class=_per_class(samples.y, runner.clean.correct, campaigns[-1].correct),
         curve=curve,
         unbounded=last.unbounded,
         subject=case.subject.model_copy(update=described),
@@ -57,7 +66,12 @@ def conclude(
         gradient=str(last.routes[0]) if plan.level and findings.layers.swapped else None,
         notes=list(
             dict.fromkeys(
-                [*case.notes, *adapter.notes, *last.notes, *_oddities(runner, findings, last.threat)]
+                [
+                    *case.notes,
+                    *adapter.notes,
+                    *(note for ended in campaigns for note in ended.campaign.notes),
+                    *_oddities(runner, findings, last.threat),
+                ]
             )
         ),
         level=plan.level,
@@ -73,6 +87,16 @@ def conclude(
     prediction = runner.score(worst, last.threat).prediction
     arrays = (worst, samples.y, samples.index, samples.x, prediction, runner.clean.prediction)
     return record, Adversarial(*(tensor.numpy() for tensor in arrays))
+
+
+def _per_class(y: Tensor, clean: Tensor, robust: Tensor) -> list[ClassAccuracy]:
+    members = {label: y == label for label in y.unique().tolist()}
+    return [
+        ClassAccuracy(
+            label=label, samples=int(rows.sum()), clean=mean(clean[rows]), robust=mean(robust[rows])
+        )
+        for label, rows in members.items()
+    ]
 
 
 def _curve(campaigns: list[Ended], findings: Findings, draws: int) -> list[CurvePoint]:

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from spikeproof.devices import rank, ranks
-from spikeproof.records.atomic import replacing
+from spikeproof.records.atomic import write_bytes
 from spikeproof.training.ranks import on_first_rank
 
 FORMAT = 1
@@ -49,12 +49,8 @@ class Journal:
                 for field, tensor in piece.items()
             }
             metadata = {"format": str(FORMAT), "fingerprint": self._fingerprint}
-            with replacing(self._path) as scratch:
-                save_file(
-                    {**tensors, "worst": self.worst.contiguous(), "shares": torch.tensor(self.shares)},
-                    scratch,
-                    metadata,
-                )
+            tensors |= {"worst": self.worst.contiguous(), "shares": torch.tensor(self.shares)}
+            write_bytes(self._path, save(tensors, metadata))
         ended = time.monotonic()
         self._due = ended + max(LEAST_SECONDS_BETWEEN_SAVES, (ended - started) / SAVING_SHARE)
 

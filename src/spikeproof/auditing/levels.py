@@ -75,7 +75,11 @@ _SHORT_SPIKEFOOL = Stage("spikefool", {"rounds": 5, "steps": 10, "targets": 3})
 QUICK = Level(
     stages=(_climb(30), *_sweep(range(1, 4), 6), *_sweep(range(4, 10), 2), _transfer("source", 20)),
     long_stages=(_polish(60, 0.4), _polish(100, 0.15, "sharper")),
-    sparse_stages=(_SHORT_SPIKEFOOL, Stage("sda", {"queries": 1000})),
+    sparse_stages=(
+        _SHORT_SPIKEFOOL,
+        Stage("sda", {"queries": 1000}),
+        Stage("sda", {"queries": 1000}, gradient="model"),
+    ),
     random_stages=(
         *_cheap_sweep(12, 1),
         *_long_on_one_draw(60),
@@ -106,7 +110,12 @@ STANDARD = Level(
         _climb(300, 0.15),
         _polish(200, 0.08, "softer", 0.25),
     ),
-    sparse_stages=(_SHORT_SPIKEFOOL, Stage("sda"), Stage("sda", gradient=SECOND)),
+    sparse_stages=(
+        _SHORT_SPIKEFOOL,
+        Stage("sda"),
+        Stage("sda", gradient=SECOND),
+        Stage("sda", gradient="model"),
+    ),
     random_stages=(
         *_cheap_sweep(30, 2),
         *_long_on_one_draw(150),
@@ -143,11 +152,7 @@ THOROUGH = Level(
         _transfer("twin", 100),
         _polish(500, 0.3),
     ),
-    sparse_stages=(
-        *STANDARD.sparse_stages,
-        Stage("sda", gradient="model"),
-        Stage("spikefool"),
-    ),
+    sparse_stages=(*STANDARD.sparse_stages, Stage("spikefool")),
     random_stages=(
         *_cheap_sweep(100, 2),
         *_long_on_one_draw(300),

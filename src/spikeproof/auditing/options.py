@@ -19,9 +19,9 @@ class AuditOptions(Settings):
     level: str | None = None
     attacks: str | list[str] = Field(default_factory=list)
     gradient: str | None = None
-    samples: int = Field(1000, ge=1)
+    samples: int = Field(1000, ge=1, lt=1 << 63)
     seed: int = Field(0, ge=0)
-    batch_size: int = Field(64, ge=1)
+    batch_size: int = Field(64, ge=1, le=1 << 31)
     draws: int | None = Field(None, ge=1, le=4096)
 
 

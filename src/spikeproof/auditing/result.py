@@ -54,10 +54,10 @@ class AuditResult:
         folder = Path(folder).expanduser()
         holds_finished(folder, self.record.fingerprint, overwrite)
         self.record.subject.run = _relative(self._run, folder)
-        # Cut short, the folder must not pair an old record with new inputs.
-        (folder / AUDIT).unlink(missing_ok=True)
         with replacing(folder / ADVERSARIAL) as scratch, scratch.open("wb") as file:
             np.savez(file, **self.adversarial._asdict())
+            # Killed from here on, the folder must not pair an old record with new inputs.
+            (folder / AUDIT).unlink(missing_ok=True)
         write_json(folder / AUDIT, self.record.model_dump(mode="json"))
         (folder / REPORT).unlink(missing_ok=True)
         write_report([folder], folder / REPORT)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from contextlib import nullcontext
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,13 @@ from spikeproof.auditing.supplied import read_supplied
 from spikeproof.auditing.targets import NO_FLAGS, adapter_for, open_data, open_target
 from spikeproof.data.sampling import balanced_indices
 from spikeproof.devices import choose_device, joined_ranks
-from spikeproof.errors import InputError
+from spikeproof.errors import InputError, is_out_of_memory
 from spikeproof.records.audit import Subject
+from spikeproof.records.run import weights_hash
 from spikeproof.reporting.entries import DEFAULT_PARENT
+
+# A rank without a piece waits for the slowest one, which may take far longer than NCCL's ten minutes.
+LONGEST_WAIT = timedelta(days=7)
 
 
 def audit_run(
@@ -60,6 +65,7 @@ def audit_run(
         plan = with_supplied(plan, samples, *read_supplied(adversarial), len(test))
     subject = Subject(
         model=label or opened.label,
+        weights_hash=weights_hash(opened.run.folder) if opened.run else None,
         data=dataset.name,
         split=dataset.split_name,
         split_hash=dataset.split_hash,
@@ -74,10 +80,15 @@ def audit_run(
     adapter = adapter_for(opened.model.to(where), wrapping)
     case = Case(adapter, samples, plan, subject, stand_in, run_folder, list(dataset.notes))
     # A user's model may import its helpers only when it runs.
-    with joined_ranks(where), nullcontext() if opened.run else usercode.search_path(str(target)):
+    with (
+        joined_ranks(where, LONGEST_WAIT),
+        nullcontext() if opened.run else usercode.search_path(str(target)),
+    ):
         try:
             return conduct(case, Path(out) if out is not None else _default_folder(target, case), overwrite)
-        except torch.OutOfMemoryError:
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
             raise InputError(
                 f"{where} ran out of memory at a batch size of {chosen.batch_size}. "
                 "Give a smaller --batch-size, with --overwrite to replace the unfinished audit."

@@ -17,7 +17,7 @@ from spikeproof import usercode
 from spikeproof.attacks.catalog import ATTACKS, Attack
 from spikeproof.attacks.choice import ChoosingTarget
 from spikeproof.attacks.estimate import EstimatingTarget
-from spikeproof.attacks.threat import NORMS
+from spikeproof.attacks.threat import HUGE, NORMS
 from spikeproof.errors import InputError, look_up, unknown
 from spikeproof.nn.gradients import RULES, parse_gradient
 from spikeproof.records.settings import Settings, parse_fraction, validate
@@ -27,6 +27,8 @@ OWN_GRADIENT = "model"
 # Gradients that take more than a rule for the spikes' backward pass.
 TARGETS = {"choice": ChoosingTarget, "estimate": EstimatingTarget}
 MAY_BE_ZERO = ("toward", "decay", "confidence", "overshoot")
+# For counts, such as steps and queries, and for sizes.
+LIMITS = {int: 1_000_000, float: HUGE}
 
 
 class Route(NamedTuple):
@@ -112,16 +114,20 @@ def parse_step(text: str, norm: str, gradient: str | None = None) -> Step:
     given = {key: _number(value) for key, value in given.items()}
     checked = validate(_schema(attack.function), given, f"The attack {text}")
     settings = {key: getattr(checked, key) for key in given if key not in _Shared.model_fields}
-    for key, value in settings.items():
-        if (
-            name in ATTACKS
-            and type(value) in (int, float)
-            and (value < 0 or (value == 0 and key not in MAY_BE_ZERO))
-        ):
-            raise InputError(f"The attack {text} has {key} = {value}. It must be a positive number.")
+    if name in ATTACKS:
+        _check_limits(text, settings)
     rule = None if attack.queries else read_gradient(checked.gradient or gradient or attack.gradient)
     route = Route(rule, checked.straight_through, checked.detach_reset)
     return Step(text, attack, settings, route, checked.source, checked.protocol, checked.draws)
+
+
+def _check_limits(text: str, settings: Mapping[str, Any]) -> None:
+    for key, value in settings.items():
+        limit = LIMITS.get(type(value))
+        if limit and not (0 < value <= limit or (value == 0 and key in MAY_BE_ZERO)):
+            raise InputError(
+                f"The attack {text} has {key} = {value}. It must be a positive number, and at most {limit:,.0f}."
+            )
 
 
 def read_gradient(text: str | None) -> str | None:
@@ -152,7 +158,7 @@ def _users_attack(reference: str) -> Attack:
         try:
             with torch.enable_grad(), usercode.search_path(reference):
                 return function(*arguments, **settings)
-        except (InputError, torch.OutOfMemoryError):
+        except InputError:
             raise
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[1:2]

@@ -8,21 +8,15 @@ import torch
 from torch import Tensor
 
 from spikeproof.data.arrays import as_inputs
+from spikeproof.data.formats.npy import read_npy, read_npz
 from spikeproof.errors import InputError
 
 
 def read_supplied(path: Path) -> tuple[Tensor, Tensor | None]:
     """The inputs of a .npy file, or `x` of a .npz file; and `index` if it has one."""
-    try:
-        loaded = np.load(path, allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return as_inputs(loaded, str(path)), None
-        with loaded:
-            arrays = {key: loaded[key] for key in ("x", "index") if key in loaded}
-    except InputError:
-        raise
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(f"Cannot read {path} as .npy or .npz: {error}") from None
+    if not zipfile.is_zipfile(path):
+        return as_inputs(read_npy(path), str(path)), None
+    arrays = read_npz(path)
     if "x" not in arrays:
         raise InputError(f"{path} has no array x. Save it with numpy.savez(file, x=inputs, index=places).")
     index = arrays.get("index")

@@ -1,13 +1,14 @@
 """Opening what the user names as the model to audit: a run folder, or a factory and its weights."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from spikeproof import usercode
+from spikeproof import progress, usercode
 from spikeproof.auditing.adapter import Adapter
 from spikeproof.auditing.case import code_hash
 from spikeproof.auditing.foreign.adapter import adapt
@@ -73,11 +74,29 @@ def open_data(opened: Opened, data: Any, settings: Mapping[str, Any], split: str
             raise InputError(f"The validation samples are read as training read them. Leave {key} out.")
         return opened.run.validation(data)
     if opened.run is not None:
-        return opened.run.dataset(data, settings)
+        return _test_data(opened.run, data, settings)
     if data is None:
         raise InputError("A model of your own needs test data. Give it with --data, as in --data test.npz.")
     options = {key.removeprefix(DATA_PREFIX): value for key, value in settings.items()}
     return sources.load(data, validate(DataOptions, options, "--set"), purpose="test")
+
+
+def _test_data(run: Run, data: Any, settings: Mapping[str, Any]) -> Dataset:
+    """Refuses settings that take other samples of the run's data for the test set than training did."""
+    dataset, options = run.dataset(data, settings), run.recipe_with(settings).dataset
+    changed = [DATA_PREFIX + key for key, value in options if value != getattr(run.recipe.dataset, key)]
+    if not changed:
+        return dataset
+    as_trained = dataset
+    # Data that cannot be read without the settings is not what the run was trained on.
+    with suppress(InputError), progress.shown(False):
+        as_trained = run.dataset(data)
+    if as_trained.content_hash == run.facts.data_hash and not as_trained.test.rows.equal(dataset.test.rows):
+        raise InputError(
+            f"With {', '.join(changed)} changed, the test set holds samples that {run.folder} was trained on. "
+            "Leave that setting out, or give other test data with --data."
+        )
+    return dataset
 
 
 def adapter_for(model: nn.Module, wrapping: ForeignOptions, alike: nn.Module | None = None) -> Adapter:

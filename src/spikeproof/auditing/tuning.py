@@ -63,6 +63,8 @@ def tune(campaign: Campaign) -> list[Route]:
     trials = _Trials(campaign, "tuning the gradient", rows, level.tuning_steps)
     through = max(findings.routes[::-1], key=trials.merit).straight_through
     if findings.layers.swapped:
+        # A swap may misread an unusual neuron, so the model's own gradient always competes, untouched.
+        trials.merit(Route(None, through))
         # A sharp surrogate does better without the path through the reset, so that is tried first.
         detach = campaign.runner.model.adapter.may_detach_resets()
         for gradient in level.tuning_gradients:

@@ -13,7 +13,7 @@ from spikeproof.cli.output import columns, emit
 from spikeproof.errors import InputError
 
 if TYPE_CHECKING:
-    from spikeproof.records.audit import Accuracy, AuditRecord
+    from spikeproof.records.audit import Accuracy, AuditRecord, SpikingLayers
 
 PROTOCOLS = {"known": "draw known", "redraw": "redraw", "fresh": "fresh draw per step"}
 
@@ -162,7 +162,8 @@ def _summary(record: "AuditRecord") -> str:
         for attack in record.unbounded
     ]
     threat = f"{record.threat.norm} eps {record.threat.eps:.4g}"
-    lines = [f"{record.subject.model}: {record.samples} samples, {threat}", columns(rows), *record.notes]
+    lines = [f"{record.subject.model}: {record.samples} samples, {threat}", columns(rows)]
+    lines += [_layers(record.spiking_layers), *record.notes]
     for check in record.checks:
         if not check.passed:
             advice = check.remedy if check.in_doubt else None
@@ -171,6 +172,10 @@ def _summary(record: "AuditRecord") -> str:
     return "\n".join(
         [*lines, "Trusted." if record.trusted else "NOT TRUSTED: the true accuracy may be lower."]
     )
+
+
+def _layers(layers: "SpikingLayers") -> str:
+    return f"Spiking layers: {layers.found} found, {layers.swapped} reached."
 
 
 def _row(name: str, accuracy: "Accuracy") -> list[str]:

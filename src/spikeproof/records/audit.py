@@ -142,9 +142,25 @@ class CurvePoint(BaseModel):
     eps: float
     """The budget."""
     robust: Accuracy
+    certified: Accuracy | None = None
     literature: dict[str, float] = {}
     attacks: list[AttackRecord] = []
     protocols: Protocols | None = None
+
+
+class ClassAccuracy(BaseModel):
+    """The accuracies on the audited samples of one class, at the largest ε."""
+
+    label: int
+    """The class, as a position in `subject.classes`."""
+    samples: int
+    """The number of its samples that were audited."""
+    clean: float
+    """Their accuracy without an attack."""
+    robust: float
+    """Their audited accuracy."""
+    certified: float | None = None
+    """Their certified accuracy, or null where the audit has none."""
 
 
 class SpikingLayers(BaseModel):
@@ -167,6 +183,8 @@ class Subject(BaseModel):
     """The run folder, relative to the audit folder."""
     model_hash: str | None = None
     """A hash of the model."""
+    weights_hash: str | None = None
+    """A hash of the run's weights file."""
     data: str | None = None
     """The data set's name."""
     data_hash: str | None = None
@@ -208,6 +226,12 @@ class AuditRecord(BaseModel):
     """Each attack, in the order in which they ran."""
     checks: list[Check]
     """The self-checks."""
+    certified: Accuracy | None = None
+    """The share of samples that are proved to withstand every attack, or null with the reason in `notes`."""
+    complete: bool = True
+    """False where `--minutes` ended the audit early."""
+    per_class: list[ClassAccuracy] = []
+    """The accuracies of each class that has audited samples."""
     curve: list[CurvePoint] = []
     """The results at each ε, if several were given."""
     unbounded: list[UnboundedRecord] = []
