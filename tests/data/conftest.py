@@ -3,25 +3,34 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from spikeproof.data import names
+from spikeproof.data import downloads, names
 
 
 class Mirror(HTTPServer):
-    """Answers each file name with `replies[name]`: (status, body, declared length)."""
+    """Answers each file name with `replies[name]`: (status, body, declared length), or a list of them in turn.
+
+    The status 206 stands for a server that honours Range, and sends at most `length` bytes before it breaks off.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Reply)
-        self.replies, self.asked = {}, []
+        self.replies, self.asked, self.sent = {}, [], 0
 
 
 class Reply(BaseHTTPRequestHandler):
     def do_GET(self):
         name = self.path.rpartition("/")[2]
         self.server.asked.append(name)
-        status, body, length = self.server.replies.get(name, (404, b"", 0))
+        reply = self.server.replies.get(name, (404, b"", 0))
+        status, body, length = reply.pop(0) if isinstance(reply, list) else reply
+        if status == 206:
+            start = int(self.headers.get("Range", "bytes=0-")[6:-1])
+            status = 416 if start >= len(body) else 206 if start else 200
+            body, length = body[start:][:length], len(body[start:])
         self.send_response(status)
         self.send_header("Content-Length", str(length))
         self.end_headers()
+        self.server.sent += len(body)
         self.wfile.write(body)
 
     def log_message(self, *_):
@@ -47,5 +56,6 @@ def mirror(server, tmp_path_factory, monkeypatch):
     monkeypatch.delenv("SPIKEPROOF_DATA", raising=False)
     monkeypatch.setattr(names, "DEBIAN_DATASETS", home / "debian")
     monkeypatch.chdir(home)
-    server.replies, server.asked = {}, []
+    monkeypatch.setattr(downloads, "SECONDS_OF_BACKOFF", 0)
+    server.replies, server.asked, server.sent = {}, [], 0
     return server

@@ -5,7 +5,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from spikeproof.data.arrays import as_inputs, as_labels
-from spikeproof.data.options import DataOptions
+from spikeproof.data.options import DataOptions, FirstReaders
 from spikeproof.data.sources import load
 from spikeproof.errors import InputError
 from tests.data.writers import assert_same, everything, npz, put, put_all, random_events, structured
@@ -149,3 +149,40 @@ def test_event_arrays_become_frames():
     data = load((recordings, [0, 1, 0, 1]), DataOptions(frames=3), purpose="test")
     assert data.shape == (3, 2, 12, 12)
     assert everything(data.test).sum((1, 2, 3, 4)).tolist() == [100, 101, 102, 103]
+
+
+COUNTS = np.random.default_rng(0).poisson(1, (20, 2, 8, 8))
+
+
+@pytest.mark.parametrize(
+    "x",
+    [COUNTS, COUNTS.astype("u1"), COUNTS[:, 0].astype("u1"), COUNTS.reshape(20, -1), X[:, 0, :2], X[:, 0, 0]],
+    ids=["counts", "bytes of counts", "spike trains", "features", "signals", "flat bytes"],
+)
+def test_whole_numbers_that_are_no_pixels_are_never_scaled(x):
+    for source in ((x, Y), list(zip(x, Y, strict=True))):
+        with pytest.raises(InputError, match=r"do not look like 8-bit pictures.*--range"):
+            load(source)
+        data = load(source, DataOptions(range="0,inf"), purpose="test")
+        assert np.array_equal(everything(data.test), x) and not data.form.scaled
+        assert everything(load(source, FirstReaders(), purpose="test").test).max() == pytest.approx(
+            x.max() / 255
+        )
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i8", "?"])
+def test_zeros_and_ones_stay_zeros_and_ones(dtype):
+    x = (COUNTS > 0).astype(dtype)
+    for source in ((x, Y), list(zip(x, Y, strict=True))):
+        data = load(source, purpose="test")
+        assert np.array_equal(everything(data.test), x) and not data.form.scaled
+
+
+def test_pixels_are_judged_over_the_whole_set_and_a_guess_gets_a_note():
+    data = load(((X, Y), (np.ones_like(X), Y)))
+    assert (everything(data.test).unique().item(), data.form.scaled, data.notes) == (
+        pytest.approx(1 / 255),
+        True,
+        (),
+    )
+    assert "divided by 255" in load((X.astype(int), Y), purpose="test").notes[0]

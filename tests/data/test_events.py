@@ -14,6 +14,7 @@ from spikeproof.errors import InputError
 from tests.data.writers import (
     RECORDINGS,
     aedat2,
+    aedat2_records,
     aedat3,
     aedat3_packet,
     each_event,
@@ -72,7 +73,8 @@ def assert_frames_equal_jellys(jelly, ours, theirs, sensor):
 )
 def test_files_give_spikingjellys_frames(tmp_path, jelly, name, module, reader):
     path = put(tmp_path / name, RECORDINGS[name](random_events(0, 1003, side=128)))
-    assert_frames_equal_jellys(jelly, read_events(path), getattr(jelly[module], reader)(path), (128, 128))
+    ours = read_events(path, "cifar10-dvs")
+    assert_frames_equal_jellys(jelly, ours, getattr(jelly[module], reader)(path), (128, 128))
 
 
 def test_a_real_nmnist_recording(jelly):
@@ -121,11 +123,11 @@ def test_counts_and_binary_frames_keep_the_polarities_apart():
 
 
 def test_aedat2_whose_first_event_starts_like_a_header_line(tmp_path):
-    events = random_events(0, 5)
-    for start in (b"#\x00", b"#\n"):
-        content = bytearray(aedat2(events))
-        content[-40:-38] = start
-        assert each_event(read_events(put(tmp_path / "a.aedat", content))) == each_event(events)
+    for x in (0, 160):  # On a DAVIS, row 140 begins with "#", and this column with a line feed.
+        events = read_events(
+            put(tmp_path / "a.aedat", aedat2_records([(140 << 22 | x << 12, 7), (1 << 22, 8)]))
+        )
+        assert each_event(events) == [(7, x, 140, False), (8, 0, 1, False)]
 
 
 def test_aedat3_overflow_spare_capacity_and_invalid_events(tmp_path):

@@ -136,7 +136,7 @@ def check_labels(path):
     assert all(set(part) <= set(classes) for part in named.values())
 
 
-IMAGES = np.arange(24, dtype=np.uint8).reshape(2, 3, 4)
+IMAGES = np.arange(50, dtype=np.uint8).reshape(2, 5, 5)
 FILES = {"a/b.png": bytes(range(99)), "c.txt": b"text"}
 FUZZED = {
     "idx": (lambda: writers.idx(IMAGES), check_idx),

@@ -10,6 +10,13 @@ from tests.data.writers import GESTURE_TABLE, assert_same, image_files, put, put
 IMAGES = image_files()
 FLAT = {"images/" + name.replace("/", "_"): content for name, content in IMAGES.items()}
 TABLE = "file,label,split\n" + "".join("{0}_{1}_{2},{1},{0}\n".format(*name.split("/")) for name in IMAGES)
+NUMBERED = TABLE.replace(",cat,", ",0,").replace(",dog,", ",1,")
+
+
+def with_columns(header, row):
+    cells = [dict(zip(("split", "label"), name.split("/"), strict=False)) for name in IMAGES]
+    rows = (row.format(name=name, n=n % 3, **cells[n]) for n, name in enumerate(FLAT))
+    return "\n".join([header, *rows])
 
 
 def reordered(text):
@@ -41,6 +48,22 @@ def test_a_gesture_table_however_it_was_saved(tmp_path, how):
     assert windows == [(1, 1000, 90000), (8, 100000, 180000), (8, 180000, 200000), (11, 210000, 299000)]
 
 
+@pytest.mark.parametrize(
+    "table",
+    [
+        with_columns("id,label,partition", "{name},{label},{split}"),
+        with_columns("id,species,fold", "{name},{label},{split}"),
+        with_columns("id,stage,label,fold", "{name},{split},{label},{n}"),
+        with_columns("id,x,y,class,split", "{name},3,{n},{label},{split}"),
+    ],
+    ids=range(4),
+)
+def test_the_split_is_told_by_its_values_and_a_coordinate_is_no_label(tmp_path, table):
+    assert_same(
+        load(put_all(tmp_path / "flat", {**FLAT, "labels.csv": table})), load(put_all(tmp_path / "a", IMAGES))
+    )
+
+
 def test_a_table_per_split_with_stems_numbers_and_no_header(tmp_path):
     image = IMAGES["train/cat/0.png"]
     files = {f"{split}/{stem}.png": image for split in ("train", "test") for stem in "ab"}
@@ -59,11 +82,26 @@ def test_a_table_per_split_with_stems_numbers_and_no_header(tmp_path):
         (TABLE.replace(",cat,", ",,", 1), "line 2 has no label"),
         (TABLE.replace(",cat,", ",Cat,", 1), "'Cat' and 'cat'"),
         (TABLE.replace(",test", ",later", 1), "the split is 'later'"),
-        (TABLE.replace("label,split", "a,b"), "2 columns that may be the labels"),
+        (TABLE.replace("label,split", "a,b").replace(",t", ",x"), "2 columns that may be the labels"),
+        (TABLE.replace(",cat,", ",?,"), r"line 2 has the label '\?'"),
+        (NUMBERED.replace(",0,", ",-1,"), "line 2 has the label '-1'"),
+        (NUMBERED.replace(",0,", ",0.37,"), "line 2 has the label '0.37'"),
+        (NUMBERED.replace(",0,", ",unknown,", 2), r"2 row\(s\) have 'unknown'"),
+        (with_columns("id,x,y,species", "{name},3,{n},{label}"), r"3 columns .* \(x, y, species\)"),
+        (with_columns("id,class,category", "{name},{label},{n}"), r"2 columns .* \(class, category\)"),
+        (with_columns("id,label,fold", "{name},{label},{n}"), "column 'fold', which may be a split"),
+        (
+            with_columns("id,breed,partition", "{name},{label},{n}"),
+            "column 'partition', which may be a split",
+        ),
+        (
+            with_columns("id,label,is_valid", "{name},{label},False"),
+            "column 'is_valid', which may be a split",
+        ),
         (TABLE.replace(",cat,", ",#DIV/0!,", 1), "line 2 has no label"),
-        (TABLE.replace(",cat,", ",0,").replace(",dog,", ",1,").replace(",0,", ",about 0,", 1), "'about 0'"),
+        (NUMBERED.replace(",0,", ",about 0,", 1), "'about 0'"),
     ],
-    ids=range(9),
+    ids=range(18),
 )
 def test_a_doubtful_label_table_is_refused(tmp_path, table, cause):
     with pytest.raises(InputError, match=cause):

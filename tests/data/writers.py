@@ -144,19 +144,24 @@ def nmnist(events):
     return b"".join(bytes([x, y]) + (p << 23 | t).to_bytes(3, "big") for t, x, y, p in each_event(events))
 
 
-def aedat2(events):
-    body = (
-        struct.pack(">II", (127 - x) << 8 | (127 - y) << 1 | (not p), t) for t, x, y, p in each_event(events)
+def aedat2_records(records, chip=None):
+    header = b"#!AER-DAT2.0\r\n# Timestamps tick is 1 us\r\n" + (
+        f"# AEChip: {chip}\r\n".encode() if chip else b""
     )
-    return b"#!AER-DAT2.0\r\n# Timestamps tick is 1 us\r\n" + b"".join(body)
+    return header + b"".join(struct.pack(">II", *record) for record in records)
 
 
-def aedat3_packet(body, kind=1, size=8, overflow=0, number=None, valid=None):
+def aedat2(events):
+    """From a DVS128, by iniVation's specification: y counts from the bottom, and 1 is ON."""
+    return aedat2_records(((127 - y) << 8 | x << 1 | p, t) for t, x, y, p in each_event(events))
+
+
+def aedat3_packet(body, kind=1, source=1, size=8, overflow=0, number=None, valid=None):
     capacity = len(body) // size
     number = capacity if number is None else number
     return (
         struct.pack(
-            "<HHIIIIII", kind, 1, size, 4, overflow, capacity, number, number if valid is None else valid
+            "<HHIIIIII", kind, source, size, 4, overflow, capacity, number, number if valid is None else valid
         )
         + body
     )

@@ -1,42 +1,150 @@
 """The checks on range and layout that turn a user's arrays into inputs and labels."""
 
-from typing import Any
+import math
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from spikeproof.data.limits import MAX_CLASSES
+from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError
+
+Kind = Literal["image", "frames", "signal", "spikes", "features"]
+Range = tuple[float, float]
 
 FRAME_AXES = 5
 MAX_CHANNELS = 4
+MAX_SIGNAL_CHANNELS = 16
 # Undoing a normalization leaves errors near 1e-7, and resizing near 1e-6. A grey level is 4e-3.
 ROUNDING = 1e-5
+# The brightest pixel of a set of 8-bit pictures lies above the first, and nearly always above the second.
+DARK, BRIGHT = 16, 249
+GIVE_RANGE = "If they are no images, give their range, as in --range 0,inf for counts (range= in Python)."
 
 
-def as_inputs(array: Any, where: str = "x") -> Tensor:
-    """float32 images [N, C, H, W] in [0, 1], or event frames [N, T, C, H, W] whose counts are not scaled.
+class Form(NamedTuple):
+    """What the samples are, the range of their values, and whether their bytes were divided by 255."""
 
-    Channels may be first, last or (for grey images) absent. Flat samples [N, D] stay flat.
+    kind: Kind
+    range: Range
+    scaled: bool = False
+
+
+IMAGES = Form("image", (0.0, 1.0), scaled=True)
+FRAMES = Form("frames", (0.0, math.inf))
+
+
+class Values(NamedTuple):
+    """What an array held before it was stored."""
+
+    dtype: torch.dtype
+    high: float
+    are_counts: bool
+
+
+def as_inputs(array: Any, where: str = "x", options: DataOptions | None = None) -> Tensor:
+    """float32 inputs for a model whose data is known, so that whole numbers above 1 need not look like pixels."""
+    options = options or DataOptions()
+    stored, values = checked_samples(array, where, options)
+    are_pixels = options.range is None and stored.ndim != FRAME_AXES
+    return to_float(stored, are_pixels and (values.high > 1 or options.readers == 1))
+
+
+def checked_samples(array: Any, where: str, options: DataOptions) -> tuple[Tensor, Values]:
+    """Checked samples, as bytes where they fit, which takes a quarter of the memory. See `to_float`.
+
+    With the option `range` their axes stay as they are. Without it they are images in [0, 1] or in bytes, whose
+    channels may be first, last or absent, or flat samples [N, D] of that range, or event frames [N, T, C, H, W].
     """
-    return to_float(as_stored(array, where))
+    x = _as_tensor(array, where)
+    if not 2 <= x.ndim <= FRAME_AXES:
+        raise InputError(
+            f"{where} has shape {list(x.shape)}. Expected the samples on the first axis and one to four more, "
+            "as in images [N, C, H, W], signals [N, C, L] or frames [N, T, C, H, W]."
+        )
+    dtype = x.dtype
+    x = x if options.range else _channels_first(x)
+    if dtype == torch.bool:
+        x = x.byte() * (255 if options.readers == 1 and x.ndim != FRAME_AXES else 1)
+    low, high = (float(bound) for bound in x.aminmax())
+    if not (math.isfinite(low) and math.isfinite(high)):
+        raise InputError(f"{where} holds NaN or infinite values. Remove or repair those samples.")
+    is_whole = not x.is_floating_point()
+    fits_bytes = is_whole and low >= 0 and high <= 255
+    bounds = options.range or (FRAMES.range if x.ndim == FRAME_AXES else (0, 255 if fits_bytes else 1))
+    slack = 0 if is_whole else max(ROUNDING, torch.finfo(dtype).eps) * max(1, abs(low), abs(high))
+    if low < bounds[0] - slack or high > bounds[1] + slack:
+        raise InputError(f"{where} ranges from {low:.4g} to {high:.4g}, {_advice(x, low, high, options)}")
+    stored = x.byte() if fits_bytes else x.float()
+    if low < bounds[0] or high > bounds[1]:
+        stored = stored.clamp(*bounds)
+    # Only two-axis samples need this to tell their kind, and the test copies the array.
+    are_counts = low >= 0 and (is_whole or (x.ndim == 3 and torch.equal(x, x.round())))
+    return stored.contiguous(), Values(dtype, high, are_counts)
 
 
 def as_stored(array: Any, where: str = "x") -> Tensor:
-    """Like `as_inputs`, but bytes stay bytes, which takes a quarter of the memory. See `to_float`."""
-    x = _channels_first(_as_tensor(array, where), where)
-    low, high = (float(bound) for bound in (x.byte() if x.dtype == torch.bool else x).aminmax())
-    if not (np.isfinite(low) and np.isfinite(high)):
-        raise InputError(f"{where} holds NaN or infinite values. Remove or repair those samples.")
-    stored = _counts(x, low, high, where) if x.ndim == FRAME_AXES else _pixels(x, low, high, where)
-    return stored.contiguous()
+    """A whole set of samples in one array, with only its pixels left as bytes."""
+    stored, values = checked_samples(array, where, DataOptions())
+    return (
+        stored
+        if form_of(tuple(stored.shape[1:]), [values], DataOptions(), where, []).scaled
+        else stored.float()
+    )
 
 
-def to_float(stored: Tensor) -> Tensor:
-    """A batch as the model takes it: the bytes of images are scaled, and the counts of frames are not."""
-    is_scaled = stored.dtype == torch.uint8 and stored.ndim != FRAME_AXES
-    return stored.float().div_(255) if is_scaled else stored.float()
+def to_float(stored: Tensor, scaled: bool = True) -> Tensor:
+    """A batch as the model takes it."""
+    return stored.float().div_(255) if scaled and stored.dtype == torch.uint8 else stored.float()
+
+
+def form_of(
+    shape: tuple[int, ...], seen: Iterable[Values], options: DataOptions, where: str, notes: list[str]
+) -> Form:
+    """The form of a whole set, since one sample or one split may be darker than the rest."""
+    seen = list(seen)
+    kind = kind_of_samples(shape, all(values.are_counts for values in seen))
+    if options.range or kind == "frames":
+        return Form(kind, options.range or FRAMES.range)
+    whole = [values for values in seen if not values.dtype.is_floating_point]
+    high = max((values.high for values in whole), default=0)
+    if not whole or (high <= 1 and options.readers > 1):
+        return Form(kind, IMAGES.range)
+    are_bytes = all(values.dtype == torch.uint8 for values in whole)
+    if options.readers > 1 and not _are_pixels(shape, high, are_bytes):
+        raise InputError(
+            f"{where} holds whole numbers up to {high:g} in samples of shape {list(shape)}, which do not look "
+            f"like 8-bit pictures. If they are, divide them by 255 and give floats. {GIVE_RANGE}"
+        )
+    if not are_bytes or len(shape) == 1:
+        notes.append(
+            f"{where} holds whole numbers up to {high:g}. They are taken for pixels, and divided by 255."
+        )
+    return Form(kind, IMAGES.range, scaled=True)
+
+
+def kind_of_samples(shape: tuple[int, ...], are_counts: bool) -> Kind:
+    """Two axes are a signal [C, L] if the first is short, and otherwise steps by features [T, F]."""
+    if len(shape) != 2:
+        return "frames" if len(shape) == 4 else "image" if len(shape) == 3 else "features"
+    if are_counts:
+        return "spikes"
+    return "signal" if shape[0] <= MAX_SIGNAL_CHANNELS and shape[0] < shape[1] else "features"
+
+
+def _are_pixels(shape: tuple[int, ...], high: float, are_bytes: bool) -> bool:
+    """Bytes in the shape of a picture need only not be black. Anything else must be square and reach white."""
+    if len(shape) == 1:
+        return high > BRIGHT and any(math.sqrt(shape[0] / channels).is_integer() for channels in (1, 3))
+    channels, height, width = shape
+    if channels == 1 and min(height, width) <= MAX_CHANNELS and height != width:
+        return False
+    if are_bytes and channels in (1, 3, 4):
+        return high > DARK
+    return high > BRIGHT and (are_bytes or channels == 3 or height == width)
 
 
 def as_labels(array: Any, where: str = "y") -> Tensor:
@@ -82,11 +190,7 @@ def _native(array: np.ndarray) -> np.ndarray:
     return np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
 
 
-def _channels_first(x: Tensor, where: str) -> Tensor:
-    if not 2 <= x.ndim <= FRAME_AXES:
-        raise InputError(
-            f"{where} has shape {list(x.shape)}. Expected images [N, C, H, W] or frames [N, T, C, H, W]."
-        )
+def _channels_first(x: Tensor) -> Tensor:
     if x.ndim <= 3:
         return x.unsqueeze(1) if x.ndim == 3 else x
     first, middle, last = x.shape[-3:]
@@ -94,40 +198,26 @@ def _channels_first(x: Tensor, where: str) -> Tensor:
     return x.movedim(-1, -3) if is_last else x
 
 
-def _counts(x: Tensor, low: float, high: float, where: str) -> Tensor:
-    if low < -ROUNDING:
-        raise InputError(
-            f"{where} has five axes, so it holds event counts, but its least value is {low:g}. "
-            "Give each polarity a channel of its own, with counts of 0 or more."
+def _advice(x: Tensor, low: float, high: float, options: DataOptions) -> str:
+    if options.range:
+        return (
+            f"outside the range {options.range[0]:g},{options.range[1]:g}. Give one that holds every value."
         )
-    if x.is_floating_point():
-        return x.float().clamp(min=0) if low < 0 else x.float()
-    return x.byte() if high <= 255 else x.float()
-
-
-def _pixels(x: Tensor, low: float, high: float, where: str) -> Tensor:
-    if x.dtype == torch.bool:
-        return x.byte() * 255
-    if not x.is_floating_point() and low >= 0 and high <= 255:
-        return x.byte()
-    slack = max(ROUNDING, torch.finfo(x.dtype).eps) if x.is_floating_point() else 0
-    if low < -slack or high > 1 + slack:
-        raise InputError(
-            f"{where} ranges from {low:.4g} to {high:.4g}, but images must be uint8, or floats in [0, 1]. "
-            + _advice(low, high)
+    if x.ndim == FRAME_AXES:
+        return (
+            "but five axes mean event counts. Give each polarity a channel of its own, with counts of 0 or "
+            "more. If they are no counts, give their range, as in --range -1,1 (range= in Python)."
         )
-    return x.float().clamp(0, 1) if low < 0 or high > 1 else x.float()
-
-
-def _advice(low: float, high: float) -> str:
     if low >= 0 and high > 255:
-        return "Divide by the largest possible value (65535 for 16-bit images)."
-    if low >= 0 and high > 16:
-        return "These look like grey levels: divide by 255."
-    return (
-        "They look normalized. Give the images as they were before normalization, and subtract the mean and "
-        "divide by the deviation inside the model, so that ε is in pixel units."
-    )
+        remedy = "Divide by the largest possible value (65535 for 16-bit images)."
+    elif low >= 0 and high > DARK:
+        remedy = "These look like grey levels: divide by 255."
+    else:
+        remedy = (
+            "They look normalized. Give the images as they were before normalization, and subtract the mean "
+            "and divide by the deviation inside the model, so that ε is in pixel units."
+        )
+    return f"but images must be uint8, or floats in [0, 1]. {remedy} {GIVE_RANGE}"
 
 
 def _is_one_hot(y: Tensor) -> bool:

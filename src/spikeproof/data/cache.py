@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from platformdirs import user_cache_dir
 
 from spikeproof import progress
 from spikeproof.data.hashing import digest
@@ -23,10 +24,7 @@ Record = dict[str, Any]
 
 def cache_folder() -> Path:
     """$SPIKEPROOF_CACHE, or the system's place for caches, or a temporary folder if that is read-only."""
-    if not (chosen := os.environ.get("SPIKEPROOF_CACHE")):
-        import pooch
-
-        chosen = pooch.os_cache("spikeproof")
+    chosen = os.environ.get("SPIKEPROOF_CACHE") or user_cache_dir("spikeproof")
     return _writable(Path(chosen).expanduser().absolute())
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from spikeproof.data.cache import Record, remembered
 from spikeproof.data.collection import Collection
 from spikeproof.data.events import Framing, Sensor
+from spikeproof.data.formats.aedat import Reading
 from spikeproof.data.formats.recordings import FrameDecoder, Window, sensor_of
 from spikeproof.data.formats.tables import Row, heading, read_rows, whole_number
 from spikeproof.data.listing import Listing
@@ -27,17 +29,31 @@ def framing_for(sensor: Sensor, options: DataOptions) -> Framing:
     return Framing(sensor, options.frames, options.binning, options.binary, options.size)
 
 
+def reading_for(recording: object, options: DataOptions) -> Reading:
+    """CIFAR10-DVS is known by its file names, unless the option `orientation` says otherwise."""
+    if options.readers == 1 and not options.orientation:
+        return "first"
+    is_cifar = re.fullmatch(r"cifar10_[a-z]+_\d+\.\w+", Path(str(recording)).name)
+    return options.orientation or ("cifar10-dvs" if is_cifar else "inivation")
+
+
 def collect_recordings(listing: Listing, options: DataOptions, sensor: Sensor | None = None) -> Collection:
+    how = reading_for(listing.sources[0], options)
     if sensor is None:
-        height, width = remembered("sensors", listing.identity(), lambda: _sensor(listing, options))["size"]
-        sensor = (height, width)
-    return listing.decode_once(FrameDecoder(framing_for(sensor, options)), options)
+        size = remembered("sensors", (listing.identity(), how), lambda: _sensor(listing, how, options))[
+            "size"
+        ]
+        sensor = (size[0], size[1])
+    found = listing.decode_once(FrameDecoder(framing_for(sensor, options), how), options)
+    found.orientation = None if how == "first" else how
+    return found
 
 
-def _sensor(listing: Listing, options: DataOptions) -> Record:
+def _sensor(listing: Listing, how: Reading, options: DataOptions) -> Record:
     """The size that the first recording states, or else the smallest that holds every event of the set."""
     size = np.ones(2, int)
-    for number, (height, width, is_stated) in enumerate(listing.decode(sensor_of, options, {}, "Measuring")):
+    sensors = listing.decode(partial(sensor_of, how), options, {}, "Measuring")
+    for number, (height, width, is_stated) in enumerate(sensors):
         size = np.maximum(size, (height, width))
         if is_stated and number == 0:
             break

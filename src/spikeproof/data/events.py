@@ -13,13 +13,18 @@ MAX_COUNT = np.iinfo(np.int16).max
 
 @dataclass(frozen=True, eq=False)
 class Events:
-    """Times, columns, rows and polarities (True for ON), with the sensor's (H, W) if the source states it."""
+    """Times, columns, rows and polarities (True for ON), with the sensor's (H, W) if the source states it.
+
+    Rows count from the top, unless `upwards` is set. Such rows are turned over when they become frames, since the
+    sensor's height may be known only from the whole set.
+    """
 
     t: np.ndarray
     x: np.ndarray
     y: np.ndarray
     p: np.ndarray
     sensor: Sensor | None = None
+    upwards: bool = False
 
     def __len__(self) -> int:
         return len(self.t)
@@ -75,7 +80,8 @@ class Framing:
         frame = (
             frame_by_time(events.t, frames) if self.binning == "time" else frame_by_count(len(events), frames)
         )
-        row = events.y.astype(np.int64) * height // self.sensor[0]
+        y = events.y.astype(np.int64)
+        row = (self.sensor[0] - 1 - y if events.upwards else y) * height // self.sensor[0]
         column = events.x.astype(np.int64) * width // self.sensor[1]
         counts = np.bincount(((frame * 2 + events.p) * height + row) * width + column, minlength=cells)
         return (counts.clip(max=1) if self.binary else counts).reshape(self.shape)

@@ -9,6 +9,7 @@ from spikeproof.data.formats.kinds import kind_of
 from spikeproof.data.label_tables import from_label_tables
 from spikeproof.data.layout import Folders, Named, class_folders, class_names
 from spikeproof.data.listing import Listing
+from spikeproof.data.options import DataOptions
 from spikeproof.data.roles import role_of, settle
 from spikeproof.data.tree import Tree
 from spikeproof.errors import InputError
@@ -28,7 +29,7 @@ def medium_of(tree: Tree, name: str) -> str:
     return {"image": "image", "aedat": "recording"}.get(kind_of(Path(tree.path(name))), "other")
 
 
-def list_samples(tree: Tree, name: str) -> tuple[Listing, str] | None:
+def list_samples(tree: Tree, name: str, options: DataOptions) -> tuple[Listing, str] | None:
     """The labelled samples and whether they are "image" or "recording"; None if the tree has neither."""
     folders: Folders = defaultdict(list)
     media = {file: medium_of(tree, file) for file in tree.sizes}
@@ -39,7 +40,7 @@ def list_samples(tree: Tree, name: str) -> tuple[Listing, str] | None:
         return None
     notes: list[str] = []
     folders.update({tuple(empty.split("/")): [] for empty in tree.empty_folders})
-    named, classes = _find_classes(tree, dict(folders), notes)
+    named, classes = _find_classes(tree, dict(folders), notes, options)
     files = [file for part in named.values() for members in part.values() for file in members]
     examples = {media[file]: file for file in files}
     if len(examples) > 1:
@@ -57,11 +58,13 @@ def list_samples(tree: Tree, name: str) -> tuple[Listing, str] | None:
     return Listing.of(name, parts, classes, tree.stamp, sizes, notes), next(iter(examples))
 
 
-def _find_classes(tree: Tree, folders: Folders, notes: list[str]) -> tuple[Named, list[str]]:
+def _find_classes(
+    tree: Tree, folders: Folders, notes: list[str], options: DataOptions
+) -> tuple[Named, list[str]]:
     files = [file for members in folders.values() for file in members]
     in_folders = class_folders(folders, tree.origin)
     has_no_classes = all(len(part) < 2 or all(map(role_of, part)) for part in in_folders.values())
-    if has_no_classes and (tabled := from_label_tables(tree, files, notes)):
+    if has_no_classes and (tabled := from_label_tables(tree, files, notes, guess=options.readers == 1)):
         return tabled
     # Folders named train and test that hold the files themselves are splits without labels, not classes.
     if all(len(part) > 1 and all(map(role_of, part)) for part in in_folders.values()):

@@ -6,27 +6,35 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from spikeproof.data.formats.tables import Row, as_whole, heading, read_rows
-from spikeproof.data.roles import role_of, settle
+from spikeproof.data.roles import is_only_a_role, role_of, settle
 from spikeproof.data.tree import Tree, normal
 from spikeproof.errors import InputError
 
 LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "target", "y", "classid")
 SPLIT_HEADINGS = ("split", "set", "subset", "usage")
 BLANKS = ("", "na", "n/a", "#n/a", "nan", "null")
+# What people write for a sample that has no label, and numbers that cannot count classes.
+NO_CLASS = re.compile(
+    r"[?.\-–—_*]+|[-−]\d[\d.,]*|\d*[.,]\d+|unlabell?ed|missing|tbd|todo|<na>|\\n", re.IGNORECASE
+)
+SPLIT_WORDS = re.compile(r"split|partition|fold(?!er)|holdout|is_?(train|test|val)", re.IGNORECASE)
 ROWS_TO_JUDGE_BY = 50
 
 Spellings = dict[str, list[str]]
 
 
 def from_label_tables(
-    tree: Tree, files: list[str], notes: list[str]
+    tree: Tree, files: list[str], notes: list[str], guess: bool = False
 ) -> tuple[dict[str, dict[str, list[str]]], list[str]] | None:
-    """Each role's files by class, and the class names. None if no table names any of `files`."""
+    """Each role's files by class, and the class names. None if no table names any of `files`.
+
+    A table that could mean two things is refused, unless `guess` asks for the first readers' choice.
+    """
     spellings = _spellings(files)
     found: dict[str, tuple[str, str]] = {}
     for table in tree.sizes:
         if table.lower().endswith((".csv", ".tsv")) and "submission" not in table.lower():
-            for file, entry, where in _entries(Path(tree.path(table)), spellings):
+            for file, entry, where in _entries(Path(tree.path(table)), spellings, notes, guess):
                 if found.setdefault(file, entry) != entry:
                     raise InputError(f"{where} labels {file} a second time, and differently. Keep one row.")
     if not found:
@@ -40,14 +48,20 @@ def from_label_tables(
     if len(found) < len(files):
         first = next(file for file in files if file not in found)
         notes.append(f"Left out {len(files) - len(found):,} file(s) that no table labels, such as {first}.")
-    return settle(named, notes), _classes(Counter(label for _, label in found.values()), tree.origin)
+    return settle(named, notes), _classes(Counter(label for _, label in found.values()), tree.origin, guess)
 
 
-def _classes(labels: Counter[str], origin: str) -> list[str]:
+def _classes(labels: Counter[str], origin: str, guess: bool) -> list[str]:
     """Small numbers keep their value, as in an array of labels. Names are numbered in sorted order."""
     if all(re.fullmatch(r"0|[1-9][0-9]{0,3}", label) for label in labels):
         return [str(number) for number in range(max(map(int, labels)) + 1)]
     are_mostly_numbers = 2 * sum(labels[label] for label in labels if label.isdecimal()) > labels.total()
+    words = [label for label in labels if not label.isdecimal()]
+    if are_mostly_numbers and len(words) == 1 and len(words[0]) > 1 and not guess:
+        raise InputError(
+            f"{origin} has numbers for labels, but {labels[words[0]]} row(s) have {words[0]!r}. Give those a "
+            "number, or remove them."
+        )
     loosely: dict[str, str] = {}
     for label in sorted(labels):
         if are_mostly_numbers and labels[label] == 1 and not label.isdecimal():
@@ -74,7 +88,9 @@ def _spelled(name: str) -> str:
     return re.sub(r"^(\d+)\.0+$", r"\1", spelled)  # A spreadsheet's form of the stem of 101.png.
 
 
-def _entries(path: Path, spellings: Spellings) -> Iterator[tuple[str, tuple[str, str], str]]:
+def _entries(
+    path: Path, spellings: Spellings, notes: list[str], guess: bool
+) -> Iterator[tuple[str, tuple[str, str], str]]:
     """(file, (role, label), place in the table) for each row."""
     rows = read_rows(path)
     file_column = _file_column(rows[:ROWS_TO_JUDGE_BY], spellings)
@@ -85,16 +101,32 @@ def _entries(path: Path, spellings: Spellings) -> Iterator[tuple[str, tuple[str,
         (n + 1 for n in reversed(range(start)) if _column(rows[n], LABEL_HEADINGS) is not None), start
     )
     header = rows[start - 1] if start else Row(0, [])
-    label_column = _label_column(header, rows[start:], file_column, path)
+    body = [row for row in rows[start:] if row.cells != header.cells]
+    split_column = _column(header, SPLIT_HEADINGS)
+    if split_column is None and not guess:
+        split_column = _column_of_splits(header, body, file_column, path)
+    label_column = _label_column(header, body, {file_column, split_column}, path, guess)
     if label_column is None:
         return
-    split_column = _column(header, SPLIT_HEADINGS)
-    for row in rows[start:]:
-        if row.cells != header.cells:
-            where = f"{path}, line {row.line}"
-            role = role_of(path.stem) if split_column is None else _split(row.cell(split_column), where)
-            file = _file(row.cell(file_column), role, spellings, where)
-            yield file, (role or _folder_role(file) or "all", _label(row, label_column, header, where)), where
+    if header.cell(label_column) and _column(header, LABEL_HEADINGS) != label_column:
+        notes.append(f"The labels are taken from the column {header.cell(label_column)!r} of {path.name}.")
+    unread = [cell for n, cell in enumerate(header.cells) if n != file_column and SPLIT_WORDS.search(cell)]
+    for row in body:
+        where = f"{path}, line {row.line}"
+        role = role_of(path.stem) if split_column is None else _split(row.cell(split_column), where)
+        file = _file(row.cell(file_column), role, spellings, where)
+        role, label = role or _folder_role(file), _label(row, label_column, header, where)
+        if not (role or guess) and unread:
+            raise InputError(
+                f"{path} has a column {unread[0]!r}, which may be a split but does not say which rows are for "
+                "testing. Add a column split with train or test in each row, or remove that one to get a seeded split."
+            )
+        if NO_CLASS.fullmatch(label) and not guess:
+            raise InputError(
+                f"{where} has the label {label!r}, which may mean that there is none. Give a name or a whole "
+                "number from 0, or remove the row."
+            )
+        yield file, (role or "all", label), where
 
 
 def _file_column(rows: list[Row], spellings: Spellings) -> int | None:
@@ -110,17 +142,49 @@ def _column(header: Row, headings: tuple[str, ...]) -> int | None:
     return next((names.index(name) for name in headings if name in names), None)
 
 
-def _label_column(header: Row, rows: list[Row], file_column: int, path: Path) -> int | None:
-    """The column with a label's heading, or else the only other one. None for a mere list of files."""
-    if (named := _column(header, LABEL_HEADINGS)) not in (None, file_column):
-        return named
-    filled = {column for row in rows for column, cell in enumerate(row.cells) if cell}
-    others = filled - {file_column, _column(header, SPLIT_HEADINGS)}
-    if len(others) > 1:
+def _column_of_splits(header: Row, body: list[Row], file_column: int, path: Path) -> int | None:
+    """The column that says train or test in most rows, whatever its heading."""
+    found = [
+        column
+        for column in range(max((len(row.cells) for row in body), default=0))
+        if column != file_column
+        and heading(header.cell(column)) not in LABEL_HEADINGS
+        and _names_splits([row.cell(column) for row in body])
+    ]
+    if len(found) > 1:
+        raise InputError(f"{path} has {len(found)} columns that may be the split. Head the right one split.")
+    return found[0] if found else None
+
+
+def _names_splits(cells: list[str]) -> bool:
+    """A column with the classes bus and train is none."""
+    counts = Counter(cells)
+    roles = {cell: role_of(cell) for cell in counts if is_only_a_role(cell)}
+    is_mostly = 2 * sum(counts[cell] for cell in roles) > len(cells)
+    return is_mostly and (len(roles) == len(counts) or len(set(roles.values())) > 1)
+
+
+def _label_column(
+    header: Row, body: list[Row], taken: set[int | None], path: Path, guess: bool
+) -> int | None:
+    """The column headed label, or the only one with a heading of that meaning, or else the only one left.
+
+    None for a mere list of files. The heading y decides nothing, since it may be a coordinate.
+    """
+    names = {n: heading(cell) for n, cell in enumerate(header.cells) if n not in taken}
+    headed = [n for wanted in LABEL_HEADINGS for n, name in names.items() if name == wanted]
+    if guess and headed:
+        return headed[0]
+    others = sorted({n for row in body for n, cell in enumerate(row.cells) if cell} - taken)
+    others = [n for n in others if guess or not SPLIT_WORDS.search(header.cell(n))]
+    plainest = [n for n in headed if names[n] == "label"]
+    candidates = plainest or [n for n in headed if names[n] != "y"] or others
+    if len(candidates) > 1:
+        listed = ", ".join(header.cell(n) or f"column {n + 1}" for n in candidates[:8])
         raise InputError(
-            f"{path} has {len(others)} columns that may be the labels. Head the right one label."
+            f"{path} has {len(candidates)} columns that may be the labels ({listed}). Head the right one label."
         )
-    return others.pop() if others else None
+    return candidates[0] if candidates else None
 
 
 def _split(cell: str, where: str) -> str:

@@ -38,12 +38,10 @@ def class_names(named: Named, origin: str, notes: list[str]) -> list[str]:
     classes = sorted({label for label, files in found if files or "train" not in named})
     trained = {_fold(label): label for label in named.get("train", ())}
     for label in classes:
-        if trained and label not in named["train"]:
-            if twin := trained.get(_fold(label)):
-                raise InputError(
-                    f"{origin} has the class {twin!r} in training but {label!r} in test. Rename one."
-                )
-            notes.append(f"The class {label!r} has test samples but no training samples.")
+        if (twin := trained.get(_fold(label))) and label not in named["train"]:
+            raise InputError(
+                f"{origin} has the class {twin!r} in training but {label!r} in test. Rename one."
+            )
     if all(label.isdecimal() for label in classes) and classes != sorted(classes, key=int):
         notes.append(f"Classes are numbered in text order, as torchvision does: {', '.join(classes[:4])}, …")
     return classes

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from spikeproof import progress
+from spikeproof.data.arrays import FRAMES, IMAGES
 from spikeproof.data.cache import Record, cached
 from spikeproof.data.collection import Collection
 from spikeproof.data.dataset import Split, Store
@@ -93,7 +94,7 @@ class Listing:
         faults = dict(record["faults"])
         if faults and not options.skip_bad:
             raise with_skip_advice(InputError(next(iter(faults.values()))))
-        store = FileStore(path, record)
+        store = FileStore(path, record, scaled=len(record["shape"]) == 3)
         store.sources = self.without(faults, self.sources)
         return self.collect(store, record["hash"], faults)
 
@@ -114,6 +115,7 @@ class Listing:
                 f"No {lost.pop()} file of {self.name} can be read. {next(iter(faults.values()))}"
             )
         content_hash = digest(content, store.shape, labels)
+        form = IMAGES if store.scaled else FRAMES
         return Collection(
-            self.name, parts, content_hash, self.classes, skipped=[*faults.values()], notes=self.notes
+            self.name, parts, content_hash, form, self.classes, skipped=[*faults.values()], notes=self.notes
         )

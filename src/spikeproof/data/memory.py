@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from spikeproof.data.arrays import as_labels, as_stored
+from spikeproof.data.arrays import as_labels, checked_samples, form_of
 from spikeproof.data.collection import Collection, whole
 from spikeproof.data.dataset import TensorStore
 from spikeproof.data.hashing import digest
+from spikeproof.data.options import DataOptions
 from spikeproof.data.roles import role_of, settle
 from spikeproof.errors import InputError
 
 SIDES = {"x": 0, "images": 0, "data": 0, "frames": 0, "y": 1, "labels": 1, "targets": 1}
 
 
-def from_arrays(arrays: Mapping[str, Any], name: str) -> Collection:
+def from_arrays(arrays: Mapping[str, Any], name: str, options: DataOptions) -> Collection:
     """From x_train, y_train, x_test and y_test, or from x and y, with optional class names in `classes`."""
     keys = find_keys(arrays, name)
     if not keys or any(len(pair) < 2 for pair in keys.values()) or ("all" in keys and len(keys) > 1):
@@ -25,7 +26,7 @@ def from_arrays(arrays: Mapping[str, Any], name: str) -> Collection:
             "Expected x_train, y_train, x_test and y_test, or just x and y."
         )
     pairs = {role: (arrays[pair[0]], arrays[pair[1]]) for role, pair in keys.items()}
-    collection = from_pairs(pairs, name)
+    collection = from_pairs(pairs, name, options)
     if "classes" in arrays:
         collection.classes = _texts(arrays["classes"]).tolist()
     return collection
@@ -43,16 +44,16 @@ def find_keys(arrays: Mapping[str, Any], name: str) -> dict[str, dict[int, str]]
     return keys
 
 
-def from_pairs(pairs: Mapping[str, tuple[Any, ...]], name: str) -> Collection:
+def from_pairs(pairs: Mapping[str, tuple[Any, ...]], name: str, options: DataOptions) -> Collection:
     """From each role's (x, y). Labels that are text become classes in sorted order."""
     notes: list[str] = []
     pairs = settle(pairs, notes)
     are_named = all(_is_text(y) for _, y in pairs.values())
     classes = np.unique(np.concatenate([_texts(y) for _, y in pairs.values()])) if are_named else None
-    parts, content = {}, []
+    stored, seen = {}, []
     for role, (inputs, labels) in pairs.items():
         suffix = "" if role == "all" else f"_{role}"
-        x = as_stored(inputs, f"{name}: x{suffix}")
+        x, values = checked_samples(inputs, f"{name}: x{suffix}", options)
         y = as_labels(
             labels if classes is None else classes.searchsorted(_texts(labels)), f"{name}: y{suffix}"
         )
@@ -61,10 +62,13 @@ def from_pairs(pairs: Mapping[str, tuple[Any, ...]], name: str) -> Collection:
                 f"{name}: x{suffix} has {len(x):,} samples but y{suffix} has {len(y):,} labels. "
                 "Give one label per sample, with the samples on the first axis."
             )
-        parts[role] = whole(TensorStore(x), y)
-        content += [x, y]
+        stored[role] = x, y
+        seen.append(values)
+    form = form_of(tuple(x.shape[1:]), seen, options, f"{name}: x", notes)
+    parts = {role: whole(TensorStore(x, form.scaled), y) for role, (x, y) in stored.items()}
+    content_hash = digest(*(tensor for pair in stored.values() for tensor in pair))
     return Collection(
-        name, parts, digest(*content), None if classes is None else classes.tolist(), notes=notes
+        name, parts, content_hash, form, None if classes is None else classes.tolist(), notes=notes
     )
 
 

@@ -42,7 +42,7 @@ WHOLE_SIZES = {
 
 def collect_named(name: str, options: DataOptions, download: bool) -> Collection:
     if name == "fashion-mini":
-        return replace(from_arrays(read_npz(FASHION_MINI), name), default_eps=MNIST_EPS)
+        return replace(from_arrays(read_npz(FASHION_MINI), name, options), default_eps=MNIST_EPS)
     if name == "fashion-mini-events":
         return _simulate_fashion_mini(options)
     published = PUBLISHED[name]
@@ -140,11 +140,13 @@ def _how_to_get(name: str, places: list[Path], home: Path) -> str:
 
 def _collect_events(name: str, copy: Path, options: DataOptions) -> Collection:
     def read(tree: Tree, title: str, options: DataOptions) -> Collection | None:
-        listing = list_trials(tree, title) or (list_samples(tree, title) or [None])[0]
+        listing = list_trials(tree, title) or (list_samples(tree, title, options) or [None])[0]
         if listing is None:
             return None
         if name == "dvs-gesture" and listing.classes != GESTURES and all(map(str.isdecimal, listing.classes)):
             _renumber_gestures(listing)
+        if name == "cifar10-dvs" and options.orientation is None and options.readers > 1:
+            options = options.model_copy(update={"orientation": "cifar10-dvs"})
         if name == "cifar10-dvs" and set(listing.roles) == {"all"}:
             return _split_first_900(collect_recordings(listing, options, EVENT_SENSORS[name]))
         return collect_recordings(listing, options, EVENT_SENSORS[name])

@@ -20,6 +20,7 @@ from spikeproof.data.hashing import digest
 from spikeproof.data.limits import damaged
 from spikeproof.data.listing import Listing
 from spikeproof.data.memory import from_pairs
+from spikeproof.data.options import DataOptions
 from spikeproof.data.roles import role_of, settle
 from spikeproof.data.tree import Tree
 from spikeproof.errors import InputError
@@ -30,7 +31,7 @@ CIFAR_BATCH = re.compile(r"(.*/)?(data_batch_\d|test_batch)(\.bin)?|(.*/)?(train
 CIFAR_NAMES = ("batches.meta.txt", "batches.meta", "fine_label_names.txt", "meta")
 
 
-def collect_idx(files: Sequence[Path], name: str) -> Collection:
+def collect_idx(files: Sequence[Path], name: str, options: DataOptions) -> Collection:
     """Files are paired by the split in their names. torchvision keeps each both gzipped and plain."""
     distinct = {str(path).removesuffix(".gz"): path for path in sorted(files, reverse=True)}
     found: dict[str, dict[bool, np.ndarray]] = defaultdict(dict)
@@ -44,7 +45,7 @@ def collect_idx(files: Sequence[Path], name: str) -> Collection:
         if len(pair) < 2:
             missing = "images" if True in pair else "labels"
             raise InputError(f"{name} lacks the idx file of its {role} {missing}. Put it beside the others.")
-    collection = from_pairs({role: (pair[False], pair[True]) for role, pair in found.items()}, name)
+    collection = from_pairs({role: (pair[False], pair[True]) for role, pair in found.items()}, name, options)
     collection.default_eps = MNIST_EPS
     return collection
 
@@ -58,7 +59,7 @@ def idx_partners(path: Path) -> list[Path]:
     return [file for file in path.parent.iterdir() if stem(file) == stem(path) and file.is_file()]
 
 
-def collect_cifar(tree: Tree, name: str) -> Collection | None:
+def collect_cifar(tree: Tree, name: str, options: DataOptions) -> Collection | None:
     """None if the tree has no CIFAR batches. Of a binary and a pickled copy, the binary one is read."""
     batches = [Path(tree.path(file)) for file in tree.sizes if CIFAR_BATCH.fullmatch(file)]
     batches = [path for path in batches if "batch" in path.name or _is_cifar_100(path)]
@@ -72,7 +73,7 @@ def collect_cifar(tree: Tree, name: str) -> Collection | None:
         if (path.parent, path.suffix) == (first.parent, first.suffix):
             read["test" if path.name.startswith("test") else "train"].append(cifar.read_batch(path, classes))
     pairs = {role: tuple(map(np.concatenate, zip(*part, strict=True))) for role, part in read.items()}
-    collection = from_pairs(pairs, name)
+    collection = from_pairs(pairs, name, options)
     meta = next((first.parent / file for file in CIFAR_NAMES if (first.parent / file).is_file()), None)
     collection.classes = cifar.read_class_names(meta) if meta else [str(number) for number in range(classes)]
     sizes = [len(part) for part in collection.parts.values()]

@@ -45,11 +45,11 @@ def collect_path(path: Path, options: DataOptions) -> Collection:
     if kind in ("zip", "tar"):
         return collect_tree(unpack([path], str(path)), name, options)
     if kind == "idx":
-        return collect_idx(idx_partners(path), name)
+        return collect_idx(idx_partners(path), name, options)
     if kind == "parquet":
         return collect_images(list_parquet({name: path.absolute()}, name), options)
     if kind == "npz" and not holds_events(arrays := read_npz(path)):
-        return from_arrays(arrays, name)
+        return from_arrays(arrays, name, options)
     raise _not_a_data_set(path, kind)
 
 
@@ -88,18 +88,18 @@ def _one_copy(tree: Tree) -> Tree:
 
 
 def _read_any(tree: Tree, name: str, options: DataOptions) -> Collection | None:
-    if found := collect_cifar(tree, name):
+    if found := collect_cifar(tree, name, options):
         return found
     if idx := files_of_kind(tree, "idx", ("ubyte", "ubyte.gz")):
-        return collect_idx(list(idx.values()), name)
+        return collect_idx(list(idx.values()), name, options)
     if parquet := files_of_kind(tree, "parquet", (".parquet",)):
         return collect_images(list_parquet(parquet, name), options)
     if trials := list_trials(tree, name):
         return collect_recordings(trials, options)
-    return _read_npz_files(tree, name) or _read_class_folders(tree, name, options)
+    return _read_npz_files(tree, name, options) or _read_class_folders(tree, name, options)
 
 
-def _read_npz_files(tree: Tree, name: str) -> Collection | None:
+def _read_npz_files(tree: Tree, name: str, options: DataOptions) -> Collection | None:
     """One .npz, or one per split (train.npz and test.npz, each with x and y), and no other samples."""
     files = [file for file in tree.sizes if file.endswith(".npz")]
     roles = [role_of(Path(file).name) for file in files[:4]]
@@ -113,11 +113,11 @@ def _read_npz_files(tree: Tree, name: str) -> Collection | None:
         if holds_events(held := read_npz(Path(tree.path(file)))):
             return None
         arrays |= {f"{key}_{role}" if role and key.lower() in SIDES else key: held[key] for key in held}
-    return from_arrays(arrays, name)
+    return from_arrays(arrays, name, options)
 
 
 def _read_class_folders(tree: Tree, name: str, options: DataOptions) -> Collection | None:
-    if not (listed := list_samples(tree, name)):
+    if not (listed := list_samples(tree, name, options)):
         return None
     listing, medium = listed
     if medium == "image":

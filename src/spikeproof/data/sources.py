@@ -35,7 +35,7 @@ def load(
     if isinstance(source, Dataset):
         return source
     options = options or DataOptions()
-    dataset = assemble(_collect(source, options, download), purpose, options.split_seed)
+    dataset = assemble(_collect(source, options, download), purpose, options)
     for note in dataset.notes:
         progress.say(note)
     return dataset
@@ -47,7 +47,7 @@ def _collect(source: Any, options: DataOptions, download: bool) -> Collection:
     if isinstance(source, str | os.PathLike):
         return name_fashion_mnist(collect_path(_existing(source), options))
     if isinstance(source, Mapping):
-        return from_arrays(source, "arrays")
+        return from_arrays(source, "arrays", options)
     if isinstance(source, tuple | list) and len(source) == 2:
         return _collect_pair(source[0], source[1], options)
     if _is_dataset(source) or isinstance(source, list):
@@ -72,10 +72,10 @@ def _collect_pair(first: Any, second: Any, options: DataOptions) -> Collection:
         return from_datasets({"train": first, "test": second}, options)
     if all(isinstance(part, tuple) and len(part) == 2 for part in (first, second)):
         keys = ("x_train", "y_train", "x_test", "y_test")
-        return from_arrays(dict(zip(keys, (*first, *second), strict=True)), "arrays")
+        return from_arrays(dict(zip(keys, (*first, *second), strict=True)), "arrays", options)
     if isinstance(first, list | tuple) and first and holds_events(first[0]) and len(first) == len(second):
         return from_datasets({"all": list(zip(first, second, strict=True))}, options)
-    return from_arrays({"x": first, "y": second}, "arrays")
+    return from_arrays({"x": first, "y": second}, "arrays", options)
 
 
 def _is_dataset(source: Any) -> bool:

@@ -37,7 +37,8 @@ def write_samples(path: Path, samples: Iterable[np.ndarray]) -> Record:
 class FileStore(Store):
     """Rows are read rather than mapped, which leaves it to the system's file cache how much stays in memory."""
 
-    def __init__(self, path: Path, record: Record) -> None:
+    def __init__(self, path: Path, record: Record, scaled: bool) -> None:
+        self.scaled = scaled
         self.path, self.shape, self.dtype = path, tuple(record["shape"]), np.dtype(record["dtype"])
         self.row_bytes = math.prod(self.shape) * self.dtype.itemsize
 
@@ -48,19 +49,19 @@ class FileStore(Store):
                 file.seek(row * self.row_bytes)
                 if file.readinto(sample.data) != self.row_bytes:
                     raise InputError(f"{self.path} was cut short while in use. Run the command again.")
-        return to_float(torch.from_numpy(stored))
+        return to_float(torch.from_numpy(stored), self.scaled)
 
     def to(self, device: torch.device | str) -> Store:
         if torch.device(device).type == "cpu" or self.path.stat().st_size > MAX_BYTES_ON_DEVICE:
             return self
         stored = np.fromfile(self.path, self.dtype).reshape(-1, *self.shape)
-        return TensorStore(torch.from_numpy(stored).to(device))
+        return TensorStore(torch.from_numpy(stored).to(device), self.scaled)
 
 
 class StreamedStore(Store):
     """Images that worker processes decode each time they are read."""
 
-    streamed = True
+    streamed = scaled = True
     sources: Sequence[Any]
 
     def __init__(self, sources: Sequence[Any], shape: tuple[int, ...], workers: int) -> None:
@@ -87,4 +88,4 @@ class StreamedStore(Store):
                 if isinstance(image, InputError):
                     raise with_skip_advice(image)
                 place[...] = image
-            yield to_float(torch.from_numpy(stored))
+            yield to_float(torch.from_numpy(stored), self.scaled)

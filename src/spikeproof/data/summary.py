@@ -11,7 +11,7 @@ import torch
 from spikeproof import progress
 from spikeproof.data.contact_sheet import draw_contact_sheet, sample_rows
 from spikeproof.data.dataset import Dataset, Split
-from spikeproof.data.event_sets import framing_for
+from spikeproof.data.event_sets import framing_for, reading_for
 from spikeproof.data.formats.images import Embedded
 from spikeproof.data.formats.recordings import read_events
 from spikeproof.data.options import DataOptions
@@ -53,15 +53,13 @@ def summarize(dataset: Dataset) -> dict[str, Any]:
     low, high = min(one.low for one in passes.values()), max(one.high for one in passes.values())
     leaked, warnings = _leaks(dataset, passes)
     warnings += _imbalance(dataset.classes, counts)
-    if not dataset.events and high <= 1 / 255 + 1e-6:
-        warnings.append(
-            "Every image is black or nearly so. Integers are read as 0 to 255: save 0 and 1 as floats."
-        )
     return {
         "name": dataset.name,
         "train": len(dataset.train or ()),
         "test": len(dataset.test),
         "shape": list(dataset.shape),
+        "kind": dataset.form.kind,
+        "scaled": dataset.form.scaled,
         "classes": dataset.classes,
         "counts": counts,
         "range": [low, high],
@@ -78,13 +76,14 @@ def summarize(dataset: Dataset) -> dict[str, Any]:
 
 
 def _summarize_recording(path: Path, options: DataOptions) -> tuple[dict[str, Any], torch.Tensor]:
-    events = read_events(path)
+    events = read_events(path, reading_for(path, options))
     frames = framing_for(events.sensor or events.reach, options)(events, path)
     summary = {
         "name": path.name,
         "train": 0,
         "test": 1,
         "shape": list(frames.shape),
+        "kind": "frames",
         "classes": [],
         "range": [int(frames.min()), int(frames.max())],
         "events": len(events),

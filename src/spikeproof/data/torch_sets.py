@@ -13,7 +13,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset
 
 from spikeproof import progress
-from spikeproof.data.arrays import as_labels, as_stored
+from spikeproof.data.arrays import Values, as_labels, checked_samples, form_of
 from spikeproof.data.cache import cache_folder
 from spikeproof.data.collection import Collection, whole
 from spikeproof.data.event_sets import framing_for
@@ -37,7 +37,7 @@ def from_datasets(datasets: Mapping[str, Any], options: DataOptions) -> Collecti
     first = next(iter(datasets.values()))
     if isinstance(first, DataLoader):
         raise InputError("The data is a DataLoader. Give its data set instead: loader.dataset.")
-    parts, content = {}, []
+    parts, content, seen = {}, [], set()
     for role, dataset in datasets.items():
         labels: list[Any] = []
         convert = _Converter(list(datasets.values()), options)
@@ -49,12 +49,17 @@ def from_datasets(datasets: Mapping[str, Any], options: DataOptions) -> Collecti
         except BaseException:
             shutil.rmtree(path.parent)
             raise
-        parts[role] = whole(FileStore(path, record), y)
+        parts[role] = whole(FileStore(path, record, scaled=False), y)
         weakref.finalize(parts[role].store, shutil.rmtree, path.parent, ignore_errors=True)
         content += [record, y]
+        seen |= convert.seen
+    notes: list[str] = []
+    form = form_of(tuple(record["shape"]), seen, options, "The data set", notes)
+    for part in parts.values():
+        part.store.scaled = form.scaled
     names = getattr(first, "classes", None)
     classes = [str(name) for name in names] if isinstance(names, list | tuple) else None
-    return Collection(type(first).__name__, parts, digest(*content), classes)
+    return Collection(type(first).__name__, parts, digest(*content), form, classes, notes=notes)
 
 
 def _samples(dataset: Any, convert: "_Converter", labels: list[Any]) -> Iterator[np.ndarray]:
@@ -86,6 +91,7 @@ class _Converter:
         self.datasets, self.options = datasets, options
         self.first: np.ndarray | None = None
         self.framing: Framing | None = None
+        self.seen: set[Values] = set()
 
     def __call__(self, x: Any, where: str) -> np.ndarray:
         sample = self._as_array(x, where)
@@ -101,14 +107,19 @@ class _Converter:
     def _as_array(self, x: Any, where: str) -> np.ndarray:
         if isinstance(x, Image.Image):
             image = plain(x, where)
+            self.seen.add(Values(torch.uint8, 255, are_counts=False))
             size = (self.options.size,) * 2 if self.options.size else (image.height, image.width)
             return fit(image, (len(image.mode), *size) if self.first is None else self.first.shape)
         if holds_events(x):
             self.framing = self.framing or framing_for(self._sensor(), self.options)
             return self.framing.compact(as_events(x, where), where)
-        stored = as_stored((x if isinstance(x, torch.Tensor) else np.asarray(x))[None], where)[0].cpu()
+        batch, values = checked_samples(
+            (x if isinstance(x, torch.Tensor) else np.asarray(x))[None], where, self.options
+        )
+        self.seen.add(values._replace(high=0) if values.dtype.is_floating_point else values)
         # Whether counts fit in a byte differs from sample to sample.
-        return (stored.float() if stored.ndim == 4 else stored).numpy()
+        may_grow = batch.ndim == 5 or (self.options.range and values.dtype not in (torch.uint8, torch.bool))
+        return (batch.float() if may_grow else batch)[0].cpu().numpy()
 
     def _sensor(self) -> tuple[int, int]:
         if stated := getattr(self.datasets[0], "sensor_size", None):  # tonic's (width, height, polarities)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -77,6 +77,10 @@ class RunFacts(BaseModel):
     """A hash of the user's own model and defenses."""
     init_hash: str | None = None
     """A hash of the weights that the run started from."""
+    readers: int = 1
+    """The edition of the data readers that gave the samples. The run is always given the same reading."""
+    orientation: Literal["inivation", "cifar10-dvs"] | None = None
+    """How AEDAT 2.0 recordings were read, for a run on events."""
     imports_hash: str | None = None  # of the user's own modules that their model and defenses import
     overwrite_hash: str | None = None  # of the request, if it began with --overwrite
 

@@ -3,35 +3,47 @@
 import re
 import struct
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
-from spikeproof.data.events import Events
+from spikeproof.data.events import Events, Sensor
 from spikeproof.data.limits import MAX_RECORDING_BYTES, check_expansion, damaged
 from spikeproof.data.workers import Crash, isolated
 from spikeproof.errors import InputError
 
+# An orientation, or the reading of the first release, which stored runs may need. See `options.FirstReaders`.
+Reading = Literal["inivation", "cifar10-dvs", "first"]
+
 DVS128 = (128, 128)
+DAVIS_SENSORS = {
+    "128": (128, 128),
+    "208": (192, 208),
+    "240": (180, 240),
+    "346": (260, 346),
+    "640": (480, 640),
+}
+DVS128_TRIGGER, DAVIS_TRIGGER, NOT_DVS = 1 << 15, 1 << 10, 1 << 31
 HEADER_LINE = re.compile(rb"#[^\x00-\x08\x0a-\x1f]*\r?\n")
 PACKET_HEADER = struct.Struct("<HHIIIIII")
 POLARITY_PACKET = 1
 VERSION_4 = b"#!AER-DAT4.0\r\n"
 
 
-def read_aedat(path: Path) -> Events:
+def read_aedat(path: Path, reading: Reading) -> Events:
     content = path.read_bytes()
     version = content[9:12].decode("latin1")
     if version == "2.0":
-        return _read_version_2(content, path)
+        return _read_version_2(content, path, reading)
     if version == "3.1":
-        return _read_version_3(content, path)
+        return _read_version_3(content, path, merge=reading == "first")
     if version == "4.0":
         return _read_version_4(content, path)
     raise InputError(f"{path} is AEDAT version {version!r}. Convert it to 2.0, 3.1 or 4.0.")
 
 
-def _read_version_2(content: bytes, path: Path) -> Events:
-    """Big-endian (address, time) pairs from a DVS128, turned upright as SpikingJelly does for CIFAR10-DVS."""
+def _read_version_2(content: bytes, path: Path, reading: Reading) -> Events:
+    """Big-endian pairs of address and time. The chip that the header names, or else the addresses, tell the layout."""
     start = last_line = 0
     while line := HEADER_LINE.match(content, start):
         last_line, start = line.span()
@@ -39,36 +51,80 @@ def _read_version_2(content: bytes, path: Path) -> Events:
         start = last_line  # The first event happens to begin like a header line.
     if not start or (len(content) - start) % 8:
         raise damaged(path, "it ends within its header or within an event")
-    if (chip := re.search(rb"AEChip: *(\S+)", content[:start])) and b"128" not in chip[1]:
-        raise InputError(
-            f"{path} is from the camera {chip[1].decode('latin1')}, and AEDAT 2.0 is read only with the "
-            "DVS128's address layout. Convert it to AEDAT 4, or to arrays x, y, t and p."
-        )
     address, t = np.frombuffer(content, ">u4", offset=start).astype(np.int64).reshape(-1, 2).T
-    return Events(t, 127 - (address >> 8 & 127), 127 - (address >> 1 & 127), address & 1 == 0, DVS128)
+    named = re.search(rb"AEChip: *(\S+)", content[:start])
+    chip = named[1].decode("latin1").rpartition(".")[2] if named else ""
+    if reading == "first" and (not chip or "128" in chip):
+        return _from_dvs128(address, t, "cifar10-dvs")
+    davis = re.match(r"davis(\d*)", chip, re.IGNORECASE)
+    if chip and ("stereo" in chip.lower() or not (davis or re.search(r"(dvs|tmpdiff)128", chip.lower()))):
+        raise InputError(
+            f"{path} is from the camera {chip}, and AEDAT 2.0 is read only from one DVS128 or one DAVIS. "
+            "Convert it to AEDAT 4, or to arrays x, y, t and p."
+        )
+    dvs = address[address & NOT_DVS == 0]
+    fits_dvs128, fits_davis = not (dvs >> 16).any(), not (dvs & DAVIS_TRIGGER - 1).any()
+    if not davis and (fits_dvs128 or (reading == "cifar10-dvs" and not fits_davis)):
+        is_pixel = address & (NOT_DVS | DVS128_TRIGGER) == 0
+        return _from_dvs128(address[is_pixel], t[is_pixel], reading)
+    if fits_davis and (davis or not chip):
+        is_pixel = address & (NOT_DVS | DAVIS_TRIGGER) == 0
+        return _from_davis(address[is_pixel], t[is_pixel], DAVIS_SENSORS.get(davis[1]) if davis else None)
+    raise InputError(
+        f"{path} has addresses that {f'a {chip} does not write' if chip else 'neither a DVS128 nor a DAVIS writes'}. "
+        "It is corrupt, or from another camera: convert that to AEDAT 4, or to arrays x, y, t and p."
+    )
 
 
-def _read_version_3(content: bytes, path: Path) -> Events:
+def _from_dvs128(address: np.ndarray, t: np.ndarray, reading: Reading) -> Events:
+    """iniVation counts y from the bottom. CIFAR10-DVS lies on its side, and is turned as SpikingJelly turns it."""
+    x, y, p = address >> 1 & 127, address >> 8 & 127, address & 1 == 1
+    return (
+        Events(t, 127 - y, 127 - x, ~p, DVS128)
+        if reading == "cifar10-dvs"
+        else Events(t, x, 127 - y, p, DVS128)
+    )
+
+
+def _from_davis(address: np.ndarray, t: np.ndarray, sensor: Sensor | None) -> Events:
+    return Events(t, address >> 12 & 1023, address >> 22 & 511, address >> 11 & 1 == 1, sensor, upwards=True)
+
+
+def _read_version_3(content: bytes, path: Path, merge: bool) -> Events:
     header = re.search(rb"#!END-HEADER\r?\n", content)
     if not header:
         raise damaged(path, "its header does not end")
-    position, packets = header.end(), [np.zeros((0, 2), np.int64)]
+    text = content[: header.end()].decode("latin1")
+    if (packing := re.search(r"#Format: *(\S+)", text)) and "SerializedTS" in packing[1]:
+        raise InputError(f"{path} is in the compressed format {packing[1]}. Save it in the format RAW.")
+    position, packets, cameras = header.end(), [np.zeros((0, 2), np.int64)], set()
     while position < len(content):
         if position + PACKET_HEADER.size > len(content):
             raise damaged(path, f"it ends within the packet header at byte {position:,}")
-        kind, _, size, _, overflow, capacity, number, valid = PACKET_HEADER.unpack_from(content, position)
+        kind, source, size, _, overflow, capacity, number, valid = PACKET_HEADER.unpack_from(
+            content, position
+        )
         position += PACKET_HEADER.size
         if position + size * capacity > len(content) or number > capacity:
             raise damaged(path, f"the packet at byte {position:,} declares more events than follow")
         if kind == POLARITY_PACKET:
             if size != 8:
                 raise damaged(path, f"the packet at byte {position:,} has events of {size} bytes, not 8")
+            cameras.add(source)
             packet = np.frombuffer(content, "<u4", 2 * number, position).astype(np.int64).reshape(-1, 2)
             packet[:, 1] |= overflow << 31
             packets.append(packet if valid == number else packet[packet[:, 0] & 1 == 1])
         position += size * capacity
     data, t = np.concatenate(packets).T
-    sensor = DVS128 if b"DVS128" in content[: header.end()] else None
+    if len(cameras) > 1 and not merge:
+        raise InputError(
+            f"{path} has the events of {len(cameras)} cameras. Export one camera's events to a file."
+        )
+    # The header also lists sources that gave no events.
+    own = re.search(rf"#Source {min(cameras, default=0)}: *((?:DVS|DAVIS).*)", text)
+    name = own[1] if own and not merge else text
+    davis = None if merge else re.match(r"DAVIS(\d+)", name)
+    sensor = DAVIS_SENSORS.get(davis[1]) if davis else DVS128 if "DVS128" in name else None
     return Events(t, data >> 17 & 0x7FFF, data >> 2 & 0x7FFF, data & 2 != 0, sensor)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from spikeproof.data.events import Events, Framing
-from spikeproof.data.formats.aedat import read_aedat
+from spikeproof.data.formats.aedat import Reading, read_aedat
 from spikeproof.data.formats.kinds import kind_of
 from spikeproof.data.formats.nmnist import read_nmnist
 from spikeproof.data.formats.npy import read_npy, read_npz
@@ -29,12 +29,12 @@ class Window(NamedTuple):
         return self.path
 
 
-def read_events(path: Path) -> Events:
+def read_events(path: Path, how: Reading = "inivation") -> Events:
     with reading(path):
         check_limit(path.stat().st_size, MAX_RECORDING_BYTES, "bytes", path)
         kind = kind_of(path)
         if kind == "aedat":
-            events = read_aedat(path)
+            events = read_aedat(path, how)
         elif kind in ("npy", "npz"):
             events = as_events(read_npy(path) if kind == "npy" else read_npz(path), path)
         elif path.suffix.lower() in (".aedat", ".aedat4", ".npy", ".npz"):
@@ -73,9 +73,9 @@ def as_events(arrays: Any, where: object) -> Events:
     return Events(t, x[order].astype(np.int64), y[order].astype(np.int64), p[order] > 0, sensor)
 
 
-def sensor_of(source: str | Window) -> np.ndarray:
+def sensor_of(how: Reading, source: str | Window) -> np.ndarray:
     """(height, width, whether the recording states them)."""
-    events = read_events(Path(str(source)))
+    events = read_events(Path(str(source)), how)
     return np.array([*(events.sensor or events.reach), events.sensor is not None])
 
 
@@ -84,12 +84,13 @@ class FrameDecoder:
     """Keeps the last recording, since the windows of one follow each other."""
 
     framing: Framing
+    how: Reading
     last: dict[str, Events] = field(default_factory=dict, repr=False)
 
     def __call__(self, source: str | Window) -> np.ndarray:
         path = str(source)
         if path not in self.last:
-            self.last = {path: read_events(Path(path))}
+            self.last = {path: read_events(Path(path), self.how)}
         events = self.last[path]
         if isinstance(source, Window):
             events = events.between(source.start, source.end)
