@@ -54,9 +54,10 @@ def rows(record):
 
 def test_a_study_shares_runs_survives_a_failed_cell_and_resumes(cli, folder):
     first = cli("study", "mine.toml", "--out", "out", "--json")
+    assert first.status == 1
     assert first.err.index("Still to do: 2 runs") < first.err.index("epoch 1/2")
     assert len(list(Path("out/runs").iterdir())) == 2
-    outcomes = rows(first.json)
+    outcomes = rows(json.loads(first.out))
     assert all("ReLU network" in outcome["error"] for outcome in outcomes["Broken"])
     for outcome in outcomes["Plain v1.0, eps = 0.0"]:
         audit = json.loads(Path("out", outcome["audit"], "audit.json").read_text())
@@ -73,7 +74,7 @@ def test_a_study_shares_runs_survives_a_failed_cell_and_resumes(cli, folder):
     assert r"\toprule" in Path("out/mine-small.tex").read_text()
 
     again = cli("study", "mine.toml", "--out", "out", "--json")
-    assert "epoch" not in again.err and again.json == first.json
+    assert "epoch" not in again.err and again.out == first.out
 
 
 def test_shards_add_up_to_the_whole_study(cli, folder):
@@ -169,6 +170,12 @@ def test_a_checkpoint_is_a_row_and_a_substitute_is_trained(cli, folder):
         ("source =", "# source =", "no source"),
         ('train.defense = "stod"', "train.seed = 3", "Use seeds"),
         ('train.defense = "stod"', 'data = ["garmnets"]', "Did you mean 'garments'"),
+        ('train.defense = "stod"', 'data = ["garments", "garmnets"]', "Did you mean 'garments'"),
+        ("published.garments", "published.garmnets", "Did you mean 'garments'"),
+        ('"Plain v1.0, eps = 0.2" =', '"Plain v1.0, eps=0.2" =', "Did you mean 'Plain v1.0, eps = 0.2'"),
+        ('["Clean",', '["Robust accuracy",', "neither an attack nor the clean"),
+        ('["Clean",', '["PGD-50",', "neither an attack nor the clean"),
+        ('attack = "fgsm"', 'attack = "fgsm,pgd7"', "several attacks"),
         ("title =", 'extends = "mine.toml"\ntitle =', "circle"),
     ],
 )

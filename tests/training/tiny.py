@@ -61,3 +61,12 @@ def killed_at(step):
         patch.setattr(loop, "STEPS_BETWEEN_LOOKS", 1)
         patch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", 0)
         yield
+
+
+@contextmanager
+def counted_steps():
+    """Yields a list that gains an entry for every batch trained within the block."""
+    real, steps = Updater.__call__, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Updater, "__call__", lambda updater, step: steps.append(None) or real(updater, step))
+        yield steps

@@ -10,7 +10,7 @@ from spikeproof.auditing.targets import open_target
 from spikeproof.devices import choose_device
 from spikeproof.diagnostics.diagnose import diagnose
 from spikeproof.diagnostics.samples import Samples
-from spikeproof.records.diagnosis import Diagnosis, Subject, refuse_other_contents, write_diagnosis
+from spikeproof.records.diagnosis import Diagnosis, Subject, guard_diagnosis_folder, write_diagnosis
 from spikeproof.records.folders import working_in
 from spikeproof.reporting.diagnosis.page import write_page
 from spikeproof.training.run import Run
@@ -50,8 +50,7 @@ def diagnose_run(
         seed=seed,
     )
     with working_in(out):
-        if not overwrite:
-            refuse_other_contents(out, subject)
+        guard_diagnosis_folder(out, subject, overwrite)
         diagnosis, views = diagnose(opened.model.to(where), chosen, subject, run.recipe.loss == "per-step")
         write_diagnosis(out, diagnosis, views)
         write_page(diagnosis, views, out)

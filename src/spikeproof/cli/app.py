@@ -12,13 +12,13 @@ import typer
 from spikeproof import progress
 from spikeproof.cli.allocator import tune_allocator
 from spikeproof.cli.output import only_results, plain_warnings
-from spikeproof.errors import InputError
+from spikeproof.cli.status import with_exit_status
 
 COMMANDS = ("demo", "train", "audit", "diagnose", "predict", "report", "study", "data", "list")
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for name in COMMANDS:
-    app.command(name)(import_module(f"spikeproof.cli.{name}").command)
+    app.command(name)(with_exit_status(import_module(f"spikeproof.cli.{name}").command))
 
 
 def _print_version(asked: bool) -> None:
@@ -40,9 +40,5 @@ def main(arguments: list[str] | None = None) -> None:
         # A pipe on Windows may not be able to carry ε.
         sys.stdout.reconfigure(errors="backslashreplace")
     as_json = "--json" in (sys.argv[1:] if arguments is None else arguments)
-    try:
-        with progress.shown(), plain_warnings(), only_results() if as_json else nullcontext():
-            app(arguments, prog_name="spikeproof")
-    except (InputError, OSError) as error:
-        print(f"error: {progress.printable(str(error))}", file=sys.stderr)
-        sys.exit(2)
+    with progress.shown(), plain_warnings(), only_results() if as_json else nullcontext():
+        app(arguments, prog_name="spikeproof")

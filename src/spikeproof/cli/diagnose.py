@@ -13,7 +13,9 @@ def command(
     run: Annotated[Path, typer.Argument(help="A run folder.")],
     out: Annotated[Path | None, typer.Option(help="The folder to write. Default: RUN/diagnosis.")] = None,
     data: Annotated[str | None, typer.Option(help="A data set's name or path. Default: the run's.")] = None,
-    samples: Annotated[int, typer.Option(min=1, help="Size of the class-balanced test subset.")] = 128,
+    samples: Annotated[
+        int, typer.Option(min=1, max=10**9, help="Size of the class-balanced test subset.")
+    ] = 128,
     curvature_samples: Annotated[
         int, typer.Option(min=0, max=256, help="How many of them get eigenvalues, the slow part. 0 skips it.")
     ] = 4,

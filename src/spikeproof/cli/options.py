@@ -6,8 +6,10 @@ import typer
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:N or mps. Default: the best one present.")]
-Seed = Annotated[int, typer.Option(min=0, help="Seed of every random choice.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what the output folder holds.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Seed of every random choice.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace the result that spikeproof left in the output folder.")
+]
 Code = Annotated[
     list[str] | None,
     typer.Option(help="Your own file.py:name that the run was trained with. Repeat for several."),

@@ -12,7 +12,7 @@ def command(
     run: Annotated[Path, typer.Argument(help="A run folder.")],
     files: Annotated[list[Path], typer.Argument(help="Images, event recordings, .npy or .npz files.")],
     seed: Seed = 0,
-    draws: Annotated[int, typer.Option(min=1, help="Passes of a randomized model to average.")] = 1,
+    draws: Annotated[int, typer.Option(min=1, max=4096, help="Passes of a randomized model to average.")] = 1,
     assignments: Assignments = None,
     code: Code = None,
     device: Device = None,

@@ -14,7 +14,11 @@ def command(
         list[str] | None, typer.Option(help="A row's name. Repeat for each audit, in order.")
     ] = None,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace the file even if it is not an earlier report.")
+        bool,
+        typer.Option(
+            "--overwrite",
+            help="If the file is not an earlier report, keep it as FILE.1.bak and take its name.",
+        ),
     ] = False,
     as_json: Json = False,
 ) -> None:

@@ -6,6 +6,7 @@ import typer
 
 from spikeproof.cli.options import Device, Json
 from spikeproof.cli.output import columns, emit
+from spikeproof.cli.status import FELL_SHORT
 
 
 def command(
@@ -30,7 +31,7 @@ def command(
     from spikeproof.reporting.study import study_table, summary
     from spikeproof.reporting.tables import plain_rows
     from spikeproof.studies.cost import estimate, load_or_stand_in
-    from spikeproof.studies.definition import read_definition
+    from spikeproof.studies.definition import read_definition, study_file
     from spikeproof.studies.grid import cells, relocate
     from spikeproof.studies.runner import StudyRun, parse_shard, shard_of
     from spikeproof.studies.store import Store
@@ -45,9 +46,11 @@ def command(
             raise InputError("\n".join(f"{cell}: {error}" for cell, error in cost.errors.items()))
         emit(asdict(cost), str(cost), as_json)
         return
-    job = StudyRun(definition, Path(study).stem, scale, Store(out), where)
+    job = StudyRun(definition, study_file(study), scale, Store(out), where)
     record = job.run(part)
     tables = [study_table(record, table) for table in record.tables]
     text = [f"{table.caption}\n{columns(plain_rows(table))}\n" for table in tables]
     closing = f"{summary(record)} Wrote {job.stem}.html, .md, .tex, .csv and .json"
     emit(record.model_dump(mode="json"), "\n".join([*text, closing]), as_json)
+    if job.failed:
+        raise typer.Exit(FELL_SHORT)

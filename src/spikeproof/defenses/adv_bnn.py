@@ -12,6 +12,7 @@ from spikeproof.defenses.at import AdversarialTraining
 from spikeproof.defenses.base import Step
 from spikeproof.defenses.randomized import WEIGHTED, other_attackers, weighted_layers
 from spikeproof.nn.noise import GaussianPosterior
+from spikeproof.records.settings import LARGEST
 
 BAYESIAN = (*WEIGHTED, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
@@ -38,9 +39,9 @@ class AdvBnn(AdversarialTraining):
     steps: int = Field(10, ge=1, le=1000)
     random_start: bool = False
     draws: Literal["fixed", "fresh"] = "fresh"
-    prior: float = Field(0.05, gt=0)
+    prior: float = Field(0.05, gt=0, le=LARGEST)
     """The prior's deviation, which is also where exp(s) starts."""
-    alpha: float = Field(0.02, ge=0)
+    alpha: float = Field(0.02, ge=0, le=LARGEST)
     """The weight α of the KL divergence."""
     kl: Literal["all", "last"] = "all"
     """The layers whose KL divergence counts."""

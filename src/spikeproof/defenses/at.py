@@ -13,7 +13,7 @@ from spikeproof.defenses.base import Defense, Step
 from spikeproof.nn.gradients import GradientRun, parse_gradient, swap_gradient
 from spikeproof.nn.modes import evaluating, frozen
 from spikeproof.nn.random import seeded_draws
-from spikeproof.records.settings import Number, Settings
+from spikeproof.records.settings import LARGEST, Number, Settings
 
 
 class InnerAttack(Settings):
@@ -21,13 +21,13 @@ class InnerAttack(Settings):
 
     steps: int = Field(1, ge=1, le=1000)
     """The number of attack steps. One step is FGSM, and more are PGD."""
-    eps: Number | None = Field(None, ge=0)
+    eps: Number | None = Field(None, ge=0, le=LARGEST)
     """The attack's budget, in the input's units."""
-    relative_eps: Number = Field(1.0, ge=0)
+    relative_eps: Number = Field(1.0, ge=0, le=LARGEST)
     """Without `eps`, the budget as a share of the recipe's ε."""
-    step_size: Number | None = Field(None, gt=0)
+    step_size: Number | None = Field(None, gt=0, le=LARGEST)
     """The size of a step, in the input's units. The default is 2.5ε/steps, kept between ε/4 and 1.25ε."""
-    relative_step: Number | None = Field(None, gt=0)
+    relative_step: Number | None = Field(None, gt=0, le=LARGEST)
     """Without `step_size`, the size of a step as a share of the attack's ε."""
     random_start: bool = True
     """Whether the attack starts at a random point within its budget."""

@@ -6,14 +6,15 @@ from torch import Tensor, nn
 
 from spikeproof.defenses.base import Defense, Step, require_spiking
 from spikeproof.defenses.variants import neurons, recorded_currents
+from spikeproof.records.settings import LARGEST
 
 
 class Clearance(Defense):
     """Adds weight·mean(max(0, 1 − |u − θ| / width)) to the loss. It costs one more forward pass."""
 
-    weight: float = Field(1.0, ge=0)
+    weight: float = Field(1.0, ge=0, le=LARGEST)
     """The penalty's weight."""
-    width: float = Field(0.1, gt=0)
+    width: float = Field(0.1, gt=0, le=LARGEST)
     """The distance from the threshold at which the penalty ends."""
 
     def modify(self, model: nn.Module) -> None:

@@ -18,7 +18,7 @@ from spikeproof.devices import ranks
 from spikeproof.errors import InputError, unknown
 from spikeproof.models.classifier import Classifier
 from spikeproof.nn.ctrw import DEFAULT_CEILING, DEFAULT_FLOOR, RandomWeight
-from spikeproof.records.settings import Number
+from spikeproof.records.settings import LARGEST, Number
 
 CALIBRATION_SAMPLES = 32
 
@@ -50,9 +50,9 @@ class Ctrw(Defense):
     """With `alpha`, derives the floor: the cosine that two draws should stay below."""
     alpha: float | None = Field(None, ge=-8, le=8)
     """They should do so with probability F(α), where F is the standard normal distribution function."""
-    eps_y: float | None = Field(None, gt=0)
+    eps_y: float | None = Field(None, gt=0, le=LARGEST)
     """With `beta`, derives the ceiling: how far the leading logit may differ between two draws."""
-    beta: float | None = Field(None, gt=0)
+    beta: float | None = Field(None, gt=0, le=LARGEST)
     """It should stay within that with probability F(β/√2)."""
     formula: Formula = "printed"
     """Whether to derive the bounds by the supplement's equations as printed, or by corrected ones."""

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from spikeproof.defenses.base import Defense, Step, require_spiking
 from spikeproof.models.twin import relu_twin
+from spikeproof.records.settings import LARGEST
 
 
 class Distill(Defense):
     """Adds weight·KL(teacher ‖ network). The teacher is the ReLU twin of the weights that the run starts from."""
 
-    weight: float = Field(4.0, ge=0)
+    weight: float = Field(4.0, ge=0, le=LARGEST)
     """The weight of the KL divergence."""
 
     conflicts: ClassVar[dict[str, str]] = dict.fromkeys(

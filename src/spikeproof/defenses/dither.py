@@ -10,6 +10,7 @@ from spikeproof.defenses.base import Defense
 from spikeproof.defenses.variants import Variant, other_neurons, replace_neurons
 from spikeproof.nn.neuron import LIF
 from spikeproof.nn.random import RandomLayer
+from spikeproof.records.settings import LARGEST
 
 
 class DitheredLIF(Variant):
@@ -32,7 +33,7 @@ class Dither(Defense):
     kernel.
     """
 
-    spread: float = Field(1.0, gt=0)
+    spread: float = Field(1.0, gt=0, le=LARGEST)
     """The noise lies within ±spread·θ/2."""
 
     conflicts: ClassVar[dict[str, str]] = other_neurons("dither")

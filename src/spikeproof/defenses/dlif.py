@@ -20,7 +20,7 @@ from spikeproof.defenses.variants import (
     replace_neurons,
 )
 from spikeproof.nn.neuron import LIF
-from spikeproof.records.settings import Number
+from spikeproof.records.settings import LARGEST, Number
 
 
 class DynamicLIF(Variant):
@@ -52,13 +52,13 @@ class Dlif(Defense):
     not.
     """
 
-    noise: Number = Field(8 / 255, ge=0)
+    noise: Number = Field(8 / 255, ge=0, le=LARGEST)
     """The deviation of the Gaussian perturbation, which is not clipped. Beside `at` or `rat`, their inputs
     replace it.
     """
     clean_weight: float = Field(0.5, ge=0, le=1)
     """The clean batch's share of the cross-entropy."""
-    mppd: float = Field(1.0, ge=0)
+    mppd: float = Field(1.0, ge=0, le=LARGEST)
     """The weight of the mean of e²."""
 
     recipe_defaults: ClassVar[dict[str, Any]] = {

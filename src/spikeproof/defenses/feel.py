@@ -15,6 +15,7 @@ from spikeproof.errors import InputError
 from spikeproof.nn.blocks import over_time
 from spikeproof.nn.encoders import RateEncoder
 from spikeproof.nn.neuron import LIF
+from spikeproof.records.settings import MOST
 
 AUTHORS_STEPS = 8
 
@@ -72,7 +73,7 @@ class Feel(Defense):
     random sign and so weaken attacks.
     """
 
-    radii: list[Annotated[int, Field(ge=1)]] | None = None
+    radii: list[Annotated[int, Field(ge=1, le=MOST)]] | None = None
     """One r for each step. The authors give eight: 16, 14, 12 and so on, at 32 pixels. By default we scale
     those to the image and take the first T, or spread their range over a larger T.
     """

@@ -14,7 +14,7 @@ from spikeproof.defenses.variants import Variant, replace_neurons
 from spikeproof.errors import InputError
 from spikeproof.nn.encoders import DirectEncoder, RateEncoder
 from spikeproof.nn.neuron import LIF
-from spikeproof.records.settings import Number
+from spikeproof.records.settings import LARGEST, MOST, Number
 
 # The noise for VGG, 0.013, as a share of the 8/255 that the authors test with.
 RELATIVE_EPS = 0.013 / (8 / 255)
@@ -47,11 +47,11 @@ class Hire(Defense):
     code, so the update, the periods and the size of the noise could not be checked against it.
     """
 
-    periods: int = Field(2, ge=2)
+    periods: int = Field(2, ge=2, le=MOST)
     """The number of periods, which must divide T. Event frames are shared out in order."""
-    eps: Number | None = Field(None, ge=0)
+    eps: Number | None = Field(None, ge=0, le=LARGEST)
     """The bound of the noise. The default is 0.41 of the recipe's ε, which is 0.013 at 8/255."""
-    step_size: Number | None = Field(None, gt=0)
+    step_size: Number | None = Field(None, gt=0, le=LARGEST)
     """The step of the noise. The default is `eps`."""
     learn_neurons: bool = False
     """Also train one leak and one threshold for each layer, as the authors do. This runs in plain PyTorch."""

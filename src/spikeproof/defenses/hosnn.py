@@ -22,6 +22,7 @@ from spikeproof.defenses.variants import (
 from spikeproof.errors import InputError
 from spikeproof.nn.neuron import LIF
 from spikeproof.nn.random import seeded_draws
+from spikeproof.records.settings import LARGEST, MOST
 
 
 class SynapticLIF(Variant):
@@ -80,15 +81,15 @@ class Hosnn(Defense):
     ours is linear.
     """
 
-    rate: float = Field(0.2, ge=0)
+    rate: float = Field(0.2, ge=0, le=LARGEST)
     """Where η starts. At 0 the threshold stays fixed, as in the reference network."""
-    synapse_tau: float = Field(3.0, ge=1)
+    synapse_tau: float = Field(3.0, ge=1, le=LARGEST)
     """The filter's time constant τₛ. At 1 the layer puts out plain spikes."""
     reference: str | None = None
     """A run with the same layers. Without it, this recipe is first trained with `rate = 0` and no other
     defense.
     """
-    reference_epochs: int | None = Field(None, ge=1)
+    reference_epochs: int | None = Field(None, ge=1, le=MOST)
     """The epochs of that first training. The default is the recipe's."""
 
     recipe_defaults: ClassVar[dict[str, Any]] = {

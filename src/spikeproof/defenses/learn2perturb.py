@@ -16,7 +16,7 @@ from spikeproof.models.classifier import Classifier, PerStep
 from spikeproof.models.resnet import ResidualBlock
 from spikeproof.nn.blocks import ConvBlock
 from spikeproof.nn.noise import FeatureNoise
-from spikeproof.records.settings import Number
+from spikeproof.records.settings import LARGEST, Number
 
 
 class Learn2Perturb(HalfAdversarial):
@@ -35,11 +35,11 @@ class Learn2Perturb(HalfAdversarial):
     noise_from: Number = Field(10 / 350, ge=0, lt=1)
     """The fraction of the run that trains without noise."""
     attack_from: Number = Field(20 / 350, ge=0, lt=1)
-    theta: float = Field(0.25, gt=0)
+    theta: float = Field(0.25, gt=0, le=LARGEST)
     """Where θ starts."""
-    floor: float = Field(0.01, gt=0)
+    floor: float = Field(0.01, gt=0, le=LARGEST)
     """The least value of θ."""
-    gamma: float = Field(1e-4, ge=0)
+    gamma: float = Field(1e-4, ge=0, le=LARGEST)
     """The weight γ."""
 
     @model_validator(mode="after")

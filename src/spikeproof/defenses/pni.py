@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from spikeproof.defenses.base import MakeOptimizer
 from spikeproof.defenses.randomized import WEIGHTED, HalfAdversarial, other_attackers, weighted_layers
 from spikeproof.nn.noise import ParametricNoise
-from spikeproof.records.settings import Number
+from spikeproof.records.settings import LARGEST, Number
 
 
 class Pni(HalfAdversarial):
@@ -27,7 +27,7 @@ class Pni(HalfAdversarial):
     conflicts: ClassVar[Mapping[str, str]] = other_attackers("pni")
 
     attack_from: Number = Field(5 / 160, ge=0, lt=1)
-    scale: float = Field(0.25, ge=0)
+    scale: float = Field(0.25, ge=0, le=LARGEST)
     """Where a starts."""
     per: Literal["layer", "channel", "element"] = "layer"
     """What has an a of its own: each layer, each output channel or each element."""

@@ -11,7 +11,7 @@ from spikeproof.defenses.at import InnerAttack
 from spikeproof.defenses.base import Defense, Step
 from spikeproof.defenses.companion import already_perturbed, authors_attack
 from spikeproof.models.spiking_wrn import Mixture
-from spikeproof.records.settings import Number
+from spikeproof.records.settings import LARGEST, Number
 
 # Of a linear layer with this many rows or more, each step moves only this share.
 MANY_ROWS, ROW_SHARE = 200, 0.3
@@ -25,7 +25,7 @@ class RegularizedAdversarialTraining(Defense, InnerAttack):
     are then projected onto the simplex.
     """
 
-    relative_eps: Number = Field(0.25, ge=0)
+    relative_eps: Number = Field(0.25, ge=0, le=LARGEST)
     random_start: bool = False
     beta: float = Field(0.001, ge=0, le=0.1)
     """The step's size β. It is unchecked for VGG-11: `putshua/SNN-RAT` defaults to 0.0005, and names 0.004

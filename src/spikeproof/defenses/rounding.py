@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from spikeproof.defenses.base import Defense
 from spikeproof.errors import InputError
+from spikeproof.records.settings import LARGEST
 
 
 class NoisyRate(nn.Hardtanh):
@@ -26,7 +27,7 @@ class NoisyRate(nn.Hardtanh):
 class Rounding(Defense):
     """In training, adds noise of ±1/(2·levels) before each clipped ReLU."""
 
-    levels: float = Field(4.0, gt=0)
+    levels: float = Field(4.0, ge=1 / LARGEST, le=LARGEST)
     """The number of time steps to prepare for."""
 
     recipe_defaults: ClassVar[dict[str, Any]] = {"activation": "clipped"}

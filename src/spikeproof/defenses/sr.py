@@ -10,7 +10,7 @@ from torch import Tensor
 from spikeproof.defenses.base import Defense, Descend, Step
 from spikeproof.defenses.companion import authors_attack
 from spikeproof.nn.random import seeded_draws
-from spikeproof.records.settings import Number
+from spikeproof.records.settings import LARGEST, Number
 
 
 class SparsityRegularization(Defense):
@@ -21,9 +21,9 @@ class SparsityRegularization(Defense):
     be checked against `putshua/gradient_reg_defense`.
     """
 
-    weight: float = Field(0.002, ge=0)
+    weight: float = Field(0.002, ge=0, le=LARGEST)
     """The penalty's weight."""
-    h: Number = Field(0.01, gt=0)
+    h: Number = Field(0.01, gt=0, le=LARGEST)
     """The length of the finite difference. x + h·d is not clipped."""
 
     recipe_defaults: ClassVar[dict[str, Any]] = {"at": authors_attack(0.25, steps=5, random_start=True)}

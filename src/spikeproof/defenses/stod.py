@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from spikeproof.defenses.base import Defense, MakeOptimizer, Step, require_classifier, require_spiking
 from spikeproof.errors import InputError
 from spikeproof.nn.orthogonal import OrthogonalKernels, RiemannianSGD
+from spikeproof.records.settings import LARGEST, MOST
 
 PAPER_PATCHES = {32: 8, 224: 16}
 
@@ -19,16 +20,16 @@ class Stod(Defense):
     It needs a spiking model with 2 ≤ T ≤ C·p², for C channels and patches of side p.
     """
 
-    patch: int | None = Field(None, ge=1)
+    patch: int | None = Field(None, ge=1, le=MOST)
     """The side p. The default is the divisor of the image's side that lies nearest to a quarter of it, at
     most 16. If none comes within a factor of two, it is that quarter, and the leftover border passes
     unchanged.
     """
     start: Literal["householder", "shifts"] = "householder"
     """How the kernels start: as Eq. 7's reflections, or as shifts, which are mutually orthogonal."""
-    learning_rate: float = Field(0.05, ge=0)
+    learning_rate: float = Field(0.05, ge=0, le=LARGEST)
     """The kernels' rate. It follows the run's schedule, without momentum or decay."""
-    gor: float = Field(0.05, ge=0)
+    gor: float = Field(0.05, ge=0, le=LARGEST)
     """The weight of the regularizer of Eq. 8."""
     kernels: bool = True
     """Whether eval mode uses the kernels. An attack sees the mode that is scored."""

@@ -15,7 +15,7 @@ from spikeproof.nn.modes import frozen
 from spikeproof.nn.neuron import LIF
 from spikeproof.nn.random import RandomLayer
 from spikeproof.nn.rates import with_gradient_of
-from spikeproof.records.settings import Number
+from spikeproof.records.settings import LARGEST, Number
 
 LOWEST_PROBABILITY = 0.1
 TEMPERATURE = 0.5
@@ -74,12 +74,12 @@ class Stog(Defense):
 
     start: float = Field(1.0, ge=LOWEST_PROBABILITY, le=1)
     """Where p starts."""
-    penalty: float = Field(5e-6, ge=0)
+    penalty: float = Field(5e-6, ge=0, le=LARGEST)
     """The weight of ½·Σp²."""
-    learning_rate: float = Field(0.1, ge=0)
+    learning_rate: float = Field(0.1, ge=0, le=LARGEST)
     """The rate of p's SGD, which has momentum 0.9 and follows the run's schedule."""
     # The authors' code averages p's gradient over its 8 steps and 64 samples, after the loss has done so.
-    task_weight: Number = Field(1 / 512, gt=0)
+    task_weight: Number = Field(1 / 512, gt=0, le=LARGEST)
     """Scales the loss's gradient to p, as the authors' code does with its 8 steps and 64 samples."""
     released_sign: bool = False
     """Flip the sign of that gradient, as the authors' code does."""

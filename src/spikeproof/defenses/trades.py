@@ -13,6 +13,7 @@ from spikeproof.defenses.at import InnerAttack
 from spikeproof.defenses.base import Defense, Step
 from spikeproof.defenses.randomized import other_attackers, unattacked_logits
 from spikeproof.models.classifier import is_spiking
+from spikeproof.records.settings import LARGEST
 
 START_DEVIATION = 0.001
 
@@ -29,7 +30,7 @@ class Trades(Defense, InnerAttack):
 
     steps: int = Field(10, ge=1, le=1000)
     random_start: Literal[True] = True  # the KL has no gradient at the clean input
-    beta: float = Field(6.0, ge=0)
+    beta: float = Field(6.0, ge=0, le=LARGEST)
     """The weight β of the KL divergence."""
 
     def craft(self, step: Step) -> Tensor:

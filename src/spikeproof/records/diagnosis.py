@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
-from spikeproof.errors import InputError
 from spikeproof.records.atomic import replacing, write_json
+from spikeproof.records.folders import HoldsOtherWork, guard_folder
 from spikeproof.records.run import parse_record
 from spikeproof.records.settings import validate
 from spikeproof.records.text import read_text
@@ -197,15 +197,15 @@ def read_diagnosis(folder: Path) -> Diagnosis:
     return validate(Diagnosis, parse_record(read_text(path), FORMAT, path), str(path))
 
 
-def refuse_other_contents(folder: Path, subject: Subject) -> None:
-    """A diagnosis may replace only an earlier one of the same subject."""
-    advice = "Choose another folder with --out, or give --overwrite to replace it."
-    if (folder / DIAGNOSIS).exists():
+def guard_diagnosis_folder(folder: Path, subject: Subject, overwrite: bool) -> None:
+    """A diagnosis replaces only an earlier one, and without `overwrite` only one of the same subject."""
+    if guard_folder(folder, {DIAGNOSIS: lambda path: read_diagnosis(path.parent)}, (STEPS, PAGE)):
         earlier = read_diagnosis(folder).subject
-        if changed := [key for key, value in subject if getattr(earlier, key) != value]:
-            raise InputError(f"{folder} holds a diagnosis that differs in {', '.join(changed)}. {advice}")
-    elif taken := [name for name in (STEPS, PAGE) if (folder / name).exists()]:
-        raise InputError(f"{folder} already holds a file {taken[0]}. {advice}")
+        if not overwrite and (changed := [key for key, value in subject if getattr(earlier, key) != value]):
+            raise HoldsOtherWork(
+                f"{folder} holds a diagnosis that differs in {', '.join(changed)}. "
+                "Choose another folder with --out, or give --overwrite to replace it."
+            )
 
 
 def write_diagnosis(folder: Path, diagnosis: Diagnosis, views: StepViews) -> None:

@@ -8,6 +8,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, mo
 
 from spikeproof.errors import InputError, unknown
 
+# The limits of numbers that have no natural one. They lie far beyond any use, and well within float32 and int64.
+LARGEST = 1e6
+MOST = 10**9
+
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, validate_default=True)

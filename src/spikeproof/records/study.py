@@ -34,12 +34,17 @@ class Measured(BaseModel):
 
 
 class Outcome(BaseModel):
-    """One row under one seed. With neither `measured` nor `error`, it has not run yet."""
+    """One row under one seed. With neither `measured` nor `error`, it has not run yet.
+
+    With both, the figures are from an earlier day, and the cell could not be run or checked again.
+    """
 
     seed: int
     measured: Measured | None = None
     error: str | None = None
     audit: str | None = None  # the audit folder, relative to the record
+    key: str | None = None
+    """A hash of what the study asked of this cell."""
 
 
 class RowRecord(BaseModel):
@@ -59,6 +64,8 @@ class StudyRecord(BaseModel):
     format: int = FORMAT
     version: str
     name: str
+    file: str | None = None
+    """The study's file, relative to the record, or a built-in study's name."""
     title: str
     scale: Literal["small", "paper"]
     source: str | None = None  # of the published figures

@@ -2,16 +2,20 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 
+from spikeproof import progress
 from spikeproof.errors import InputError
 from spikeproof.records.audit import AUDIT, AuditRecord, CurvePoint, is_audit, read_audit
-from spikeproof.records.run import RECIPE, WEIGHTS, Epoch, is_run, read_metrics
+from spikeproof.records.run import RECIPE, WEIGHTS, Epoch, is_run, read_facts, read_metrics, weights_hash
 
 # Where `spikeproof audit` writes when it is given no folder.
 DEFAULT_PARENT = Path("audits")
+# A copied folder's files get new dates, in any order.
+SECONDS_TO_COPY = 2.0
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ def gather(folders: Sequence[Path], labels: Sequence[str] | None = None) -> tupl
     entries = _labelled([Entry("", folder, _sound_audit(folder)) for folder in found], labels)
     runs: dict[Path, str] = {}
     for entry in entries:
-        if entry.run:
+        if entry.run and not _is_outdated(entry):
             runs.setdefault(entry.run, entry.label)
     given = [folder.resolve() for folder in folders if is_run(folder)]
     for folder, name in zip(given, _shortest_names(given), strict=True):
@@ -64,9 +68,7 @@ def _audits_in(folder: Path) -> list[Path]:
         raise InputError(f"{folder} {found}.")
     inside = sorted(path.parent for path in folder.glob(f"*/{AUDIT}"))
     if is_run(folder):
-        return inside + [
-            path.parent for path in sorted(DEFAULT_PARENT.glob(f"*/{AUDIT}")) if _is_of(path, folder)
-        ]
+        return _audits_of(folder, inside)
     if inside:
         return inside
     runs = sorted(path.parent for path in folder.glob(f"*/{RECIPE}"))
@@ -84,13 +86,32 @@ def _sound_audit(folder: Path) -> AuditRecord:
     return audit
 
 
-def _is_of(record: Path, run: Path) -> bool:
-    """Whether the audit names `run`, and was made after the run's present weights."""
-    try:
-        named = Entry("", record.parent, read_audit(record.parent)).run
-        return named == run.resolve() and record.stat().st_mtime >= (run / WEIGHTS).stat().st_mtime
-    except (InputError, OSError):
+def _audits_of(run: Path, inside: Sequence[Path]) -> list[Path]:
+    """The audits inside the run's folder and those in audits/ that name it, but for those of earlier weights."""
+    entries = [Entry("", folder, read_audit(folder)) for folder in inside]
+    for record in sorted(DEFAULT_PARENT.glob(f"*/{AUDIT}")):
+        with suppress(InputError):
+            if (entry := Entry("", record.parent, read_audit(record.parent))).run == run.resolve():
+                entries.append(entry)
+    outdated = [entry.folder for entry in entries if entry.run == run.resolve() and _is_outdated(entry)]
+    for folder in outdated:
+        progress.say(f"{folder} is left out: it audits weights that {run} no longer holds.")
+    return [entry.folder for entry in entries if entry.folder not in outdated]
+
+
+def _is_outdated(entry: Entry) -> bool:
+    """Whether the audit's run has been trained further, or anew, since."""
+    if entry.run is None or not is_run(entry.run):
         return False
+    weights, audited = entry.run / WEIGHTS, getattr(entry.audit.subject, "weights_hash", None)
+    if audited:
+        return not weights.is_file() or weights_hash(entry.run) != audited
+    # Older records have no hash. They predate any run that is marked as overwritten, and else the dates tell.
+    with suppress(InputError):
+        if read_facts(entry.run).overwrite_hash:
+            return True
+    audited_at = (entry.folder / AUDIT).stat().st_mtime
+    return weights.is_file() and weights.stat().st_mtime > audited_at + SECONDS_TO_COPY
 
 
 def _epochs(run: Path, required: bool) -> list[Epoch]:

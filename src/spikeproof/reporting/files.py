@@ -1,8 +1,11 @@
 """Writing a report in the format that its file name asks for, over nothing but an earlier report."""
 
+import os
 from collections.abc import Sequence
+from itertools import count
 from pathlib import Path
 
+from spikeproof import progress
 from spikeproof.errors import InputError
 from spikeproof.records.atomic import write_text
 from spikeproof.reporting import html, latex, markdown, spreadsheet
@@ -25,9 +28,9 @@ def write_document(document: Document, out: Path, *, overwrite: bool = False) ->
     """HTML and Markdown take the whole document, LaTeX its tables, and CSV its first table."""
     match output_suffix(out):
         case ".html":
-            _write(out, html.document(document), html.SIGNATURE, overwrite)
+            _write(out, html.document(document), overwrite)
         case ".md":
-            _write(out, markdown.document(document), markdown.SIGNATURE, overwrite)
+            _write(out, markdown.document(document), overwrite)
         case _:
             write_tables(list(document.tables()), out, overwrite=overwrite)
 
@@ -35,25 +38,28 @@ def write_document(document: Document, out: Path, *, overwrite: bool = False) ->
 def write_tables(tables: Sequence[Table], out: Path, *, overwrite: bool = False) -> None:
     """To a .tex file all of them, and to a .csv file the first."""
     if output_suffix(out) == ".tex":
-        _write(out, latex.tables(tables), latex.SIGNATURE, overwrite)
+        _write(out, latex.tables(tables), overwrite)
     else:
-        text = spreadsheet.table(tables[0])
-        _write(out, text, spreadsheet.signature(text), overwrite)
+        _write(out, spreadsheet.table(tables[0]), overwrite)
 
 
-def refuse_foreign_file(out: Path, signature: str) -> None:
-    if not out.exists():
-        return
-    with out.open(encoding="utf-8-sig", errors="replace") as existing:
-        start = existing.read(len(signature))
-    if start and start != signature:
-        raise InputError(
-            f"{out} exists and is not a report of this kind that spikeproof wrote. "
-            "Choose another name, or pass --overwrite to replace it."
-        )
+def is_report(path: Path, csv_start: str = "") -> bool:
+    """Whether the file is empty or bears spikeproof's mark. CSV has none, and is known by its header."""
+    marks = {".html": html.SIGNATURE, ".md": markdown.SIGNATURE, ".tex": latex.SIGNATURE, ".csv": csv_start}
+    mark = marks[path.suffix.lower()]
+    with path.open(encoding="utf-8-sig", errors="replace") as existing:
+        return existing.read(len(mark) or 1) in ("", mark)
 
 
-def _write(out: Path, text: str, signature: str, overwrite: bool) -> None:
-    if not overwrite:
-        refuse_foreign_file(out, signature)
+def _write(out: Path, text: str, overwrite: bool) -> None:
+    """`overwrite` frees the name that somebody else's file has, and keeps that file under another."""
+    if out.exists() and not is_report(out, spreadsheet.signature(text)):
+        if not overwrite:
+            raise InputError(
+                f"{out} exists and is not a report of this kind that spikeproof wrote. "
+                "Choose another name, or pass --overwrite to set it aside."
+            )
+        names = (out.with_name(f"{out.name}.{number}.bak") for number in count(1))
+        kept = out.rename(next(name for name in names if not os.path.lexists(name)))
+        progress.say(f"{out} was not written by spikeproof, and is kept as {kept}.")
     write_text(out, text)

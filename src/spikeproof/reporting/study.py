@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import mean, stdev
 
+from spikeproof.records.atomic import write_text
 from spikeproof.records.study import Measured, RowRecord, StudyRecord, TableRecord
+from spikeproof.reporting import spreadsheet
 from spikeproof.reporting.blocks import Block, Document, Plot, Plots, Section
-from spikeproof.reporting.files import write_document, write_tables
+from spikeproof.reporting.files import is_report, write_document
 from spikeproof.reporting.plots import Series, line_plot
 from spikeproof.reporting.tables import Cell, Percent, Table
 
@@ -23,19 +25,26 @@ def study_files(stem: Path) -> list[Path]:
     return [stem.with_name(stem.name + end) for end in (".html", ".md", ".tex", ".csv")]
 
 
-def write_study(record: StudyRecord, stem: Path, overwrite: bool = False) -> list[Path]:
-    """The study as HTML, Markdown, LaTeX and CSV, in files named `stem` plus the suffix."""
+def is_study_table(path: Path) -> bool:
+    return is_report(path, csv_start="Data,Scale,Method,")
+
+
+def write_study(record: StudyRecord, stem: Path) -> list[Path]:
+    """The study as HTML, Markdown, LaTeX and CSV, in files named `stem` plus the suffix.
+
+    The caller has made sure, with `is_study_table`, that no other file has one of these names.
+    """
     html, markdown, latex, csv = study_files(stem)
-    write_document(_document(record, pictures=True), html, overwrite=overwrite)
+    write_document(_document(record, pictures=True), html)
     for path in (markdown, latex):
-        write_document(_document(record, pictures=False), path, overwrite=overwrite)
+        write_document(_document(record, pictures=False), path)
     tables = [study_table(record, table, compact=False) for table in record.tables]
     rows = [
-        [_data_name(part), record.scale, *row]
+        [_data_name(record, part), record.scale, *row]
         for part, t in zip(record.tables, tables, strict=True)
         for row in t.rows
     ]
-    write_tables([Table(["Data", "Scale", *tables[0].columns], rows)], csv, overwrite=overwrite)
+    write_text(csv, spreadsheet.table(Table(["Data", "Scale", *tables[0].columns], rows)))
     return [html, markdown, latex, csv]
 
 
@@ -45,21 +54,25 @@ def study_table(record: StudyRecord, table: TableRecord, compact: bool = True) -
     names = [f"{column}, {side}" if record.source else column for column in record.columns for side in sides]
     rows = [[row.name, *_cells(record, row), _status(row)] for row in table.rows]
     found = [measured for row in table.rows for measured in _measured(row)]
-    caption = f"{record.title} Accuracy in % on {_data_name(table)}. {SCALES[record.scale]}".strip()
+    caption = f"{record.title} Accuracy in % on {_data_name(record, table)}. {SCALES[record.scale]}".strip()
     columns = ["Method", *names, "Audited", "GTC", "Spikes per image", "Status"]
     whole = Table(columns, rows, caption, [*_conditions(record, found), *record.notes, *_failures(table)])
     return whole.without_empty_columns() if compact else whole
 
 
 def summary(record: StudyRecord) -> str:
-    done = sum(outcome.measured is not None for outcome in record.outcomes)
+    done = sum(outcome.measured is not None and not outcome.error for outcome in record.outcomes)
     failed = sum(outcome.error is not None for outcome in record.outcomes)
     return f"{done} of {len(record.outcomes)} cells are done" + (f", and {failed} failed." if failed else ".")
 
 
-def _data_name(table: TableRecord) -> str:
-    """What was measured on, which `--data` may have made something else than the study names."""
-    return next((measured.data for row in table.rows for measured in _measured(row)), table.data)
+def _data_name(record: StudyRecord, table: TableRecord) -> str:
+    """What was measured on, which `--data` may have changed; or the study's name for it, if two are alike."""
+    names = {
+        t.data: next((measured.data for row in t.rows for measured in _measured(row)), t.data)
+        for t in record.tables
+    }
+    return names[table.data] if [*names.values()].count(names[table.data]) == 1 else table.data
 
 
 def _measured(row: RowRecord) -> list[Measured]:
@@ -92,7 +105,8 @@ def _status(row: RowRecord) -> str | None:
     failed = sum(outcome.error is not None for outcome in row.outcomes)
     counts = {
         "failed": failed,
-        "not run": seeds - len(found) - failed,
+        "earlier figures, not checked again": sum(bool(o.error and o.measured) for o in row.outcomes),
+        "not run": sum(not (outcome.error or outcome.measured) for outcome in row.outcomes),
         "uninformative": sum(m.clean.low < 1 / m.classes + NEAR_CHANCE for m in found),
         "not trusted": sum(not measured.trusted for measured in found),
     }

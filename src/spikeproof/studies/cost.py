@@ -13,7 +13,7 @@ from spikeproof.data import sources
 from spikeproof.data.dataset import Dataset
 from spikeproof.data.options import DataOptions
 from spikeproof.defenses.base import Step
-from spikeproof.errors import InputError
+from spikeproof.errors import InputError, is_out_of_memory
 from spikeproof.nn.modes import evaluating, frozen
 from spikeproof.nn.random import random_layers
 from spikeproof.records.audit import is_audit
@@ -118,6 +118,8 @@ def load_or_stand_in(location: str, options: DataOptions) -> Dataset:
 
 
 def explain(error: Exception) -> str:
+    if is_out_of_memory(error):
+        return "The machine ran out of memory. Lower the batch_size of train or of audit."
     return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
 
 

@@ -1,13 +1,18 @@
 """A study as its TOML file states it. The keys are described in docs/studies.md."""
 
-from collections.abc import Mapping
+import itertools
+import math
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from spikeproof.errors import InputError, look_up, unknown
-from spikeproof.records.settings import Settings, merged, validate
+from spikeproof.attacks.catalog import ATTACKS
+from spikeproof.auditing.steps import split_attacks
+from spikeproof.errors import InputError, look_up
+from spikeproof.records.settings import Settings, flattened, merged, validate
 from spikeproof.records.study import FORMAT
 from spikeproof.records.text import check_format, read_toml
 
@@ -15,6 +20,10 @@ GRIDS = Path(__file__).parent / "grids"
 STUDIES = {path.stem: path for path in sorted(GRIDS.glob("[!_]*.toml"))}
 SCALES = ("small", "paper")
 MAX_BASES = 8
+MAX_CELLS = 10_000
+# A column whose name has only these words is the clean accuracy.
+CLEAN_WORDS = {"clean", "natural", "benign", "standard", "original", "unattacked", "no", "none", "attack"}
+CLEAN_WORDS |= {"accuracy", "acc", "test", "top", "top1", "1"}
 
 Scale = Literal["small", "paper"]
 Percentage = Annotated[float, Field(ge=0, le=100)] | Literal["-"]
@@ -44,9 +53,25 @@ class Data(Part):
 
 class Column(Settings):
     name: str
-    """The column's heading."""
-    attack: str | None = None
-    """An attack, as `--attacks` takes it. Without one, the column holds the clean accuracy."""
+    attack: str | None = None  # None: the clean accuracy
+
+    @model_validator(mode="after")
+    def _attack_from_name(self) -> "Column":
+        """A column without an attack is what its name says, so that "PGD-7" never shows clean accuracy."""
+        words = re.findall(r"[^\W_]+", self.name.lower())
+        attacks = {name.replace("-", ""): name for name in ATTACKS}
+        if self.attack is not None:
+            self.attack = None if self.attack.strip() in ("", "none") else self.attack.strip()
+        elif "".join(words) in attacks:
+            self.attack = attacks["".join(words)]
+        elif not (words and CLEAN_WORDS.issuperset(words)):
+            raise InputError(
+                f"The column {self.name!r} names neither an attack nor the clean accuracy. Give it an attack, as "
+                'in { name = "PGD-50", attack = "pgd(steps=50)" }, or attack = "none" for the clean accuracy.'
+            )
+        if self.attack and len(split_attacks(self.attack)) != 1:
+            raise InputError(f"The column {self.name!r} has several attacks. Give each a column of its own.")
+        return self
 
 
 class Row(Part):
@@ -58,6 +83,28 @@ class Row(Part):
     """Lists of values for keys of `train` and `audit`. Each combination becomes a row."""
     data: list[str] | None = None
     """The data sets that the row is limited to."""
+
+    @property
+    def axes(self) -> dict[str, list[Any]]:
+        """The dotted keys of `vary`, each with the values that it takes."""
+        axes = flattened(self.vary)
+        for key, values in axes.items():
+            if not (isinstance(values, list) and values and key.startswith(("train.", "audit."))):
+                raise InputError(
+                    f"vary.{key} is {values!r}. Expected a list, as in vary.train.steps = [2, 4]."
+                )
+        return axes
+
+    def points(self) -> Iterator[dict[str, Any]]:
+        """Each combination of the varied values."""
+        axes = self.axes
+        if (count := math.prod(map(len, axes.values()))) > MAX_CELLS:
+            raise InputError(f"{self.name} has {count:,} cells, and the limit is {MAX_CELLS:,}. Split it up.")
+        return (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
+
+    def labels(self, point: Mapping[str, Any]) -> list[str]:
+        """The parts of the name of this row at `point`."""
+        return [self.name, *(f"{key.rpartition('.')[2]} = {value}" for key, value in point.items())]
 
 
 class Study(Part):
@@ -107,52 +154,75 @@ class Study(Part):
         return self
 
 
+def study_file(source: str) -> Path:
+    """The file at that path, or else the built-in study of that name."""
+    return (
+        Path(source) if Path(source).is_file() or Path(source).suffix else look_up("study", source, STUDIES)
+    )
+
+
 def read_definition(source: str, scale: str) -> Study:
     """The built-in study of that name, or the file at that path, as it stands at `scale`."""
     look_up("scale", scale, dict.fromkeys(SCALES))
-    path = (
-        Path(source) if Path(source).is_file() or Path(source).suffix else look_up("study", source, STUDIES)
-    )
-    table = _at_scale(_with_bases(path), scale)
+    path = study_file(source)
+    lineage = _lineage(path)
+    table = _at_scale(lineage[-1], scale)
     skipped: dict[str, set[int]] = {"data": set(), "columns": set(), "rows": set()}
     for key in skipped:
         if isinstance(table.get(key), list):
-            entries = [entry if isinstance(entry, Mapping) else {"name": entry} for entry in table[key]]
-            scaled = [_at_scale(entry, scale) for entry in entries]
-            skipped[key] = {n for n, entry in enumerate(scaled) if entry.pop("skip", False) is True}
-            table[key] = scaled
+            table[key] = _entries(table, key, scale)
+            skipped[key] = {n for n, entry in enumerate(table[key]) if entry.pop("skip", False) is True}
     study = validate(Study, table, str(path))
-    _refuse_unknown_data(study)
+    _refuse_unknown_names(study, lineage)
     for figures in (figures for rows in study.published.values() for figures in rows.values()):
         figures[:] = _without(figures, skipped["columns"])
     for key, places in skipped.items():
         setattr(study, key, _without(getattr(study, key), places))
     if not study.data:
-        raise InputError(f"{path} skips all of its data at {scale} scale. Use the other --scale.")
+        raise InputError(f"{path} skips all of its data at {scale} scale. Use another --scale.")
     return study
+
+
+def _entries(table: Mapping[str, Any], key: str, scale: str) -> list[dict[str, Any]]:
+    """The data sets, columns or rows at `scale`. A bare name is short for a table with only that name."""
+    listed = table[key] if isinstance(table.get(key), list) else []
+    return [_at_scale(entry if isinstance(entry, Mapping) else {"name": entry}, scale) for entry in listed]
 
 
 def _without(entries: list[Any], places: set[int]) -> list[Any]:
     return [entry for place, entry in enumerate(entries) if place not in places]
 
 
-def _refuse_unknown_data(study: Study) -> None:
-    names = dict.fromkeys(data.name for data in study.data)
+def _refuse_unknown_names(study: Study, lineage: list[dict[str, Any]]) -> None:
+    """A name may also be one that the study has only at another scale, or that a study it extends has."""
+    data: dict[str, None] = {}
+    rows: dict[str, None] = {}
+    for ancestor, scale in itertools.product(reversed(lineage), SCALES):
+        table = _at_scale(ancestor, scale)
+        data |= {str(entry.get("name")): None for entry in _entries(table, "data", scale)}
+        for entry in _entries(table, "rows", scale):
+            row = validate(Row, {key: entry[key] for key in ("name", "vary") if key in entry}, "rows")
+            rows |= {", ".join(row.labels(point)): None for point in row.points()}
     for row in study.rows:
-        if row.data and not names.keys() & set(row.data):
-            raise unknown(f"data set in row {row.name!r}:", row.data[0], names)
+        for name in row.data or ():
+            look_up(f"data set in row {row.name!r}:", name, data)
+    for name, figures in study.published.items():
+        look_up("data set in [published]:", name, data)
+        for label in figures:
+            look_up(f"row in [published.{name}]:", label, rows)
 
 
-def _with_bases(path: Path, depth: int = 0) -> dict[str, Any]:
-    """The file's table over that of the study which it `extends`."""
+def _lineage(path: Path, depth: int = 0) -> list[dict[str, Any]]:
+    """The tables of the studies that this one `extends`, and last its own, each laid over the one before."""
     table = read_toml(path)
     check_format(table.get("format", FORMAT), FORMAT, path)
     if (base := table.pop("extends", None)) is None:
-        return table
+        return [table]
     if depth == MAX_BASES:
         raise InputError(f"{path} extends more than {MAX_BASES} studies in a row. Do they form a circle?")
     built_in = GRIDS / f"{base}.toml"
-    return _over(_with_bases(built_in if built_in.is_file() else path.parent / str(base), depth + 1), table)
+    bases = _lineage(built_in if built_in.is_file() else path.parent / str(base), depth + 1)
+    return [*bases, _over(bases[-1], table)]
 
 
 def _at_scale(table: Mapping[str, Any], scale: str) -> dict[str, Any]:

@@ -1,14 +1,18 @@
 """The demo: small spiking networks, trained, audited and compared on one page."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from spikeproof import progress
 from spikeproof.auditing.runs import audit_run
 from spikeproof.records.audit import REPORT
+from spikeproof.records.folders import HoldsOtherWork, guard_folder
 from spikeproof.reporting.entries import Entry
+from spikeproof.reporting.files import is_report
 from spikeproof.reporting.page import write_report
 from spikeproof.training.api import train
+from spikeproof.training.folder import remove_results
 
 SHARED: dict[str, Any] = {"data": "fashion-mini", "eps": 0.1, "width": 0.5}
 SAMPLES = 200
@@ -22,19 +26,26 @@ NETWORKS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def run_demo(out: Path, device: str | None = None, overwrite: bool = False) -> list[Entry]:
-    """Write runs/, audits/ and report.html under `out`, resuming whatever is there."""
-    audits = []
+    """Write runs/, audits/ and report.html under `out`, resuming whatever is there.
+
+    `overwrite` trains a finished demo again. Of an unfinished one it replaces only what does not fit, so that
+    an interrupted command resumes.
+    """
+    if guard_folder(out, {REPORT: is_report}) and overwrite:
+        for name in NETWORKS:
+            remove_results(out / "runs" / name)
+        (out / REPORT).unlink()
     for number, (name, (label, settings)) in enumerate(NETWORKS.items(), 1):
         progress.say(f"[{number}/{len(NETWORKS)}] {label}: training, then auditing {SAMPLES} test images")
-        run = train(out / "runs" / name, device=device, overwrite=overwrite, **SHARED, **settings)
-        audits.append(out / "audits" / name)
-        audit_run(
-            run.folder,
-            audits[-1],
-            level="quick",
-            samples=SAMPLES,
-            label=label,
-            device=device,
-            overwrite=overwrite,
-        )
-    return write_report(audits, out / REPORT, overwrite=overwrite)
+        run, audit = out / "runs" / name, out / "audits" / name
+        for work in (
+            partial(train, run, **SHARED, **settings),
+            partial(audit_run, run, audit, level="quick", samples=SAMPLES, label=label),
+        ):
+            try:
+                work(device=device)
+            except HoldsOtherWork:
+                if not overwrite:
+                    raise
+                work(device=device, overwrite=True)
+    return write_report([out / "audits" / name for name in NETWORKS], out / REPORT)

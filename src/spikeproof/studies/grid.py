@@ -1,18 +1,18 @@
 """A study's cells: one for each data set, row, varied value and seed."""
 
-import itertools
+import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from spikeproof.data.hashing import digest
 from spikeproof.defenses.catalog import DEFENSES
 from spikeproof.errors import InputError, unknown
 from spikeproof.records.settings import flattened, merged, parse_fraction
-from spikeproof.studies.definition import Data, Row, Study
+from spikeproof.studies.definition import MAX_CELLS, Data, Row, Study
 from spikeproof.training.recipe import defense_list, table_name
 
-MAX_CELLS = 10_000
 # A substitute model must not share its target's starting weights or batch order.
 SUBSTITUTE_SEED_OFFSET = 1000
 STUDY_KEYS = {
@@ -40,12 +40,19 @@ class Cell:
     def location(self) -> str:
         return self.data.location or self.data.name
 
+    @property
+    def key(self) -> str:
+        """Changes with what the study asks of this cell, and not with where its data lies."""
+        return digest(
+            json.dumps([self.target, self.train, self.substitute, self.audit], sort_keys=True, default=str)
+        )
+
     def __str__(self) -> str:
         return f"{self.row} on {self.data.name}, seed {self.seed}"
 
 
 def cells(study: Study) -> list[Cell]:
-    points = sum(math.prod(len(values) for values in _axes(row.vary).values()) for row in study.rows)
+    points = sum(math.prod(len(values) for values in row.axes.values()) for row in study.rows)
     if (count := points * len(study.data) * len(study.seeds)) > MAX_CELLS:
         raise InputError(f"The study has {count:,} cells, and the limit is {MAX_CELLS:,}. Split it up.")
     found = [
@@ -78,12 +85,10 @@ def relocate(study: Study, locations: Sequence[str]) -> None:
 
 
 def _expand(study: Study, data: Data, row: Row) -> Iterator[Cell]:
-    axes = _axes(row.vary)
     attacks = list(dict.fromkeys(column.attack for column in study.columns if column.attack))
     black_box = any("source=source" in attack.replace(" ", "") for attack in attacks)
-    for values in itertools.product(*axes.values()):
-        point = dict(zip(axes, values, strict=True))
-        labels = [f"{key.rpartition('.')[2]} = {value}" for key, value in point.items()]
+    for point in row.points():
+        labels, (x_key, x) = row.labels(point), next(reversed(point.items()), ("", None))
         both = merged(*(part.model_dump(include={"train", "audit"}) for part in (study, data, row)), point)
         for key in STUDY_KEYS.keys() & flattened(both).keys():
             raise InputError(f"{row.name} sets {key}, which the study decides. Use {STUDY_KEYS[key]}.")
@@ -91,10 +96,10 @@ def _expand(study: Study, data: Data, row: Row) -> Iterator[Cell]:
             train = {**both["train"], "seed": seed}
             yield Cell(
                 data,
-                row=", ".join([row.name, *labels]),
-                series=", ".join([row.name, *labels[:-1]]),
-                x=_number(values[-1]) if values else None,
-                x_label=next(reversed(axes), "").rpartition(".")[2],
+                row=", ".join(labels),
+                series=", ".join(labels[:-1] or labels),
+                x=_number(x),
+                x_label=x_key.rpartition(".")[2],
                 seed=seed,
                 target=row.target,
                 train=train,
@@ -111,15 +116,6 @@ def _substitute(train: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[st
         dropped -= set(map(table_name, defense_list(changes["defense"])))
     kept = {key: value for key, value in train.items() if key not in dropped}
     return merged(kept, changes, {"seed": train["seed"] + SUBSTITUTE_SEED_OFFSET})
-
-
-def _axes(vary: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """Dotted keys, each with the values that it takes."""
-    axes = flattened(vary)
-    for key, values in axes.items():
-        if not (isinstance(values, list) and values and key.startswith(("train.", "audit."))):
-            raise InputError(f"vary.{key} is {values!r}. Expected a list, as in vary.train.steps = [2, 4].")
-    return axes
 
 
 def _number(value: Any) -> float | None:

@@ -1,16 +1,19 @@
 """Training and auditing one cell."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import nn
 
+from spikeproof import progress
 from spikeproof.auditing.case import make_plan
 from spikeproof.auditing.options import split_options
 from spikeproof.auditing.result import AuditResult
 from spikeproof.auditing.runs import audit_run
 from spikeproof.errors import InputError
 from spikeproof.nn.neuron import LIF
+from spikeproof.records.folders import HoldsOtherWork
 from spikeproof.records.run import is_run
 from spikeproof.records.settings import flattened
 from spikeproof.records.study import Measured
@@ -41,7 +44,8 @@ def measure(study: Study, cell: Cell, store: Store, device: torch.device) -> Mea
         request = store.request(cell, cell.train)
         run = train_request(request, store.run_folder(request), device, home_of=store.run_folder)
         code = request.code.pieces
-    result = audit_run(
+    audit = partial(
+        audit_run,
         run.folder if run else str(cell.target),
         store.audit_folder(cell),
         **{"seed": cell.seed, **options},
@@ -51,6 +55,11 @@ def measure(study: Study, cell: Cell, store: Store, device: torch.device) -> Mea
         code=code,
         device=str(device),
     )
+    try:
+        result = audit()
+    except HoldsOtherWork:
+        progress.say(f"{cell}: its model, data or attacks have changed, so it is audited again.")
+        result = audit(overwrite=True)
     measured = _scores(study, result)
     if run:
         measured.model = _describe(run)

@@ -4,7 +4,6 @@ import os
 import time
 from collections import deque
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import groupby
@@ -14,15 +13,15 @@ import torch
 from filelock import FileLock
 
 from spikeproof import progress
-from spikeproof.errors import InputError
+from spikeproof.errors import InputError, is_disk_full
 from spikeproof.records.atomic import write_json, write_text
 from spikeproof.records.audit import is_audit
-from spikeproof.records.folders import LOCK, FolderBusy
+from spikeproof.records.folders import LOCK, FolderBusy, guard_folder
 from spikeproof.records.study import Outcome, RowRecord, StudyRecord, TableRecord, read_study
-from spikeproof.records.text import read_text
-from spikeproof.reporting.study import study_files, write_study
+from spikeproof.records.text import read_text, read_toml
+from spikeproof.reporting.study import is_study_table, study_files, write_study
 from spikeproof.studies.cost import estimate, explain
-from spikeproof.studies.definition import Scale, Study
+from spikeproof.studies.definition import STUDIES, Scale, Study
 from spikeproof.studies.grid import Cell, cells
 from spikeproof.studies.measure import measure
 from spikeproof.studies.store import Store
@@ -34,16 +33,18 @@ SECONDS_BETWEEN_TRIES = 2.0
 @dataclass
 class StudyRun:
     study: Study
-    name: str
+    file: Path
     scale: Scale
     store: Store
     device: torch.device
 
     def __post_init__(self) -> None:
-        self.cells = cells(self.study)
+        self.name, self.cells = self.file.stem, cells(self.study)
         self.stem = self.store.folder / f"{self.name}-{self.scale}"
         self.record_path = self.stem.with_name(f"{self.stem.name}.json")
         self._outcomes: dict[str, Outcome] = {}
+        self._earlier: dict[tuple[str, str, int], Outcome] = {}
+        self.failed: list[Cell] = []
         self._folders: dict[str, Path] = {}
         self._tried: set[str] = set()
 
@@ -51,7 +52,7 @@ class StudyRun:
         """Run this shard's cells, and write the record and the tables after each."""
         if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ:
             raise InputError("A study does not run under torchrun. Start one process for each --device.")
-        self._refuse_foreign_files()
+        self._claim_name()
         mine = shard_of(self.cells, *shard)
         cost = estimate(mine, self.store, self.device)
         if mine and len(cost.errors) == len(mine):
@@ -72,20 +73,39 @@ class StudyRun:
                 f"[{len(mine) - len(waiting)}/{len(mine)}] {cell}: {_verdict(self._outcomes[str(cell)])}"
             )
             self._tried.add(str(cell))
+            if self._outcomes[str(cell)].error:
+                self.failed.append(cell)
             if waiting and not self._is_measured(waiting[0]):
                 self._publish()
         return self._publish()
 
-    def _refuse_foreign_files(self) -> None:
-        if self.store.folder.is_file():
-            raise InputError(f"{self.store.folder} is a file, and the output must be a folder. Rename one.")
-        with self._writing() if self.store.folder.exists() else nullcontext():
-            if self.record_path.exists():
-                read_study(self.record_path)
-            elif strangers := [path for path in study_files(self.stem) if path.exists()]:
-                raise InputError(
-                    f"{strangers[0]} exists, and would be lost. Move it, or choose another --out."
-                )
+    def _claim_name(self) -> None:
+        """Refuse to replace somebody else's file, or the tables of another study of this name."""
+        tables = dict.fromkeys((path.name for path in study_files(self.stem)), is_study_table)
+        guard_folder(self.store.folder, {self.record_path.name: read_study, **tables})
+        if not self.record_path.exists():
+            return
+        earlier = read_study(self.record_path)
+        if not self._is_same_study(earlier):
+            raise InputError(
+                f"{self.record_path} holds another study of the name {self.name}"
+                + (f", from {earlier.file}" if earlier.file else "")
+                + ". Rename this one's file, or choose another --out."
+            )
+        if earlier.columns == [column.name for column in self.study.columns]:
+            self._earlier = {
+                (table.data, row.name, outcome.seed): outcome
+                for table in earlier.tables
+                for row in table.rows
+                for outcome in row.outcomes
+            }
+
+    def _is_same_study(self, earlier: StudyRecord) -> bool:
+        """By its file, where that is known and has not moved; else by its title and rows."""
+        if earlier.file and (file := STUDIES.get(earlier.file, self.store.folder / earlier.file)).is_file():
+            return file.samefile(self.file) or read_toml(file) == read_toml(self.file)
+        before, now = {row.name for t in earlier.tables for row in t.rows}, {cell.row for cell in self.cells}
+        return (earlier.title == self.study.title and bool(before & now)) or before == now
 
     def _writing(self) -> FileLock:
         self.store.folder.mkdir(parents=True, exist_ok=True)
@@ -98,9 +118,8 @@ class StudyRun:
                 if not (str(cell) in self._tried or self._is_measured(cell)):
                     self._outcomes[str(cell)] = self._left_by_others(cell)
             record = self._record()
-            # The record goes first: it marks the tables of this name as ours.
             write_json(self.record_path, record.model_dump(mode="json", exclude_none=True))
-            write_study(record, self.stem, overwrite=True)
+            write_study(record, self.stem)
         return record
 
     def _is_measured(self, cell: Cell) -> bool:
@@ -119,6 +138,8 @@ class StudyRun:
         except FolderBusy:
             raise
         except Exception as error:
+            if is_disk_full(error):
+                raise
             if folder:
                 write_text(folder / FAILURE, explain(error))
             return Outcome(seed=cell.seed, error=explain(error))
@@ -153,6 +174,7 @@ class StudyRun:
         return StudyRecord(
             version=version("spikeproof"),
             name=self.name,
+            file=self.name if self.file in STUDIES.values() else _relative(self.file, self.store.folder),
             scale=self.scale,
             columns=[column.name for column in self.study.columns],
             x_label=next((cell.x_label for cell in self.cells if cell.x_label), ""),
@@ -168,8 +190,23 @@ class StudyRun:
             series=first.series,
             x=first.x,
             published=[None if isinstance(figure, str) else round(figure / 100, 6) for figure in figures],
-            outcomes=[self._outcomes.get(str(cell), Outcome(seed=cell.seed)) for cell in seeds],
+            outcomes=[self._outcome(cell) for cell in seeds],
         )
+
+    def _outcome(self, cell: Cell) -> Outcome:
+        """A cell that was finished and fails today, as when its data has moved, keeps its figures."""
+        outcome = self._outcomes.get(str(cell), Outcome(seed=cell.seed)).model_copy(update={"key": cell.key})
+        earlier = self._earlier.get((cell.data.name, cell.row, cell.seed))
+        if outcome.error and earlier and earlier.key in (None, cell.key):
+            outcome.measured, outcome.audit = earlier.measured, earlier.audit
+        return outcome
+
+
+def _relative(file: Path, folder: Path) -> str:
+    try:
+        return Path(os.path.relpath(file.resolve(), folder.resolve())).as_posix()
+    except ValueError:  # On Windows, another drive.
+        return str(file.resolve())
 
 
 def parse_shard(text: str) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from spikeproof.data import sources
 from spikeproof.data.dataset import Dataset
 from spikeproof.data.hashing import file_digest
 from spikeproof.data.options import DataOptions
-from spikeproof.records.run import WEIGHTS
+from spikeproof.records.run import WEIGHTS, is_run, read_facts
 from spikeproof.studies.grid import Cell
 from spikeproof.training.request import Request, resolve
 
@@ -30,8 +30,16 @@ class Store:
     def run_folder(self, request: Request) -> Path:
         choices = request.recipe.deciding_keys()
         name = "-".join(part.rpartition(":")[2] for part in (request.recipe.model, *request.recipe.defense))
-        inputs = filter(None, (request.dataset.content_hash, request.code.hash, request.init_hash))
-        return self.folder / "runs" / f"{name}-{_digest(choices, *inputs)}"
+        inputs = [*filter(None, (request.dataset.content_hash, request.code.hash, request.init_hash))]
+        first = self.folder / "runs" / f"{name}-{_digest(choices, *inputs)}"
+        # The first release named a run by where its starting weights lay, and not by the modules it imports.
+        if is_run(first) and read_facts(first).imports_hash is None:
+            return first
+        if request.init_hash:
+            del choices["init"]
+        return first.with_name(
+            f"{name}-{_digest(choices, *inputs, *filter(None, [request.code.imports_hash]))}"
+        )
 
     def audit_folder(self, cell: Cell) -> Path:
         substitute = cell.substitute and self.run_folder(self.request(cell, cell.substitute)).name

@@ -22,7 +22,7 @@ from spikeproof.records import run as files
 from spikeproof.records.folders import working_in
 from spikeproof.training.assembly import make_defenses
 from spikeproof.training.code import UserCode
-from spikeproof.training.folder import REFERENCES, claim
+from spikeproof.training.folder import REFERENCES, claim, guard_run_folder
 from spikeproof.training.holdout import kept_and_held
 from spikeproof.training.logbook import check_extras
 from spikeproof.training.loop import Loop, smallest_batch
@@ -79,6 +79,7 @@ def train_request(
         return reference.load(deepcopy(request.code.pieces))
 
     with repeatable_convolutions(), ExitStack() as stack:
+        on_first_rank(lambda: guard_run_folder(folder))
         on_first_rank(lambda: stack.enter_context(working_in(folder)))
         if on_first_rank(lambda: claim(folder, request, facts, overwrite)):
             progress.say(f"{folder} already holds this run, finished.")
@@ -145,6 +146,7 @@ def _facts(
         precision=request.recipe.precision,
         ranks=ranks(),
         code_hash=_code_hash(request.code),
+        imports_hash=request.code.imports_hash,
         init_hash=request.init_hash,
     )
 

@@ -5,8 +5,6 @@ import inspect
 import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -22,6 +20,7 @@ class UserCode:
     model: Any = None  # a module, or a callable that returns one
     defenses: dict[str, type[Defense]] = field(default_factory=dict)
     sources: list[str] = field(default_factory=list)
+    imported: list[str] = field(default_factory=list)  # the user's own modules that the sources import
 
     @classmethod
     def gather(cls, pieces: Any) -> "UserCode":
@@ -44,6 +43,8 @@ class UserCode:
         else:
             self.model = found
         self.sources.append(_source(piece if isinstance(piece, str) else found))
+        if isinstance(piece, str):
+            self.imported += usercode.imported_sources(piece)
         return name
 
     @property
@@ -55,6 +56,11 @@ class UserCode:
     def hash(self) -> str | None:
         """Changes when the code does, and not with its comments or layout. None without code."""
         return digest(self.sources) if self.sources else None
+
+    @property
+    def imports_hash(self) -> str | None:
+        """Likewise for the user's own modules that the code imports. None if it imports none."""
+        return digest(self.imported) if self.imported else None
 
     def build_model(self, name: str, shape: Iterable[int], classes: int) -> nn.Module:
         """The factory gets `shape` and `classes` if it has parameters of those names."""
@@ -80,11 +86,7 @@ def _source(piece: Any) -> str:
     """The whole file of a reference, or an object's own definition. Empty where there is none to read."""
     try:
         if isinstance(piece, str):
-            place = piece.rpartition(":")[0]
-            text = Path(
-                place if place.endswith(".py") else inspect.getfile(import_module(place))
-            ).read_bytes()
-            return ast.unparse(ast.parse(text))
+            return usercode.plain_source(usercode.file_of(piece))
         defined: Any = type(piece) if isinstance(piece, nn.Module) else piece
         if defined.__module__.startswith(("torch.", "spikeproof.")) or defined.__name__ == "<lambda>":
             return ""

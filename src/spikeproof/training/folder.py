@@ -1,53 +1,54 @@
 """Deciding whether an output folder is new, holds this very run, or must be left alone."""
 
-import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from spikeproof import progress
+from spikeproof.data.hashing import digest
 from spikeproof.errors import InputError
 from spikeproof.records import run as files
 from spikeproof.records.atomic import write_json, write_text
+from spikeproof.records.folders import LOCK, HoldsOtherWork, guard_folder
 from spikeproof.training.assembly import spell_out_defenses
+from spikeproof.training.logbook import TENSORBOARD, TENSORBOARD_SUFFIX
+from spikeproof.training.recipe import Recipe
 from spikeproof.training.request import Request
 from spikeproof.training.run import Run
+from spikeproof.training.weights import read_tensors
 
 REFERENCES = "references"
+# In the order of their removal: without its metrics a run no longer counts as finished.
+RESULTS = (files.METRICS, files.CHECKPOINT, files.WEIGHTS)
+
+
+def guard_run_folder(folder: Path) -> bool:
+    """Refuse a folder in which a run would replace somebody else's file. Returns whether a run began there."""
+    records = {files.FACTS: lambda path: files.read_facts(path.parent)}
+    return guard_folder(folder, records, (files.RECIPE, *RESULTS))
 
 
 def claim(folder: Path, request: Request, facts: files.RunFacts, overwrite: bool) -> bool:
     """Make `folder` the home of this run, and say whether the run is finished already."""
-    recipe = request.recipe
+    begun = guard_run_folder(folder)
     if overwrite:
-        _refuse_to_remove_init(folder, request)
-        _clear(folder)
-    if not _holds_work(folder):
-        _refuse_foreign_files(folder)
+        facts.overwrite_hash = _request_hash(request.recipe, facts)
+        if begun and not _is_interrupted_overwrite(folder, facts):
+            _refuse_to_remove_init(folder, request)
+            remove_results(folder)
+    if not any((folder / name).exists() for name in (files.CHECKPOINT, files.WEIGHTS)):
         write_json(folder / files.FACTS, facts.model_dump())
-        write_text(folder / files.RECIPE, recipe.as_toml())
+        write_text(folder / files.RECIPE, request.recipe.as_toml())
         return False
     run = Run(folder)
-    if run.recipe.defense == recipe.defense:
-        # A run from an earlier release lacks the settings that its defenses have gained since.
-        spell_out_defenses(run.recipe, request.code)
-    old, new = run.recipe.deciding_keys(), recipe.deciding_keys()
-    changed = {
-        k: f"{old.get(k)!r} there and {new.get(k)!r} here" for k in old | new if old.get(k) != new.get(k)
-    }
-    if (run.facts.data_hash, run.facts.split_hash) != (facts.data_hash, facts.split_hash):
-        changed["the data"] = f"{run.facts.data} there and different samples here"
-    if not run.finished and run.facts.ranks != facts.ranks:
-        changed["the number of processes"] = f"{run.facts.ranks} there and {facts.ranks} here"
-    if _differ(run.facts.init_hash, facts.init_hash):
-        changed.setdefault("init", "other weights now than when it began")
-    edited = _differ(run.facts.code_hash, facts.code_hash)
-    if edited and run.finished:
-        changed["the code of your model or defense"] = "not what it was trained with"
-    if changed:
+    if changed := _differences(run, request, facts):
         listed = "; ".join(f"{key} is {values}" for key, values in list(changed.items())[:5])
-        raise InputError(f"{folder} holds another run: {listed}. Choose another --out, or pass --overwrite.")
-    if edited:
+        raise HoldsOtherWork(
+            f"{folder} holds another run: {listed}. Choose another --out, or pass --overwrite."
+        )
+    if _is_edited(run.facts, facts):
         # A mended crash should not cost the epochs before it.
         progress.say(f"Your code has changed since {folder} began. It resumes; --overwrite starts it afresh.")
+    _follow_moves(run, request.recipe)
     if run.finished:
         (folder / files.CHECKPOINT).unlink(missing_ok=True)  # Left by a kill at the very end.
     else:
@@ -55,11 +56,90 @@ def claim(folder: Path, request: Request, facts: files.RunFacts, overwrite: bool
     return run.finished
 
 
+def remove_results(folder: Path) -> None:
+    """Remove what the run in `folder` has trained, and the runs that it trained for its own use."""
+    if not guard_run_folder(folder):
+        return
+    for name in RESULTS:
+        (folder / name).unlink(missing_ok=True)
+    for events in (folder / TENSORBOARD).glob(f"events.*{TENSORBOARD_SUFFIX}"):
+        events.unlink()
+    for inner in (folder / REFERENCES / name for name in ("twin", "reference")):
+        if inner.resolve().is_relative_to(folder.resolve()) and guard_run_folder(inner):
+            remove_results(inner)
+            for name in (files.RECIPE, files.FACTS, LOCK):
+                (inner / name).unlink(missing_ok=True)
+            _remove_if_empty(inner)
+    _remove_if_empty(folder / REFERENCES)
+    _remove_if_empty(folder / TENSORBOARD)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _request_hash(recipe: Recipe, facts: files.RunFacts) -> str:
+    keys = recipe.deciding_keys() | {"init": facts.init_hash or recipe.init}
+    return digest(keys, facts.data_hash, facts.split_hash, facts.code_hash, facts.imports_hash, facts.ranks)
+
+
+def _is_interrupted_overwrite(folder: Path, facts: files.RunFacts) -> bool:
+    """Whether this very command has already replaced the folder's run, and can go on with its own."""
+    try:
+        run = Run(folder)
+        if run.finished or run.facts.overwrite_hash != facts.overwrite_hash:
+            return False
+        if (folder / files.CHECKPOINT).exists():
+            read_tensors(folder / files.CHECKPOINT)
+    except InputError:
+        return False
+    return True
+
+
+def _differences(run: Run, request: Request, facts: files.RunFacts) -> dict[str, str]:
+    """What tells the stored run from the requested one. Data and starting weights count by their content."""
+    if run.recipe.defense == request.recipe.defense:
+        # A run from an earlier release lacks the settings that its defenses have gained since.
+        spell_out_defenses(run.recipe, request.code)
+    old, new = run.recipe.deciding_keys(), request.recipe.deciding_keys()
+    changed = {
+        k: f"{old.get(k)!r} there and {new.get(k)!r} here" for k in old | new if old.get(k) != new.get(k)
+    }
+    if _differ(run.facts.init_hash, facts.init_hash):
+        changed.setdefault("init", "other weights now than when it began")
+    elif run.facts.init_hash and facts.init_hash:
+        changed.pop("init", None)
+    if (run.facts.data_hash, run.facts.split_hash) != (facts.data_hash, facts.split_hash):
+        changed["the data"] = f"{run.facts.data} there and different samples here"
+    if not run.finished and run.facts.ranks != facts.ranks:
+        changed["the number of processes"] = f"{run.facts.ranks} there and {facts.ranks} here"
+    if run.finished and _is_edited(run.facts, facts):
+        changed["the code of your model or defense"] = "not what it was trained with"
+    return changed
+
+
+def _follow_moves(run: Run, recipe: Recipe) -> None:
+    """Where the run's data or starting weights have moved, its recipe learns their new place."""
+    places = {key: (getattr(run.recipe, key), getattr(recipe, key)) for key in ("data", "init")}
+    moved = {
+        key: new
+        for key, (old, new) in places.items()
+        if old and Path(old).is_absolute() and not Path(old).exists() and Path(new).is_absolute()
+    }
+    if moved:
+        write_text(run.folder / files.RECIPE, run.recipe.model_copy(update=moved).as_toml())
+
+
 def _resumed(old: files.RunFacts, new: files.RunFacts) -> dict[str, object]:
     """A run that goes on elsewhere lists every kernel and device that it has run on."""
     both = {key: f"{getattr(old, key)}, {getattr(new, key)}".split(", ") for key in ("kernel", "device")}
     listed = {key: ", ".join(dict.fromkeys(names)) for key, names in both.items()}
-    return {**old.model_dump(), **listed, "code_hash": new.code_hash}
+    return {**old.model_dump(), **listed, "code_hash": new.code_hash, "imports_hash": new.imports_hash}
+
+
+def _is_edited(old: files.RunFacts, new: files.RunFacts) -> bool:
+    return _differ(old.code_hash, new.code_hash) or _differ(old.imports_hash, new.imports_hash)
 
 
 def _differ(old: str | None, new: str | None) -> bool:
@@ -72,26 +152,3 @@ def _refuse_to_remove_init(folder: Path, request: Request) -> None:
         raise InputError(
             f"--overwrite would remove {init}, which this run starts from. Choose another --out."
         )
-
-
-def _holds_work(folder: Path) -> bool:
-    trained = any((folder / name).exists() for name in (files.CHECKPOINT, files.WEIGHTS))
-    return trained and files.is_run(folder) and (folder / files.FACTS).exists()
-
-
-def _refuse_foreign_files(folder: Path) -> None:
-    """Without run.json, which a run writes first, files with a run's names are somebody else's."""
-    if (folder / files.FACTS).exists() and files.read_facts(folder) and not (folder / files.WEIGHTS).exists():
-        return
-    for name in (files.RECIPE, files.WEIGHTS, files.METRICS, files.CHECKPOINT):
-        if (folder / name).exists():
-            raise InputError(f"{folder} already has a {name}, which would be lost. Choose another --out.")
-
-
-def _clear(folder: Path) -> None:
-    """Remove a run's own files, and no others."""
-    if (folder / files.FACTS).exists():
-        for name in (files.WEIGHTS, files.CHECKPOINT, files.METRICS):
-            (folder / name).unlink(missing_ok=True)
-        for name in (REFERENCES, "tensorboard"):
-            shutil.rmtree(folder / name, ignore_errors=True)

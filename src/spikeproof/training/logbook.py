@@ -10,6 +10,10 @@ from spikeproof.training.checkpoint import TrainingState
 from spikeproof.training.recipe import Recipe
 from spikeproof.training.weights import write_tensors
 
+TENSORBOARD = "tensorboard"
+# Tells our event files from those that another program logs into the same folder.
+TENSORBOARD_SUFFIX = ".spikeproof"
+
 
 def check_extras(recipe: Recipe) -> None:
     if recipe.tensorboard and not find_spec("tensorboard"):
@@ -24,7 +28,9 @@ def publish(folder: Path, state: TrainingState, recipe: Recipe) -> None:
     if recipe.tensorboard:
         from torch.utils.tensorboard import SummaryWriter
 
-        with SummaryWriter(folder / "tensorboard", purge_step=metrics[-1].epoch) as writer:
+        with SummaryWriter(
+            folder / TENSORBOARD, purge_step=metrics[-1].epoch, filename_suffix=TENSORBOARD_SUFFIX
+        ) as writer:
             for name, value in metrics[-1].model_dump(exclude={"format", "epoch"}, exclude_none=True).items():
                 writer.add_scalar(name, value, metrics[-1].epoch)
 

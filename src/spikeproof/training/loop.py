@@ -13,7 +13,7 @@ from spikeproof.data.augment import augment
 from spikeproof.data.dataset import Split
 from spikeproof.defenses.base import Defense, Step
 from spikeproof.devices import rank, ranks
-from spikeproof.errors import InputError
+from spikeproof.errors import InputError, is_out_of_memory
 from spikeproof.records import run as files
 from spikeproof.training.checkpoint import Position, TrainingState
 from spikeproof.training.logbook import describe, publish
@@ -56,7 +56,9 @@ class Loop:
         for epoch in numbers[len(self.state.position.metrics) :]:
             try:
                 self._run_epoch(epoch)
-            except torch.OutOfMemoryError:
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
                 raise InputError(
                     f"{self.device} ran out of memory at a batch_size of {self.recipe.batch_size}. Set "
                     "recompute = true and resume; or raise accumulate or lower batch_size, with --overwrite."

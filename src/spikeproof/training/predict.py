@@ -11,6 +11,7 @@ from spikeproof import seeds
 from spikeproof.data.inputs import read_inputs
 from spikeproof.data.options import DataOptions
 from spikeproof.devices import repeatable_convolutions
+from spikeproof.errors import InputError
 from spikeproof.nn.random import seeded_draws
 from spikeproof.training.run import Run
 
@@ -42,7 +43,12 @@ def predict(
                 torch.stack([model(x.to(device)).softmax(1) for _ in range(draws)]).mean(0)
                 for x in inputs.split(BATCH)
             ]
-        for index, row in enumerate(torch.cat(means).tolist()):
+        if not (probabilities := torch.cat(means)).isfinite().all():
+            raise InputError(
+                f"The model's outputs for {path} are not finite (NaN or infinity), so they name no class. "
+                f"Check that file and the weights in {run.folder}."
+            )
+        for index, row in enumerate(probabilities.tolist()):
             label = row.index(max(row))
             predictions.append(Prediction(str(path), index, label, run.facts.classes[label], row[label], row))
     return predictions

@@ -10,7 +10,7 @@ from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError
 from spikeproof.models.blueprint import ModelSettings
 from spikeproof.records.run import FORMAT
-from spikeproof.records.settings import Number, Settings, flattened, merged, validate
+from spikeproof.records.settings import LARGEST, MOST, Number, Settings, flattened, merged, validate
 
 
 class Augmentation(Settings):
@@ -43,22 +43,22 @@ class Recipe(ModelSettings):
     """The seed of the starting weights and of every random choice in training."""
     norm: Literal["linf", "l2"] = "linf"
     """The norm of the attacks in training, and the audit's default."""
-    eps: Number = Field(8 / 255, ge=0)
+    eps: Number = Field(8 / 255, ge=0, le=LARGEST)
     """Their budget, in the input's units. It is 0.1 for the MNIST family, and must be given under `l2`."""
 
     epochs: int = Field(10, ge=0, le=100_000)
     """With 0 epochs, the starting weights are validated and stored."""
-    batch_size: int = Field(64, ge=2)
+    batch_size: int = Field(64, ge=2, le=MOST)
     """Samples per update, over all processes and all accumulated pieces."""
     optimizer: Literal["sgd", "adamw"] = "sgd"
     """SGD with momentum, or AdamW."""
-    learning_rate: float = Field(0.05, ge=0)
+    learning_rate: float = Field(0.05, ge=0, le=LARGEST)
     """The rate at the end of the warm-up."""
     momentum: float = Field(0.9, ge=0, lt=1)
     """SGD's momentum."""
     nesterov: bool = False
     """Whether SGD uses Nesterov's momentum."""
-    weight_decay: float = Field(5e-4, ge=0)
+    weight_decay: float = Field(5e-4, ge=0, le=LARGEST)
     """The optimizer's weight decay."""
     schedule: Literal["cosine", "linear", "steps", "constant"] = "cosine"
     """How the rate falls. It is set at every step. `steps` divides it by ten at each milestone."""
@@ -71,7 +71,7 @@ class Recipe(ModelSettings):
     precision: Literal["float32", "bfloat16"] = "float32"
     """`bfloat16` uses autocast, and leaves the weights and audits in float32. On a GPU, `float32` uses TF32.
     """
-    accumulate: int = Field(1, ge=1)
+    accumulate: int = Field(1, ge=1, le=MOST)
     """Work through each batch in this many pieces, to save memory. Batch norm sees one piece at a time."""
     recompute: bool = False
     """Save memory by running each stage again in the backward pass. The weights come out the same."""
@@ -80,10 +80,10 @@ class Recipe(ModelSettings):
 
     validation: float = Field(0.1, gt=0, lt=1)
     """The share of each class that is held out of the training data. Training never reads the test set."""
-    train_samples: int | None = Field(None, ge=4)
+    train_samples: int | None = Field(None, ge=4, le=MOST)
     """Use a class-balanced subset of this size. It and the holdout follow `dataset.split_seed`, not `seed`.
     """
-    gtc_batches: int = Field(4, ge=1)
+    gtc_batches: int = Field(4, ge=1, le=MOST)
     """The number of batches on which GTC is measured after each epoch."""
     tensorboard: bool = False
     """Also log to `RUN/tensorboard`. This needs the extra `tensorboard`."""

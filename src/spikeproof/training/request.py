@@ -21,8 +21,8 @@ from spikeproof.errors import InputError, look_up
 from spikeproof.models.blueprint import ModelSettings
 from spikeproof.models.catalog import MODELS
 from spikeproof.models.conversion import CONVERSION_NEURON
-from spikeproof.records.run import FACTS, FORMAT, WEIGHTS, is_run, read_recipe
-from spikeproof.records.settings import flattened, merged
+from spikeproof.records.run import FACTS, FORMAT, WEIGHTS, is_run, read_facts, read_recipe
+from spikeproof.records.settings import flattened, merged, validate
 from spikeproof.records.text import check_format, read_toml
 from spikeproof.training.assembly import defense_class, spell_out_defenses
 from spikeproof.training.code import UserCode
@@ -114,7 +114,7 @@ def resolve(
 
     data = chosen.get("data", Recipe.model_fields["data"].default)
     defaults = _defaults(str(chosen["model"]), chosen.get("init"), names, code)
-    below = merged(_holdout_of(chosen.get("init"), data), *defaults, written)
+    below = merged(_holdout_of(chosen.get("init"), data, load), *defaults, written)
     below = {key: value for key, value in below.items() if key not in unused}
     table = merged(below, overrides if "data" not in overrides else {**overrides, "data": ""}, named)
     recipe = parse_recipe({**table, "defense": names, "data": _data_name(data)}, where)
@@ -204,11 +204,17 @@ def _defaults(model: str, init: Any, defenses: list[str], code: UserCode) -> lis
     return [of_model, *of_defenses, conversion if converts else {}]
 
 
-def _holdout_of(init: Any, data: Any) -> dict[str, Any]:
+def _holdout_of(init: Any, data: Any, load: Callable[[Any, DataOptions], Dataset]) -> dict[str, Any]:
     """A run that starts from another on the same data holds out the same samples, which neither trains on."""
-    start = flattened(_recipe_of(init))
-    same_data = isinstance(data, str | Path) and start.get("data") == _data_name(data)
-    return {key: start[key] for key in HOLDOUT_KEYS if key in start} if same_data else {}
+    start = _recipe_of(init)
+    if not (isinstance(data, str | Path) and "data" in start):
+        return {}
+    same_data = start["data"] == _data_name(data)
+    if not same_data and init not in RECIPES and Path(start["data"]).name == Path(_data_name(data)).name:
+        # The project may have been moved or copied.
+        options = validate(DataOptions, start.get("dataset", {}), str(init))
+        same_data = load(data, options).content_hash == read_facts(Path(init).expanduser()).data_hash
+    return {key: value for key, value in flattened(start).items() if same_data and key in HOLDOUT_KEYS}
 
 
 def _recipe_of(init: Any) -> dict[str, Any]:

@@ -69,7 +69,13 @@ class Run:
         return model.eval()
 
     def load_into(self, model: nn.Module) -> None:
-        load_weights(model, read_tensors(self.folder / files.WEIGHTS)[0], self.folder)
+        weights = read_tensors(self.folder / files.WEIGHTS)[0]
+        for key in (key for key, tensor in weights.items() if not tensor.isfinite().all()):
+            raise InputError(
+                f"{self.folder / files.WEIGHTS} is damaged: {key} is not finite (NaN or infinity), and training "
+                "never stores such weights. Restore the file from a copy, or train again."
+            )
+        load_weights(model, weights, self.folder)
 
     def dataset(self, source: Any = None, settings: Mapping[str, Any] | None = None) -> Dataset:
         """The run's own data, or else `source`, read as the run reads its own and checked against the model."""
