@@ -11,9 +11,14 @@ import typer
 from spikeproof.errors import InputError, is_disk_full, is_out_of_memory
 from spikeproof.progress import printable
 
-FELL_SHORT = 1  # The command ran, and a requirement is not met or a study's cell failed.
-REFUSED = 2  # Bad input, or too little disk or memory.
-UNFORESEEN = 3
+FELL_SHORT, REFUSED, UNFORESEEN = 1, 2, 3
+EXIT_STATUSES = {
+    0: "The command did its work, and every requirement is met.",
+    FELL_SHORT: "The command ran, and a requirement is not met or a cell of the study failed.",
+    REFUSED: "The input was refused, or the disk or the memory ran out. The message says what to do.",
+    UNFORESEEN: "An error that spikeproof did not foresee, in its own code or in yours. A traceback is printed.",
+    130: "The command was interrupted. The same command resumes.",
+}
 
 
 def with_exit_status(command: Callable[..., None]) -> Callable[..., None]:
@@ -29,6 +34,8 @@ def with_exit_status(command: Callable[..., None]) -> Callable[..., None]:
             command(**options)
         except typer.Exit:
             raise
+        except KeyboardInterrupt:
+            raise typer.Exit(130) from None
         except (Exception, SystemExit) as error:
             status, message = _diagnosed(error)
             print(printable(message), file=sys.stderr)

@@ -103,7 +103,7 @@ def _is_outdated(entry: Entry) -> bool:
     """Whether the audit's run has been trained further, or anew, since."""
     if entry.run is None or not is_run(entry.run):
         return False
-    weights, audited = entry.run / WEIGHTS, getattr(entry.audit.subject, "weights_hash", None)
+    weights, audited = entry.run / WEIGHTS, entry.audit.subject.weights_hash
     if audited:
         return not weights.is_file() or weights_hash(entry.run) != audited
     # Older records have no hash. They predate any run that is marked as overwritten, and else the dates tell.
