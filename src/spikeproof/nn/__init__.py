@@ -1,4 +1,15 @@
-"""Neurons, surrogates, encoders and defense layers for use in any network."""
+"""Neurons, surrogates, encoders and defense layers for use in any network.
+
+A layer takes a whole sequence [T, N, ...] and keeps no state between calls.
+
+- The neuron: `step` states its dynamics once, `neuron` makes a layer of them, and `blocks` joins that to a
+  convolution. `backend` decides whether plain PyTorch or one of the fused `kernels` runs it.
+- Its backward pass: `gradients` lists the rules and swaps them from outside. `surrogates`, `adaptive` and
+  `rates` hold their formulas.
+- Other layers: `encoders` give an input its time axis, `orthogonal` is STOD's, and `ctrw` and `noise` stay
+  random at inference, each on a seeded stream from `random`.
+- `modes` changes a model's mode for the length of a block.
+"""
 
 from spikeproof.nn.ctrw import RandomWeight
 from spikeproof.nn.encoders import RateEncoder

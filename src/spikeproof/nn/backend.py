@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from spikeproof.nn.gradients import SpikingLayer
+from spikeproof.nn.kernels.selfcheck import kernel_agrees
 
 _KERNEL_TYPES = {
     "numba": (torch.float32, torch.bfloat16),
@@ -37,8 +38,6 @@ def device_kernel(device: torch.device) -> str:
 
 def _passes_check(device: str) -> bool:
     if device not in _verdicts:
-        from spikeproof.nn.kernels.selfcheck import kernel_agrees
-
         _verdicts[device] = kernel_agrees(torch.device(device))
     return _verdicts[device]
 

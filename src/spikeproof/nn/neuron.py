@@ -1,4 +1,4 @@
-"""The leaky integrate-and-fire neuron: the one statement of its dynamics."""
+"""The layer of leaky integrate-and-fire neurons, which runs the step of `step.py` or a fused kernel."""
 
 import math
 from functools import partial
@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from spikeproof.errors import InputError, unknown
 from spikeproof.nn import rates
-from spikeproof.nn.adaptive import assg_scale
 from spikeproof.nn.backend import kernel_takes
 from spikeproof.nn.gradients import GradientRun, SpikeGradient, SpikingLayer
 from spikeproof.nn.kernels import fused
-from spikeproof.nn.kernels.dynamics import ASSG, SHAPES, TRIANGLE, Dynamics
+from spikeproof.nn.kernels.planning import neuron_plan
+from spikeproof.nn.step import Neuron, lif_step
 from spikeproof.nn.surrogates import spike
 
 # The rule for a pass that only scores, which must not move an attack's statistics.
@@ -68,6 +68,11 @@ class LIF(SpikingLayer):
     def leak(self) -> float:
         """λ, the share of the membrane that is carried to the next step."""
         return 1.0 if self.tau is None else 1 - 1 / self.tau
+
+    @property
+    def neuron(self) -> Neuron:
+        """The numbers that decide the spikes, as long as no hook is overridden."""
+        return Neuron(self.leak, self.threshold, self.reset == "hard", self.initial)
 
     def drive(self, currents: Tensor) -> Tensor:
         """Hook: the currents [T, ...] as they reach the membrane."""
@@ -124,25 +129,10 @@ class LIF(SpikingLayer):
 
     def plan(self, like: Tensor, *inputs: Tensor, jitter: Tensor | None = None) -> fused.Plan:
         """One call for a kernel, with membranes shaped as `like` that are computed from `inputs`."""
-        gradient = self.gradient if _wants_gradient(*inputs) else _SCORING
-        shape, setting = SHAPES.get(gradient.name, TRIANGLE), gradient.setting or 1.0
-        dynamics = Dynamics(
-            leak=self.leak,
-            threshold=self.threshold,
-            start=self.leak * self.initial,
-            hard_reset=self.reset == "hard",
-            detach_reset=self.detach_reset,
-            detach_membrane=self.detach_membrane or gradient.rate_based,
-            surrogate=shape,
-            setting=assg_scale(setting) if shape == ASSG else setting,
-        )
-        if shape != ASSG:
-            return fused.Plan(
-                dynamics, (None, None), False, partial(self._reference, gradient, jitter), jitter
-            )
-        run = self.gradient_run()
-        kept = run.statistics(self, like, sample_axis=1)
-        return fused.Plan(dynamics, (kept.mean, kept.deviation), run.updating, None, jitter)
+        run = self.gradient_run() if _wants_gradient(*inputs) else GradientRun(_SCORING)
+        reference = partial(self._reference, run.gradient, jitter)
+        plan = neuron_plan(self.neuron, run, self, like, reference, self.detach_reset, self.detach_membrane)
+        return plan._replace(jitter=jitter)
 
     def _spikes(self, currents: Tensor) -> Tensor:
         jitter = self.jitter(currents.detach()[0])
@@ -169,18 +159,24 @@ class LIF(SpikingLayer):
         carried = self.start(currents[0])
         threshold: Tensor | float = self.threshold
         steps = []
-        for step, current in enumerate(currents.unbind()):
-            carried = self.leak_at(step) * carried
-            membrane = (carried if step or jitter is None else carried + jitter) + current
-            threshold = self.threshold_at(step, membrane, threshold)
-            distance = membrane - threshold
-            spikes = spike(distance, run.surrogate(self, distance, sample_axis=0))
-            fired = spikes.detach() if self.detach_reset else spikes
-            carried = membrane * (1 - fired) if self.reset == "hard" else membrane - threshold * fired
-            if self.detach_membrane or run.gradient.rate_based:
-                carried = carried.detach()
-            steps.append(Trace(spikes, membrane, distance))
+        for number, current in enumerate(currents.unbind()):
+            step = lif_step(
+                carried,
+                current,
+                self.leak_at(number),
+                partial(self._threshold, number, threshold),
+                self.reset == "hard",
+                fire=lambda distance: spike(distance, run.surrogate(self, distance, sample_axis=0)),
+                detach_reset=self.detach_reset,
+                jitter=None if number else jitter,
+            )
+            cut = self.detach_membrane or run.gradient.rate_based
+            carried, threshold = step.carried.detach() if cut else step.carried, step.threshold
+            steps.append(Trace(step.spikes, step.membrane, step.distance))
         return steps
+
+    def _threshold(self, step: int, previous: Tensor | float, membrane: Tensor) -> Tensor | float:
+        return self.threshold_at(step, membrane, previous)
 
     def extra_repr(self) -> str:
         return (

@@ -41,18 +41,7 @@ class OrthogonalKernels(nn.Module):
         if not self.enabled:
             return inputs
         self._check(inputs)
-        steps, batch, channels, height, width = inputs.shape
-        p = self.patch
-        rows, columns = height // p, width // p
-        covered = inputs[..., : rows * p, : columns * p]
-        patches = covered.reshape(steps, batch, channels, rows, p, columns, p).permute(0, 1, 3, 5, 2, 4, 6)
-        turned = patches.reshape(steps, -1, channels * p * p) @ self.kernels
-        turned = turned.view(patches.shape).permute(0, 1, 4, 2, 5, 3, 6).reshape(covered.shape)
-        if covered.shape == inputs.shape:
-            return turned
-        outputs = inputs.clone(memory_format=torch.contiguous_format)
-        outputs[..., : rows * p, : columns * p] = turned
-        return outputs
+        return turn_patches(inputs, self.kernels, self.patch)
 
     @staticmethod
     def regularizer(outputs: Tensor) -> Tensor:
@@ -74,6 +63,21 @@ class OrthogonalKernels(nn.Module):
             raise InputError(f"Expected inputs [{steps}, N, {channels}, H, W], found {list(inputs.shape)}.")
         if min(inputs.shape[-2:]) < self.patch:
             raise InputError(f"A patch of {self.patch} does not fit in images of {list(inputs.shape[-2:])}.")
+
+
+def turn_patches(inputs: Tensor, kernels: Tensor, p: int) -> Tensor:
+    """Multiply the p×p patches of inputs [T, N, C, H, W] by their step's kernel."""
+    steps, batch, channels, height, width = inputs.shape
+    rows, columns = height // p, width // p
+    covered = inputs[..., : rows * p, : columns * p]
+    patches = covered.reshape(steps, batch, channels, rows, p, columns, p).permute(0, 1, 3, 5, 2, 4, 6)
+    turned = patches.reshape(steps, -1, channels * p * p) @ kernels
+    turned = turned.view(patches.shape).permute(0, 1, 4, 2, 5, 3, 6).reshape(covered.shape)
+    if covered.shape == inputs.shape:
+        return turned
+    outputs = inputs.clone(memory_format=torch.contiguous_format)
+    outputs[..., : rows * p, : columns * p] = turned
+    return outputs
 
 
 def householder_start(steps: int, size: int) -> Tensor:

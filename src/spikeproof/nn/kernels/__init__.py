@@ -1,1 +1,6 @@
-"""The fused code behind the neurons. Each kernel is tested against the loop in `nn/neuron.py`."""
+"""The fused code behind the neurons. Each kernel is tested against the step in `nn/step.py`.
+
+A call goes from `planning` (what to compute) through `fused` (autograd) and `operators` (dispatch by
+device) to `cpu`, which runs the numba code of `sweeps`, or to `gpu`, which runs the Triton code of `tiles`.
+`selfcheck` tries a GPU's kernel before its first use.
+"""

@@ -4,11 +4,16 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from spikeproof.nn.gradients import GradientRun
 from spikeproof.nn.kernels import fused
 from spikeproof.nn.kernels.dynamics import SHAPES
-from spikeproof.nn.neuron import LIF
+from spikeproof.nn.kernels.planning import neuron_plan
+from spikeproof.nn.step import Neuron, spike_train
+from spikeproof.nn.surrogates import spike
+
+_LEAKY, _HARD = Neuron(0.5, 1.0, False, 0.0), Neuron(1.0, 0.8, True, 0.3)
 
 
 def kernel_agrees(device: torch.device) -> bool:
@@ -29,15 +34,18 @@ def kernel_agrees(device: torch.device) -> bool:
     return True
 
 
+def _reference(currents: Tensor, neuron: Neuron, surrogate: str) -> Tensor:
+    run = GradientRun(surrogate)
+    return spike_train(currents, neuron, lambda distance: spike(distance, run.surrogate(None, distance, 0)))
+
+
 def _compare(device: torch.device) -> None:
     currents, upstream = torch.randn(2, 4, 3, 400, generator=torch.Generator().manual_seed(0)).to(device)
     currents = (currents + 0.5).requires_grad_()
     for surrogate in SHAPES:
-        for layer in (LIF(2, surrogate=surrogate), LIF(None, 0.8, "hard", 0.3, surrogate)):
-            found, expected = (
-                fused.fire(currents, layer.plan(currents, currents)),
-                layer.trace(currents).spikes,
-            )
+        for neuron in (_LEAKY, _HARD):
+            found = fused.fire(currents, neuron_plan(neuron, GradientRun(surrogate), None, currents, None))
+            expected = _reference(currents, neuron, surrogate)
             torch.testing.assert_close(found, expected, rtol=0, atol=0)
             gradients = [torch.autograd.grad(spikes, currents, upstream) for spikes in (found, expected)]
             torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
@@ -45,13 +53,15 @@ def _compare(device: torch.device) -> None:
 
 def _compare_block(device: torch.device) -> None:
     """Few distinct inputs, so that no membrane lies within rounding of the threshold."""
-    generator, layer, norm = torch.Generator().manual_seed(0), LIF(2), nn.BatchNorm2d(16, device=device)
+    generator, norm = torch.Generator().manual_seed(0), nn.BatchNorm2d(16, device=device)
     upstream = torch.randn(4, 2, 2, 2, 16, generator=generator).to(device)
     for distinct in (1, 4):
         x = torch.randint(4, (distinct, 2, 4, 5, 16), generator=generator).to(device).float().requires_grad_()
-        found = fused.normalize_and_fire(x, norm, 4, True, layer.plan(x, x))
+        found = fused.normalize_and_fire(
+            x, norm, 4, True, neuron_plan(_LEAKY, GradientRun("triangle"), None, x, None)
+        )
         currents = norm(x.flatten(0, 1).movedim(-1, 1)).unflatten(0, (distinct, 2)).expand(4, -1, -1, -1, -1)
-        spikes = nn.functional.avg_pool2d(layer.trace(currents).spikes.flatten(0, 1), 2)
+        spikes = nn.functional.avg_pool2d(_reference(currents, _LEAKY, "triangle").flatten(0, 1), 2)
         expected = spikes.unflatten(0, (4, 2)).movedim(2, -1)
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
         gradients = [torch.autograd.grad(out, [x, *norm.parameters()], upstream) for out in (found, expected)]
