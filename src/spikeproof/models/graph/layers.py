@@ -1,0 +1,267 @@
+"""The layers of a graph. Each maps sequences [T, N, ...] to one, and T is 1 for what is constant in time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from spikeproof.errors import InputError
+from spikeproof.nn.orthogonal import turn_patches
+from spikeproof.nn.step import Neuron, spike_train
+
+Pair = tuple[int, int]
+
+
+class NotUnderstood(InputError):
+    """The model does something for which there is no rule. The message says what, and where."""
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """Most layers treat every step alike, and define only `per_step`."""
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        (x,) = inputs
+        return self.per_step(x.flatten(0, 1)).unflatten(0, x.shape[:2])
+
+    def per_step(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def settings(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """This layer with `change` applied to each of its floating-point tensors."""
+        tensors = {name: value for name, value in self.settings().items() if isinstance(value, Tensor)}
+        return replace(self, **{name: change(t) for name, t in tensors.items() if t.is_floating_point()})
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Layer):
+    """The model's input. With `frames`, the axis after the batch is time."""
+
+    frames: bool
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return inputs[0].transpose(0, 1) if self.frames else inputs[0][None]
+
+
+@dataclass(frozen=True, eq=False)
+class Conv(Layer):
+    """A convolution over one or two axes, padded with zeros."""
+
+    weight: Tensor
+    bias: Tensor | None
+    stride: tuple[int, ...]
+    padding: tuple[int, ...] | str
+    dilation: tuple[int, ...]
+    groups: int
+
+    def per_step(self, x: Tensor) -> Tensor:
+        convolve = F.conv2d if self.weight.ndim == 4 else F.conv1d
+        return convolve(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+
+
+@dataclass(frozen=True, eq=False)
+class Linear(Layer):
+    weight: Tensor
+    bias: Tensor | None
+
+    def per_step(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+
+@dataclass(frozen=True, eq=False)
+class PatchKernels(Layer):
+    """STOD's input layer, which has one matrix for each step."""
+
+    kernels: Tensor
+    patch: int
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return turn_patches(inputs[0].expand(len(self.kernels), -1, -1, -1, -1), self.kernels, self.patch)
+
+
+@dataclass(frozen=True, eq=False)
+class BatchNorm(Layer):
+    """Batch norm on its running statistics. The channels are the first axis of a sample."""
+
+    mean: Tensor
+    variance: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+
+    def per_step(self, x: Tensor) -> Tensor:
+        return F.batch_norm(x, self.mean, self.variance, self.weight, self.bias, eps=self.eps)
+
+    def scale_and_shift(self) -> tuple[Tensor, Tensor]:
+        """The layer as scale·x + shift, each with one entry for a channel."""
+        scale = (self.variance + self.eps).rsqrt() * (1 if self.weight is None else self.weight)
+        return scale, (0 if self.bias is None else self.bias) - scale * self.mean
+
+
+@dataclass(frozen=True, eq=False)
+class Affine(Layer):
+    """scale·x + shift, where both broadcast against one sample."""
+
+    scale: Tensor | float = 1.0
+    shift: Tensor | float = 0.0
+
+    def per_step(self, x: Tensor) -> Tensor:
+        return x * self.scale + self.shift
+
+
+@dataclass(frozen=True, eq=False)
+class AveragePool(Layer):
+    """`avg_pool2d`. With a `divisor` of 1 it sums each window."""
+
+    kernel: Pair
+    stride: Pair
+    padding: Pair = (0, 0)
+    ceil_mode: bool = False
+    count_padding: bool = True
+    divisor: int | None = None
+
+    def per_step(self, x: Tensor) -> Tensor:
+        return F.avg_pool2d(x, *self.settings().values())
+
+
+@dataclass(frozen=True, eq=False)
+class AdaptivePool(Layer):
+    """`adaptive_avg_pool2d` to a size that does not divide the image's."""
+
+    size: Pair
+
+    def per_step(self, x: Tensor) -> Tensor:
+        return F.adaptive_avg_pool2d(x, self.size)
+
+
+@dataclass(frozen=True, eq=False)
+class MaxPool(Layer):
+    kernel: Pair
+    stride: Pair
+    padding: Pair
+    dilation: Pair
+    ceil_mode: bool
+
+    def per_step(self, x: Tensor) -> Tensor:
+        return F.max_pool2d(x, *self.settings().values())
+
+
+@dataclass(frozen=True, eq=False)
+class Clip(Layer):
+    """A ReLU, plain or clipped. Either end may be infinite."""
+
+    low: float
+    high: float
+
+    def per_step(self, x: Tensor) -> Tensor:
+        return F.hardtanh(x, self.low, self.high)
+
+
+@dataclass(frozen=True, eq=False)
+class Reshape(Layer):
+    """Each sample's entries in their order, in another shape."""
+
+    shape: tuple[int, ...]
+
+    def per_step(self, x: Tensor) -> Tensor:
+        return x.reshape(len(x), *self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Select(Layer):
+    """Each sample's entries at the flat positions `index`, with zero for −1: slices, permutations, padding."""
+
+    index: Tensor
+
+    def per_step(self, x: Tensor) -> Tensor:
+        return F.pad(x.reshape(len(x), -1), (0, 1))[:, self.index]
+
+
+@dataclass(frozen=True, eq=False)
+class Add(Layer):
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return inputs[0] + inputs[1]
+
+
+@dataclass(frozen=True, eq=False)
+class Fire(Layer):
+    """A layer of plain `LIF` neurons. A constant input is their current at each of the `steps`."""
+
+    neuron: Neuron
+    steps: int
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return spike_train(inputs[0].expand(self.steps, *inputs[0].shape[1:]), self.neuron)
+
+
+@dataclass(frozen=True, eq=False)
+class Total(Layer):
+    """The sum over the `steps`, or their mean. The result is constant in time."""
+
+    steps: int
+    mean: bool
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        x = inputs[0].expand(self.steps, *inputs[0].shape[1:])
+        return x.mean(0, keepdim=True) if self.mean else x.sum(0, keepdim=True)
+
+
+@dataclass(frozen=True)
+class Node:
+    """A layer in its place. `name` is the module that ran it, and `inputs` are numbers of earlier nodes."""
+
+    name: str
+    layer: Layer
+    inputs: tuple[int, ...]
+    steps: int  # of the output
+    shape: tuple[int, ...]  # of one sample's output at one step
+
+
+@dataclass(frozen=True)
+class Graph:
+    """The nodes in the order in which they run. The first is the `Input`, and the last gives the logits.
+
+    Layers hold the model's own parameters and buffers. A tensor that the model computes from those, such as
+    a standardized weight, is held as it was during the walk; `recompute` gives its present value.
+    """
+
+    nodes: tuple[Node, ...]
+    recompute: Callable[[Tensor], Tensor] = lambda tensor: tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """The logits [N, classes] for a batch in the model's own layout."""
+        values = [self.nodes[0].layer(x)]
+        for node in self.nodes[1:]:
+            values.append(node.layer(*(values[number] for number in node.inputs)))
+        return values[-1][0]
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Graph":
+        """This graph with `change` applied to every floating-point tensor of its layers."""
+        return Graph(tuple(replace(node, layer=node.layer.map(change)) for node in self.nodes))
+
+    def current(self) -> "Graph":
+        """The graph for the model's present weights, differentiable with respect to them."""
+        return self.map(self.recompute)
+
+    def readers(self, number: int) -> list[int]:
+        """The nodes that take the output of node `number`."""
+        return [place for place, node in enumerate(self.nodes) if number in node.inputs]
+
+
+def same_layer(first: Layer, second: Layer, same: Callable[[Tensor, Tensor], bool] = torch.equal) -> bool:
+    """Whether two layers have one type and the same settings, with `same` to compare their weights."""
+
+    def equal(a: Any, b: Any) -> bool:
+        if isinstance(a, Tensor) and isinstance(b, Tensor):
+            return same(a, b) if a.is_floating_point() else torch.equal(a, b)
+        return not isinstance(a, Tensor) and not isinstance(b, Tensor) and a == b
+
+    return type(first) is type(second) and all(
+        map(equal, first.settings().values(), second.settings().values())
+    )
