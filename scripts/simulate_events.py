@@ -1,4 +1,4 @@
-"""Write simulated event recordings of any image data set, in class folders.
+"""Write simulated event recordings of moving-bars or of any image data set, in class folders.
 
 python scripts/simulate_events.py fashion-mini recordings --train 2000 --test 500
 """
@@ -9,7 +9,6 @@ from pathlib import Path
 
 from spikeproof import progress
 from spikeproof.data.simulated_sets import write_recordings
-from spikeproof.data.sources import load
 from spikeproof.errors import InputError
 
 if __name__ == "__main__":
@@ -21,6 +20,6 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     try:
         with progress.shown():
-            write_recordings(load(arguments.data), arguments.out, arguments.train, arguments.test)
+            write_recordings(arguments.data, arguments.out, train=arguments.train, test=arguments.test)
     except InputError as error:
         parser.error(str(error))

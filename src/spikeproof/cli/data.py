@@ -20,6 +20,12 @@ def command(
     out: Annotated[
         Path | None, typer.Option(help="Draw a contact sheet to this .png, or into this folder.")
     ] = None,
+    recordings: Annotated[
+        Path | None,
+        typer.Option(
+            help="Write simulated event recordings of moving-bars, or of any images, to this new folder."
+        ),
+    ] = None,
     settings: Annotated[
         list[str] | None, typer.Option("--set", help="A data option, such as frames=10 or skip_bad=true.")
     ] = None,
@@ -30,6 +36,7 @@ def command(
 ) -> None:
     """Describe a data set: its sizes, classes, shape and range, and any samples that are in both splits."""
     from spikeproof.data.options import DataOptions
+    from spikeproof.data.simulated_sets import write_recordings
     from spikeproof.data.summary import describe
     from spikeproof.records.settings import validate
     from spikeproof.records.text import parse_assignments
@@ -37,6 +44,9 @@ def command(
     values = {key.removeprefix("dataset."): value for key, value in parse_assignments(settings or []).items()}
     options = validate(DataOptions, values, "--set")
     sheet = _sheet_path(out, overwrite) if out else None
+    if recordings:
+        write_recordings(data, recordings, options)
+        data = str(recordings.absolute())
     summary = describe(data, options, sheet)
     for warning in summary["warnings"]:
         progress.say(f"warning: {warning}")

@@ -9,12 +9,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from spikeproof.data import moving_bars
 from spikeproof.data.cache import cache_folder
 from spikeproof.data.collection import Collection
 from spikeproof.data.downloads import address, fetch
 from spikeproof.data.event_sets import GESTURES, collect_recordings, framing_for, list_trials
 from spikeproof.data.folders import list_samples
 from spikeproof.data.formats.npy import read_npz
+from spikeproof.data.hashing import file_digest
 from spikeproof.data.listing import Listing
 from spikeproof.data.memory import from_arrays
 from spikeproof.data.options import DataOptions
@@ -25,7 +27,8 @@ from spikeproof.data.simulate import SimulatedFrames
 from spikeproof.data.tree import Tree, scan
 from spikeproof.errors import InputError
 
-NAMES = ("fashion-mini", "fashion-mini-events", *PUBLISHED)
+MOVING_BARS = "moving-bars"
+NAMES = ("fashion-mini", "fashion-mini-events", MOVING_BARS, *PUBLISHED)
 FASHION_MINI = Path(__file__).parent / "fashion_mini" / "images.npz"
 FASHION_MNIST_HASH = "47f4cb73769b1ee8"
 DEBIAN_DATASETS = Path("/usr/share/datasets")
@@ -45,6 +48,8 @@ def collect_named(name: str, options: DataOptions, download: bool) -> Collection
         return replace(from_arrays(read_npz(FASHION_MINI), name, options), default_eps=MNIST_EPS)
     if name == "fashion-mini-events":
         return _simulate_fashion_mini(options)
+    if name == MOVING_BARS:
+        return _simulate_bars(options)
     published = PUBLISHED[name]
     copy = _obtain(name, options, download)
     found = _collect_events(name, copy, options) if name in EVENT_SENSORS else collect_path(copy, options)
@@ -86,6 +91,20 @@ def _simulate_fashion_mini(options: DataOptions) -> Collection:
     name, shape = "fashion-mini (simulated events)", arrays["x_test"].shape[1:]
     listing = Listing.of(name, parts, arrays["classes"].tolist(), name, np.zeros(0), [])
     return listing.decode_once(SimulatedFrames(framing_for((shape[1], shape[2]), options)), options)
+
+
+def _simulate_bars(options: DataOptions) -> Collection:
+    """In the order of class folders, so that the set equals its written recordings."""
+    parts = {
+        role: [(scene, moving_bars.label_of(scene)) for scene in sorted(scenes, key=moving_bars.label_of)]
+        for role, scenes in moving_bars.SCENES.items()
+    }
+    name = f"{MOVING_BARS} (simulated events)"
+    listing = Listing.of(
+        name, parts, moving_bars.DIRECTIONS, file_digest(Path(moving_bars.__file__)), np.zeros(0), []
+    )
+    alone = options.model_copy(update={"workers": 0})  # Starting processes would take longer than the work.
+    return listing.decode_once(moving_bars.BarFrames(framing_for(moving_bars.SENSOR, options)), alone)
 
 
 def _obtain(name: str, options: DataOptions, download: bool) -> Path:

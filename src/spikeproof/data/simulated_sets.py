@@ -1,41 +1,83 @@
-"""Writing simulated recordings of a data set's images, as class folders that `load` reads."""
+"""Writing simulated recordings as class folders that `load` reads."""
 
 import re
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from spikeproof import progress
+from spikeproof.data import moving_bars
 from spikeproof.data.dataset import Dataset
+from spikeproof.data.events import Events
+from spikeproof.data.names import MOVING_BARS
+from spikeproof.data.options import DataOptions
 from spikeproof.data.paths import SIMULATED_MARKER
 from spikeproof.data.sampling import balanced_indices
 from spikeproof.data.simulate import simulate
+from spikeproof.data.sources import load
 from spikeproof.errors import InputError
 from spikeproof.records.atomic import write_text
 
+# A file's path within the folder, and its events.
+Recordings = Iterator[tuple[str, Events]]
 
-def write_recordings(dataset: Dataset, out: Path, train: int, test: int) -> None:
-    """Record class-balanced choices of `train` and `test` images as out/<split>/<class>/<index>.npz."""
-    if len(dataset.shape) != 3:
-        raise InputError(f"{dataset.name} has samples of shape {list(dataset.shape)}. Expected still images.")
-    if out.exists() and any(out.iterdir()):
+
+def write_recordings(
+    source: str,
+    out: Path,
+    options: DataOptions | None = None,
+    train: int = sys.maxsize,
+    test: int = sys.maxsize,
+) -> None:
+    """Write up to `train` and `test` class-balanced recordings as out/<split>/<class>/<number>.npz.
+
+    `source` is `moving-bars`, or any set of still images, which an ideal sensor then moves over.
+    """
+    if out.exists() and (out.is_file() or any(out.iterdir())):
         raise InputError(f"{out} is not empty. Choose a new folder.")
-    note = f"Simulated events: an ideal sensor moved over the images of {dataset.name}. No camera recorded them.\n"
-    write_text(out / SIMULATED_MARKER, note)
-    for role, split, count in (("train", dataset.train, train), ("test", dataset.test, test)):
+    counts = {"train": train, "test": test}
+    if source == MOVING_BARS:
+        origin, recordings = "bars that cross a scene", _of_bars(counts)
+    else:
+        dataset = load("fashion-mini" if source == "fashion-mini-events" else source, options)
+        if dataset.form.kind != "image" or dataset.form.range != (0, 1):
+            raise InputError(
+                f"{dataset.name} has samples of shape {list(dataset.shape)}. Recordings are simulated from still "
+                f"images in [0, 1], or from {MOVING_BARS}."
+            )
+        origin, recordings = (
+            f"an ideal sensor moved over the images of {dataset.name}",
+            _of_images(dataset, counts),
+        )
+    write_text(out / SIMULATED_MARKER, f"Simulated events: {origin}. No camera recorded them.\n")
+    for name, events in recordings:
+        t, x, y = events.t.astype(np.uint32), events.x.astype(np.uint16), events.y.astype(np.uint16)
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        np.savez(out / name, t=t, x=x, y=y, p=events.p, sensor=np.array(events.sensor))
+
+
+def _of_bars(counts: dict[str, int]) -> Recordings:
+    for role, scenes in moving_bars.SCENES.items():
+        for scene in scenes[: counts[role]]:
+            label = moving_bars.label_of(scene)
+            yield (
+                f"{role}/{moving_bars.DIRECTIONS[label]}/{scene:07}.npz",
+                moving_bars.record_bar(scene, label),
+            )
+
+
+def _of_images(dataset: Dataset, counts: dict[str, int]) -> Recordings:
+    digits = len(str(len(dataset.classes) - 1))
+    for role, split in (("train", dataset.train), ("test", dataset.test)):
         if split is None:
             continue
-        chosen = balanced_indices(split.labels, count, seed=0).tolist()
+        chosen = balanced_indices(split.labels, counts[role], seed=0).tolist()
         with progress.track(f"Recording the {role} set", len(chosen)) as advance:
             for index in chosen:
-                events = simulate(split.take([index])[0].numpy())
-                folder = out / role / _folder_name(int(split.labels[index]), dataset.classes)
-                folder.mkdir(parents=True, exist_ok=True)
-                t, x, y = events.t.astype(np.uint32), events.x.astype(np.uint16), events.y.astype(np.uint16)
-                np.savez(folder / f"{index:07}.npz", t=t, x=x, y=y, p=events.p, sensor=dataset.shape[1:])
+                label = int(split.labels[index])
+                # The number in front keeps the classes in their order.
+                folder = f"{label:0{digits}}-" + re.sub(r"[^\w-]+", "-", dataset.classes[label])
+                yield f"{role}/{folder}/{index:07}.npz", simulate(split.take([index])[0].numpy())
                 advance(1)
-
-
-def _folder_name(label: int, classes: list[str]) -> str:
-    """The number in front keeps the classes in their order."""
-    return f"{label:0{len(str(len(classes) - 1))}}-" + re.sub(r"[^\w-]+", "-", classes[label])
