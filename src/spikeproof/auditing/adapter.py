@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from spikeproof import seeds
+from spikeproof.auditing.comparing import checked_logits
 from spikeproof.nn.backend import kernel_name
 from spikeproof.nn.gradients import GradientRun, swap_gradient
 from spikeproof.nn.modes import evaluating, frozen
@@ -23,18 +24,29 @@ class Adapter:
     The audit enters `prepared` once, and calls everything else inside it.
     """
 
+    own = True  # Whether the model consists of spikeproof's and PyTorch's layers alone.
+
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.device = torch.device("cpu")
         self.notes: list[str] = []  # Remarks for the report.
         self.carried: list[str] = []  # State that `forward` puts back, and that nothing in the model resets.
+        self.fixed_batch: int | None = None  # The only batch size that the model takes, if it has one.
 
     @contextmanager
-    def prepared(self, x: Tensor) -> Iterator[None]:
-        """Eval mode without weight gradients; afterwards the model is as it was. x: a few clean inputs."""
+    def prepared(self, x: Tensor, batch_size: int = 64, classes: int | None = None) -> Iterator[None]:
+        """Eval mode without weight gradients; afterwards the model is as it was.
+
+        x holds a few clean inputs, `batch_size` is the user's, and `classes` is the data's number of them.
+        """
         self.device = x.device
         with evaluating(self.model), frozen(self.model), self.draw(0):
             yield
+
+    def count_outputs(self, x: Tensor, batch_size: int) -> int:
+        """The number of classes that the model tells apart. Unlike the methods below, it prepares the model."""
+        with self.prepared(x, batch_size):
+            return checked_logits(self.forward(x), len(x)).shape[1]
 
     def forward(self, x: Tensor) -> Tensor:
         """[N, ...] -> [N, K] from a fresh state: the values of the model as deployed, in every context."""

@@ -13,7 +13,7 @@ from spikeproof.auditing.campaign import Campaign
 from spikeproof.auditing.cascade import LITERATURE, Course
 from spikeproof.auditing.case import Case
 from spikeproof.auditing.options import DEFAULT_EPS
-from spikeproof.auditing.preflight import Findings
+from spikeproof.auditing.preflight import Findings, attacked_ties
 from spikeproof.auditing.runner import Runner
 from spikeproof.auditing.scoring import mean, wilson
 from spikeproof.data.hashing import digest
@@ -50,6 +50,7 @@ def conclude(
         "data_hash": digest(samples.x, samples.y),
         "classes": classes,
     }
+    ties, tie_notes = attacked_ties(runner.model, findings, runner.journal.worst, samples.y)
     record = AuditRecord(
         samples=len(samples.y),
         threat=ThreatRecord.model_validate({"norm": last.threat.norm, "eps": last.threat.eps}),
@@ -58,6 +59,7 @@ def conclude(
         clean=wilson(runner.clean.correct),
         **{key: getattr(curve[-1], key) for key in ("robust", "literature", "attacks", "protocols")},
         checks=checks,
+        ties=ties,
         per_class=_per_class(samples.y, runner.clean.correct, campaigns[-1].correct),
         curve=curve,
         unbounded=last.unbounded,
@@ -69,8 +71,10 @@ def conclude(
                 [
                     *case.notes,
                     *adapter.notes,
+                    *findings.notes,
+                    *tie_notes,
                     *(note for ended in campaigns for note in ended.campaign.notes),
-                    *_oddities(runner, findings, last.threat),
+                    *_oddities(last.threat),
                 ]
             )
         ),
@@ -138,10 +142,8 @@ def _merged_checks(campaigns: list[Ended]) -> list[Check]:
     return list(checks.values())
 
 
-def _oddities(runner: Runner, findings: Findings, threat: Threat) -> Iterator[str]:
+def _oddities(threat: Threat) -> Iterator[str]:
     """Signs that the user may have audited something else than they meant to."""
-    if len(runner.samples.y) >= 20 and wilson(runner.clean.correct).low <= 1 / findings.classes:
-        yield "Clean accuracy is no better than chance. Check the weights, the labels and the normalization."
     if threat == Threat("linf", 1.0):
         yield "ε = 1 allows any image at all. For one grey level, give 1/255."
     if threat.norm == "l2" and 0 < threat.eps <= DEFAULT_EPS:

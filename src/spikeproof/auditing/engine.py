@@ -17,7 +17,7 @@ from spikeproof.auditing.escalation import check_named_attacks
 from spikeproof.auditing.folder import holds_finished
 from spikeproof.auditing.journal import Journal
 from spikeproof.auditing.levels import LEVELS
-from spikeproof.auditing.preflight import Findings, inspect_model
+from spikeproof.auditing.preflight import Findings, inspect_model, inspect_predictions, spread
 from spikeproof.auditing.refusals import refuse_misfits
 from spikeproof.auditing.result import AuditResult
 from spikeproof.auditing.runner import Draws, Runner
@@ -62,17 +62,19 @@ def _inspect(case: Case, stack: ExitStack) -> tuple[Wrapped, Findings, Sources]:
     """Prepare the model and its stand-ins for as long as `stack` lasts, and look at each."""
     samples, options = case.samples, case.plan.options
     device = first_tensor(case.adapter.model).device
-    count = min(PREFLIGHT_SAMPLES, options.batch_size, len(samples.y))
-    few = torch.linspace(0, len(samples.y) - 1, count).long()
+    few = spread(len(samples.y), min(PREFLIGHT_SAMPLES, options.batch_size))
+    classes = len(case.subject.classes) or int(samples.y.max()) + 1
 
     def inspected(adapter: Adapter) -> tuple[Wrapped, Findings]:
         x, y = samples.x[few].to(device), samples.y[few].to(device)
         model = Wrapped(adapter)
         with torch.enable_grad():
-            stack.enter_context(adapter.prepared(x.to(model.dtype)))
+            stack.enter_context(adapter.prepared(x.to(model.dtype), options.batch_size, classes))
         snapshot = Snapshot(adapter.model)
         stack.callback(snapshot.rewind)
         findings = inspect_model(model, x, y, snapshot)
+        if adapter is case.adapter:
+            findings = inspect_predictions(model, findings, samples.x, samples.y, classes, options.batch_size)
         return model, on_first_rank(lambda: findings)
 
     # A copy could not be driven as another library's model is, so only a plain adapter gets a twin.
@@ -89,7 +91,7 @@ def _runner(case: Case, model: Wrapped, findings: Findings, sources: Sources, jo
     draws = Draws(options.draws or level.ladder[-1], level.choosing_draws, level.scoring_draws)
     stand_ins = {name: (source, found.randomized) for name, (source, found) in sources.items()}
     used = draws if findings.randomized else Draws()
-    return Runner(model, stand_ins, case.samples, journal, used, options.seed, options.batch_size)
+    return Runner(model, stand_ins, case.samples, journal, used, options.seed, findings.batch_size)
 
 
 def _attack(case: Case, runner: Runner, findings: Findings, threat: Threat) -> Ended:

@@ -1,8 +1,8 @@
 """What can be learned about a model from a few clean passes, before any attack."""
 
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,14 +10,24 @@ from torch import Tensor
 from spikeproof.attacks.losses import margin
 from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import Threat
+from spikeproof.auditing.batches import check_batches, logits_of
+from spikeproof.auditing.comparing import differ
+from spikeproof.auditing.predictions import (
+    all_logits,
+    chance_notes,
+    check_population,
+    class_notes,
+    refuse_missing_outputs,
+    tie_notes,
+    tied,
+)
 from spikeproof.auditing.state import Snapshot
 from spikeproof.auditing.steps import Route
 from spikeproof.auditing.wrapped import Wrapped, before_squashing, logarithm, watch_squashing
 from spikeproof.errors import InputError
 from spikeproof.nn.gradients import RULES, GradientRun
-from spikeproof.records.audit import Check, SpikingLayers
+from spikeproof.records.audit import Check, SpikingLayers, Ties
 
-TOLERANCE = 1e-4
 DEFAULT_GRADIENT = "assg:0.85"
 
 
@@ -31,17 +41,18 @@ class Findings:
     routes: list[Route]  # The plain route, and then straight-through if that changes the gradient.
     dead_share: float  # Of clean inputs without a gradient on the plain route.
     checks: list[Check]
+    batch_size: int = 0  # The largest that has been checked, and that the audit may use.
+    notes: list[str] = field(default_factory=list)  # Signs that the user may have meant another audit.
+    ties: float = 0.0  # The share of clean inputs on which several outputs are the largest.
 
 
 def inspect_model(model: Wrapped, x: Tensor, y: Tensor, snapshot: Snapshot) -> Findings:
     """x, y: a few samples. Sets up on `model` the repairs that the findings call for."""
-    first = _checked_logits(model, x)
+    first = logits_of(model, x)
     state, repeatable = _check_state(model, x, first, snapshot)
-    logits = _logits(model, x)
-    randomized = not repeatable or any(_differ(logits, _logits(model, x, seed)) for seed in (1, 2, 3))
+    logits = logits_of(model, x)
+    randomized = not repeatable or any(differ(logits, logits_of(model, x, seed)) for seed in (1, 2, 3))
     checks = [state, _check_outputs(model, x, logits, repeatable)]
-    if repeatable:
-        checks.append(_check_companions(model, x))
     routes, dead_share = _find_routes(model, x, y.clamp_max(logits.shape[1] - 1), randomized, repeatable)
     layers = model.adapter.spiking_layers()
     checks.append(_check_layers(layers))
@@ -49,41 +60,37 @@ def inspect_model(model: Wrapped, x: Tensor, y: Tensor, snapshot: Snapshot) -> F
     return Findings(logits.shape[1], randomized, repeatable, layers, refused, routes, dead_share, checks)
 
 
-@torch.no_grad()
-def _logits(model: Wrapped, x: Tensor, seed: int = 0) -> Any:
-    with model.draw(seed):
-        output = model.deployed(x)
-    return output.float().clone() if isinstance(output, Tensor) else output
+def inspect_predictions(
+    model: Wrapped, found: Findings, x: Tensor, y: Tensor, classes: int, batch_size: int
+) -> Findings:
+    """Add what shows only on all the samples x, y. `classes` is the data's number of them."""
+    refuse_missing_outputs(y, found.classes, classes)
+    batch_size = min(batch_size, model.adapter.fixed_batch or batch_size)
+    batch = x[spread(len(x), batch_size)].to(model.adapter.device)
+    batches = check_batches(model, batch, len(x) % batch_size or len(batch), found.randomized, found.holdable)
+    logits = all_logits(model, x, batch_size)
+    for warning in (chance := list(chance_notes(logits, y))):
+        warnings.warn(warning, stacklevel=2)
+    return replace(
+        found,
+        batch_size=batch_size,
+        checks=[*found.checks, batches, *check_population(logits, y, classes)],
+        notes=[*chance, *class_notes(found.classes, classes), *tie_notes(logits, y, "clean")],
+        ties=float(tied(logits).double().mean()),
+    )
 
 
-def _differ(a: Tensor, b: Tensor) -> bool:
-    return bool((a - b).abs().max() > TOLERANCE * a.abs().max())
+def attacked_ties(model: Wrapped, found: Findings, worst: Tensor, y: Tensor) -> tuple[Ties, list[str]]:
+    """The shares of ties for the record, and a note if a sample survives its worst input only by one."""
+    logits = all_logits(model, worst, found.batch_size)
+    matters = (tied(logits) & (logits.argmax(1) == y)).any()
+    ties = Ties(clean=found.ties, attacked=float(tied(logits).double().mean()))
+    return ties, list(tie_notes(logits, y, "attacked")) if matters else []
 
 
-def _checked_logits(model: Wrapped, x: Tensor) -> Tensor:
-    try:
-        logits = _logits(model, x)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"The model failed on a batch of shape {list(x.shape)} with {type(error).__name__}: {error}. "
-            "Check that the data is what it was trained on, and who runs the time loop in which layout."
-        ) from error
-    found = list(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-    if found in ([len(x)], [len(x), 1]):
-        raise InputError(
-            "The model gives one number per sample, and the audit needs one per class. "
-            "For a binary logit z of shape [N, 1], return torch.cat([torch.zeros_like(z), z], 1)."
-        )
-    if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != len(x):
-        raise InputError(
-            f"For {len(x)} samples the model gave {found}. Expected logits [{len(x)}, classes]: "
-            "say which output holds them and how time is reduced."
-        )
-    if not logits.isfinite().all():
-        raise InputError("The model gives NaN or infinite logits on clean inputs. Check its weights.")
-    return logits
+def spread(samples: int, count: int) -> Tensor:
+    """The places of at most `count` of the samples, evenly spaced."""
+    return torch.linspace(0, samples - 1, min(count, samples)).long()
 
 
 def _check_state(model: Wrapped, x: Tensor, first: Tensor, snapshot: Snapshot) -> tuple[Check, bool]:
@@ -91,16 +98,16 @@ def _check_state(model: Wrapped, x: Tensor, first: Tensor, snapshot: Snapshot) -
     other = x.roll(1, 0).flip(-1)
 
     def after(previous: Tensor) -> Tensor:
-        _logits(model, previous)
-        return _logits(model, x)
+        logits_of(model, previous)
+        return logits_of(model, x)
 
-    repeatable = not _differ(first, after(other))
+    repeatable = not differ(first, after(other))
     changed = snapshot.changes()
     if repeatable and not model.adapter.carried:
         return Check(name="state", passed=True, detail="Earlier calls do not change an input's logits."), True
     if not repeatable:
         model.rewind = snapshot.rewind
-    if repeatable or (changed and not _differ(first, after(other))):
+    if repeatable or (changed and not differ(first, after(other))):
         names = model.adapter.carried if repeatable else changed
         detail = f"An input's logits depend on earlier calls, which change {', '.join(names[:5])}."
         escalation = "Put that state back before every call, which the deployed model does not do."
@@ -119,24 +126,6 @@ def _carried(detail: str, escalation: str | None) -> Check:
     return Check(name="state", passed=False, detail=detail, escalation=escalation, remedy=remedy)
 
 
-def _check_companions(model: Wrapped, x: Tensor) -> Check:
-    # The batch keeps its shape, so that rounding is the same and only the companions differ.
-    x = x if len(x) > 1 else torch.cat([x, x.flip(-1)])
-    half = len(x) // 2
-    others = torch.cat([x[:half], x[half:].flip(-1) / 2 + x.max() / 2])
-    usual, changed = _logits(model, x)[:half], _logits(model, others)[:half]
-    if not _differ(usual, changed):
-        return Check(
-            name="batch-companions", passed=True, detail="Logits do not depend on the rest of the batch."
-        )
-    return Check(
-        name="batch-companions",
-        passed=False,
-        detail=f"Replacing other samples of the batch moved a logit by {(usual - changed).abs().max():.3g}.",
-        remedy="Give batch norm running statistics, and take no mean, maximum or the like across the batch.",
-    )
-
-
 @torch.no_grad()
 def _check_outputs(model: Wrapped, x: Tensor, output: Tensor, repeatable: bool) -> Check:
     probabilities = bool((output >= 0).all() and ((output.sum(1) - 1).abs() < 1e-2).all())
@@ -144,7 +133,7 @@ def _check_outputs(model: Wrapped, x: Tensor, output: Tensor, repeatable: bool) 
         before, after, _ = watch_squashing(model, x)
     # The squashing decides alone only if the output rises with it over all samples and classes.
     rises = output.flatten()[after.flatten().argsort()].diff() >= -1e-6 * output.abs().max()
-    if repeatable and rises.all() and _differ(before.float(), after.float()):
+    if repeatable and rises.all() and differ(before.float(), after.float()):
         model.unsquash, escalation = (
             before_squashing,
             "Attacked the values before the model's last squashing.",
@@ -169,7 +158,7 @@ def _find_routes(
         target = Target(model, x, y, Threat("linf", 0), Access(rule, through, int(randomized), held=True))
         gradients.append(target.gradient(x, partial(margin, y=y)).gradient)
         dead.append(float(target.trace.dead_share().mean()))
-    matters = _differ(*gradients) if repeatable else dead[1] < dead[0]
+    matters = differ(*gradients) if repeatable else dead[1] < dead[0]
     return [Route(rule), Route(rule, True)][: 1 + matters], dead[0]
 
 

@@ -13,12 +13,6 @@ MISSING_SOURCE = {
 
 
 def refuse_misfits(case: Case, findings: Findings, sources: Mapping[str, Findings]) -> None:
-    highest = int(case.samples.y.max())
-    if highest >= findings.classes:
-        raise InputError(
-            f"The labels go up to {highest}, but the model has {findings.classes} classes, numbered from 0. "
-            "Give the data that it was trained on."
-        )
     if "source" in sources and sources["source"].classes != findings.classes:
         raise InputError(
             f"The source model has {sources['source'].classes} classes and the audited one {findings.classes}. "

@@ -16,7 +16,7 @@ from spikeproof.auditing.options import split_options
 from spikeproof.auditing.result import AuditResult
 from spikeproof.auditing.runner import Samples
 from spikeproof.auditing.supplied import read_supplied
-from spikeproof.auditing.targets import NO_FLAGS, adapter_for, open_data, open_target
+from spikeproof.auditing.targets import NO_FLAGS, adapter_for, labelled_for, open_data, open_target
 from spikeproof.data.sampling import balanced_indices
 from spikeproof.devices import choose_device, joined_ranks
 from spikeproof.errors import InputError, is_out_of_memory
@@ -53,6 +53,10 @@ def audit_run(
     where = choose_device(device)
     opened = open_target(target, weights, wrapping, settings or {}, code)
     dataset = open_data(opened, data, settings or {}, split)
+    adapter = adapter_for(opened.model.to(where), wrapping)
+    if not (opened.run or wrapping.population):
+        with usercode.search_path(str(target)):
+            dataset = labelled_for(adapter, dataset, chosen.batch_size)
     test = dataset.test
     index = balanced_indices(test.labels, chosen.samples, chosen.seed)
     batches = test.batches(index.split(chosen.batch_size))
@@ -77,8 +81,7 @@ def audit_run(
     if source is not None:
         stand_in = adapter_for(open_target(source, None, NO_FLAGS, {}, code).model.to(where), NO_FLAGS)
     run_folder = opened.run.folder if opened.run else None
-    adapter = adapter_for(opened.model.to(where), wrapping)
-    case = Case(adapter, samples, plan, subject, stand_in, run_folder, list(dataset.notes))
+    case = Case(adapter, samples, plan, subject, stand_in, run_folder, [*opened.notes, *dataset.notes])
     # A user's model may import its helpers only when it runs.
     with (
         joined_ranks(where, LONGEST_WAIT),

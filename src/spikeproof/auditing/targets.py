@@ -1,6 +1,6 @@
 """Opening what the user names as the model to audit: a run folder, or a factory and its weights."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,8 +14,9 @@ from spikeproof.auditing.case import code_hash
 from spikeproof.auditing.foreign.adapter import adapt
 from spikeproof.auditing.foreign.loading import load_model
 from spikeproof.auditing.foreign.options import ForeignOptions
+from spikeproof.auditing.wrapped import first_tensor
 from spikeproof.data import sources
-from spikeproof.data.dataset import Dataset
+from spikeproof.data.dataset import Dataset, numbers
 from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError, unknown
 from spikeproof.models.classifier import Classifier
@@ -34,12 +35,15 @@ class Opened:
     label: str
     settings: dict[str, str]
     run: Run | None = None
+    notes: Sequence[str] = ()  # Reasons to doubt that this is the model that the user means.
 
 
 def open_target(
     target: str | Path, weights: Path | None, wrapping: ForeignOptions, settings: Mapping[str, Any], code: Any
 ) -> Opened:
     described = {key: str(value) for key, value in settings.items()} | changed_flags(wrapping)
+    if wrapping.weights_key and weights is None:
+        raise InputError("--weights-key chooses among the sets of weights in the file that --weights names.")
     if usercode.is_reference(str(target)) and not Path(target).is_dir():
         if strays := [key for key in settings if not key.startswith(DATA_PREFIX)]:
             raise InputError(
@@ -47,7 +51,8 @@ def open_target(
             )
         label = str(target).replace("\\", "/").rpartition("/")[2] + (f" ({weights.name})" if weights else "")
         described["code"] = code_hash(str(target))
-        return Opened(load_model(str(target), weights, wrapping), label, described)
+        model, notes = load_model(str(target), weights, wrapping)
+        return Opened(model, label, described, notes=notes)
     folder = Path(target)
     if not is_run(folder):
         raise InputError(
@@ -59,7 +64,11 @@ def open_target(
     run = Run(folder)
     label = f"{run.recipe.model}, {'+'.join(run.recipe.defense) or 'no defense'}"
     label += "".join(f", {key}={str(value).lower()}" for key, value in settings.items())
-    return Opened(run.load(code or (), **settings), label, described, run)
+    unfinished = (
+        f"The run is unfinished: its weights have had {len(run.metrics)} of {run.recipe.epochs} epochs."
+    )
+    notes = [] if run.finished else [unfinished]
+    return Opened(run.load(code or (), **settings), label, described, run, notes)
 
 
 def open_data(opened: Opened, data: Any, settings: Mapping[str, Any], split: str = "test") -> Dataset:
@@ -97,6 +106,14 @@ def _test_data(run: Run, data: Any, settings: Mapping[str, Any]) -> Dataset:
             "Leave that setting out, or give other test data with --data."
         )
     return dataset
+
+
+def labelled_for(adapter: Adapter, dataset: Dataset, batch_size: int) -> Dataset:
+    """Classes that have names are numbered in their order, which is the model's only if none is missing."""
+    if dataset.classes == numbers(len(dataset.classes)):
+        return dataset
+    like = first_tensor(adapter.model)
+    return dataset.for_outputs(adapter.count_outputs(dataset.test.take(slice(3)).to(like), batch_size))
 
 
 def adapter_for(model: nn.Module, wrapping: ForeignOptions, alike: nn.Module | None = None) -> Adapter:

@@ -55,6 +55,9 @@ def command(
     adversarial: Annotated[Path | None, _attacks("Your own inputs (.npy, .npz) to check and count.")] = None,
     draws: Annotated[int | None, _attacks("Draws per gradient for a randomized model.")] = None,
     weights: Annotated[Path | None, _yours("Its checkpoint.")] = None,
+    weights_key: Annotated[
+        str | None, _yours("Which set of weights in the checkpoint, as in model_ema.")
+    ] = None,
     arguments: Annotated[
         list[str] | None, _yours("KEY=VALUE for the factory. Repeat for several.", "--arg")
     ] = None,
@@ -62,13 +65,24 @@ def command(
         str | None, _yours("Who runs the time loop: model, or audit (one call per step).")
     ] = None,
     layout: Annotated[
-        str | None, _yours("It takes a sequence: TN for (T, N, ...), NT for (N, T, ...).")
+        str | None,
+        _yours("It takes a sequence: TN for (T, N, ...), NT for (N, T, ...), or folded as 'T*N' or 'N*T'."),
     ] = None,
     steps: Annotated[int | None, _yours("Time steps per image, with --loop audit or --layout.")] = None,
+    encoder: Annotated[
+        str | None, _yours("Turn the input into spikes over --steps: poisson or latency.")
+    ] = None,
+    input_shape: Annotated[str | None, _yours("Reshape each sample or step, as in 784 or 28,28.")] = None,
     output: Annotated[str | None, _yours("Position or key of the logits among its outputs.")] = None,
     reduce: Annotated[
-        str | None, _yours("How steps become logits: mean (the default), sum, last or max.")
+        str | None,
+        _yours(
+            "How steps become logits: mean (the default), sum, last, max, or first for the output that fires first."
+        ),
     ] = None,
+    population: Annotated[
+        bool, _yours("Each class has a group of neighbouring outputs.", "--population")
+    ] = False,
     mean: Annotated[str | None, _yours("Subtracted from the input, per channel: 0.485,0.456,0.406.")] = None,
     std: Annotated[str | None, _yours("The input is divided by it, per channel: 0.229,0.224,0.225.")] = None,
     spike: Annotated[list[str] | None, _yours("A step function, class or submodule that was missed.")] = None,
@@ -122,6 +136,10 @@ def command(
             mean=mean,
             std=std,
             spike=spike,
+            encoder=encoder,
+            input_shape=input_shape,
+            population=population,
+            weights_key=weights_key,
         )
     record, folder = result.record, result.folder
     shortfall = _shortfall(record, require)

@@ -33,7 +33,7 @@ class RateEncoder(RandomLayer):
     def forward(self, images: Tensor) -> Tensor:
         generator = self.next_generator(images.device)
         noise = torch.rand(self.steps, *images.shape, generator=generator, device=images.device)
-        return (noise < images).to(images.dtype) + (images - images.detach())
+        return _rate_coded(images, noise)
 
     def extra_repr(self) -> str:
         return f"steps={self.steps}"
@@ -44,3 +44,23 @@ class FrameEncoder(nn.Module):
 
     def forward(self, frames: Tensor) -> Tensor:
         return frames.transpose(0, 1).contiguous()
+
+
+def poisson_spikes(x: Tensor, steps: int) -> Tensor:
+    """`RateEncoder` as a function, which draws from PyTorch's global generator."""
+    return _rate_coded(x, torch.rand(steps, *x.shape, device=x.device))
+
+
+def latency_spikes(x: Tensor, steps: int) -> Tensor:
+    """One spike for each value in [0, 1], at the step nearest to (T - 1)(1 - x): [N, ...] -> [T, N, ...].
+
+    For the gradient, the spike is spread over its neighbouring steps by a Gaussian that is one step wide.
+    """
+    due = (steps - 1) * (1 - x.clamp(0, 1))
+    clock = torch.arange(steps, device=x.device).view(-1, *[1] * x.ndim)
+    spread = (-((clock - due) ** 2) / 2).softmax(0)
+    return (clock == due.round()).to(x.dtype) + (spread - spread.detach())
+
+
+def _rate_coded(x: Tensor, noise: Tensor) -> Tensor:
+    return (noise < x).to(x.dtype) + (x - x.detach())

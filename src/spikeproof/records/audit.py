@@ -203,6 +203,15 @@ class Subject(BaseModel):
     """Inference settings, and the flags that said how to call a user's model."""
 
 
+class Ties(BaseModel):
+    """The share of inputs on which several outputs are the largest. The lowest such class is predicted."""
+
+    clean: float
+    """Of the clean inputs."""
+    attacked: float
+    """Of the worst inputs that were found."""
+
+
 class AuditRecord(BaseModel):
     """audit.json. For a list of ε, the top level describes the largest and `curve` holds them all."""
 
@@ -232,6 +241,8 @@ class AuditRecord(BaseModel):
     """False where `--minutes` ended the audit early."""
     per_class: list[ClassAccuracy] = []
     """The accuracies of each class that has audited samples."""
+    ties: Ties | None = None
+    """How often the prediction rests on a tie, or null in a record that did not count them."""
     curve: list[CurvePoint] = []
     """The results at each ε, if several were given."""
     unbounded: list[UnboundedRecord] = []

@@ -1,18 +1,20 @@
 """Reading weights as people save them, without executing any pickle."""
 
+import io
+import pickletools
 import re
-from collections import OrderedDict
+import zipfile
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
-from pickle import UnpicklingError
-from typing import Any
+from typing import Any, BinaryIO, TypeGuard
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from spikeproof.errors import InputError
+from spikeproof.errors import InputError, unknown
 
 WRAPPER_KEYS = ("state_dict", "model_state_dict", "net", "model")
 WRAPPER_PREFIXES = ("module.", "_orig_mod.")
@@ -22,19 +24,58 @@ BYSTANDERS = re.compile(
     r"|(pathlib|datetime)\..*|types\.SimpleNamespace|(builtins\.)?(range|slice|frozenset)"
 )
 TABLES = re.compile(r"collections\.defaultdict|.*\.(EasyDict|CfgNode|AttributeDict|AttrDict|Munch)")
-MAX_SKIPPED = 64
+MAX_DEPTH = 4
 ADVICE = "Save the weights alone, with torch.save(model.state_dict(), path)."
 
 
 def read_checkpoint(path: Path) -> dict[str, Tensor]:
     """The state dict in a safetensors or PyTorch file, out of its wrappers."""
-    if not path.is_file():
-        raise InputError(f"{path} is neither a run folder nor a file of weights. Check the path.")
-    try:
-        stored: object = load_file(path)
-    except SafetensorError:
-        stored = _tensors_only(path)
-    return _unwrapped(stored, path)
+    return Checkpoint(path).weights()[1]
+
+
+class Checkpoint:
+    """A safetensors or PyTorch file. A key such as `state.model_ema` names a place in it."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.is_file():
+            raise InputError(f"{path} is neither a run folder nor a file of weights. Check the path.")
+        self.path = path
+        try:
+            self._stored: object = load_file(path)
+        except SafetensorError:
+            self._stored = _tensors_only(path)
+
+    def weights(self, key: str | None = None) -> tuple[str, dict[str, Tensor]]:
+        """The state dict under `key`, or else in the usual place; and the key of that place."""
+        stored, place = self._stored, key.split(".") if key else []
+        for part in place:
+            if part not in (entries := _entries(stored)):
+                raise unknown(f"key in {self.path}:", part, entries)
+            stored = entries[part]
+        while not _is_state_dict(stored):
+            place.append(self._usual_key(stored))
+            stored = _entries(stored)[place[-1]]
+        return ".".join(place), _unprefixed(stored)
+
+    def sets_for(self, shapes: list[tuple[int, ...]]) -> list[str]:
+        """The keys of the places that hold a tensor for each of `shapes`, whatever they are called."""
+        return _holders(self._stored, Counter(shapes), []) if shapes else []
+
+    def _usual_key(self, stored: object) -> str:
+        """A usual key, or else that of the only state dict there is."""
+        entries = _entries(stored)
+        usual = [key for key in WRAPPER_KEYS if isinstance(entries.get(key), Mapping)][:1]
+        if len(found := usual or [key for key, entry in entries.items() if _is_state_dict(entry)]) == 1:
+            return found[0]
+        if isinstance(stored, _Skipped):
+            raise InputError(
+                f"{self.path} holds a whole pickled {type(stored).__name__}, and spikeproof runs no pickled "
+                f"code. {ADVICE}"
+            )
+        held = f"the keys {list(stored)[:8]}" if isinstance(stored, Mapping) else f"a {type(stored).__name__}"
+        raise InputError(
+            f"{self.path} holds {held}. Expected one state dict, alone or under one of {WRAPPER_KEYS}. {ADVICE}"
+        )
 
 
 class _Skipped:
@@ -42,7 +83,7 @@ class _Skipped:
 
     def __init__(self, *_: object) -> None:
         if not BYSTANDERS.fullmatch(type(self).__name__):
-            raise UnpicklingError(f"GLOBAL {type(self).__name__} would be called")
+            raise InputError(f"asks to run {type(self).__name__}")
 
     def __setstate__(self, state: object) -> None:
         pass
@@ -54,60 +95,72 @@ class _Table:
 
 
 def _tensors_only(path: Path) -> object:
-    """PyTorch's restricted reader stops at each class that it does not know, so it is given a blank for it."""
-    blanks: dict[str, type] = {}
-    while True:
-        try:
-            allowed: list[Any] = [(blank, name) for name, blank in blanks.items()]
-            # From an open file, since PyTorch would choose its reader by the suffix.
-            with torch.serialization.safe_globals(allowed), path.open("rb") as file:
+    """PyTorch's restricted reader stops at any class that it does not know, so it is given a blank for each."""
+    try:
+        # From an open file, since PyTorch would choose its reader by the suffix.
+        with path.open("rb") as file:
+            names = torch.serialization.get_unsafe_globals_in_checkpoint(_as_archive(file))
+            blanks: list[Any] = [
+                (_Table if TABLES.fullmatch(name) else type(name, (_Skipped,), {}), name) for name in names
+            ]
+            file.seek(0)
+            with torch.serialization.safe_globals(blanks):
                 return torch.load(file, map_location="cpu", weights_only=True)
-        except Exception as error:
-            named = re.search(r"GLOBAL (\S+)", str(error))
-            if named is None:
-                raise InputError(
-                    f"{path} is damaged, or holds more than tensors ({type(error).__name__}), and spikeproof "
-                    f"runs no pickled code. {ADVICE}"
-                ) from None
-            name = named[1] if "." in named[1] else f"builtins.{named[1]}"
-            if name in blanks or len(blanks) == MAX_SKIPPED:
-                raise InputError(
-                    f"{path} asks to run {name}, and spikeproof runs no pickled code. {ADVICE}"
-                ) from None
-            blanks[name] = _Table if TABLES.fullmatch(name) else type(name, (_Skipped,), {})
+    except Exception as error:
+        damage = f"is damaged, or holds more than tensors ({type(error).__name__})"
+        fault = error if isinstance(error, InputError) else damage
+        raise InputError(f"{path} {fault}, and spikeproof runs no pickled code. {ADVICE}") from None
 
 
-def _unwrapped(stored: Any, path: Path) -> dict[str, Tensor]:
-    if not _is_state_dict(stored):
-        return _unwrapped(_inner(stored, path), path)
+def _as_archive(file: BinaryIO) -> BinaryIO:
+    """PyTorch lists classes only in its zip format. In the older one, three short pickles precede the data's."""
+    zipped = file.read(2) == b"PK"
+    file.seek(0)
+    if zipped:
+        return file
+    ends = [max(place or 0 for _, _, place in pickletools.genops(file)) + 1 for _ in range(4)]
+    file.seek(ends[2])
+    with zipfile.ZipFile(archive := io.BytesIO(), "w") as packed:
+        packed.writestr("archive/data.pkl", file.read(ends[3] - ends[2]))
+        packed.writestr("archive/version", "3")
+    archive.seek(0)
+    return archive
+
+
+def _entries(stored: object) -> dict[str, Any]:
+    """What lies one step down. In a state dict, that step is the first part of the tensors' names."""
+    if _is_state_dict(stored):
+        entries = defaultdict[str, dict[str, Tensor]](dict)
+        for name, tensor in stored.items():
+            first, _, rest = name.partition(".")
+            entries[first].update({rest: tensor} if rest else {})
+        return {key: entry for key, entry in entries.items() if entry}
+    if isinstance(stored, list | tuple):
+        stored = dict(enumerate(stored))
+    return {str(key): entry for key, entry in stored.items()} if isinstance(stored, Mapping) else {}
+
+
+def _holders(stored: object, shapes: Counter[tuple[int, ...]], place: list[str]) -> list[str]:
+    """The innermost places with all of `shapes`. An optimizer has those shapes too, but no weights."""
+    entries = _entries(stored)
+    if "param_groups" in entries or len(place) > MAX_DEPTH:
+        return []
+    inner = [key for name, entry in entries.items() for key in _holders(entry, shapes, [*place, name])]
+    values = stored.values() if isinstance(stored, Mapping) else entries.values()
+    holds = shapes <= Counter(tuple(value.shape) for value in values if isinstance(value, Tensor))
+    if _is_state_dict(stored) and len(inner) == 1:
+        inner = []  # One set, whose names share a prefix.
+    return inner or ([".".join(place)] if holds and place else [])
+
+
+def _unprefixed(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     for prefix in WRAPPER_PREFIXES:
-        if all(key.startswith(prefix) for key in stored):
-            return _unwrapped({key.removeprefix(prefix): tensor for key, tensor in stored.items()}, path)
-    return dict(stored)
+        if all(key.startswith(prefix) for key in weights):
+            return _unprefixed({key.removeprefix(prefix): tensor for key, tensor in weights.items()})
+    return dict(weights)
 
 
-def _inner(stored: object, path: Path) -> Mapping:
-    """What stands under a usual key, or else the only state dict there is."""
-    if isinstance(stored, Mapping):
-        for key in WRAPPER_KEYS:
-            if isinstance(stored.get(key), Mapping):
-                return stored[key]
-    entries = (
-        stored.values() if isinstance(stored, Mapping) else stored if isinstance(stored, list | tuple) else ()
-    )
-    if len(found := [entry for entry in entries if _is_state_dict(entry)]) == 1:
-        return found[0]
-    if isinstance(stored, _Skipped):
-        raise InputError(
-            f"{path} holds a whole pickled {type(stored).__name__}, and spikeproof runs no pickled code. {ADVICE}"
-        )
-    held = f"the keys {list(stored)[:8]}" if isinstance(stored, Mapping) else f"a {type(stored).__name__}"
-    raise InputError(
-        f"{path} holds {held}. Expected one state dict, alone or under one of {WRAPPER_KEYS}. {ADVICE}"
-    )
-
-
-def _is_state_dict(stored: object) -> bool:
+def _is_state_dict(stored: object) -> TypeGuard[Mapping[str, Tensor]]:
     if not (isinstance(stored, Mapping) and stored):
         return False
     return all(isinstance(key, str) and isinstance(value, Tensor) for key, value in stored.items())

@@ -42,7 +42,13 @@ CHECKS = {
     "state": CheckMeaning(
         "The logits depend on earlier calls.", "It resets the state itself, and withholds its trust."
     ),
-    "batch-companions": CheckMeaning("A sample's logits depend on the rest of its batch.", UNTRUSTED),
+    "batch-companions": CheckMeaning(
+        "A sample's logits depend on the rest of its batch, on the batch's size or on its place in it.",
+        UNTRUSTED,
+    ),
+    "classes": CheckMeaning(
+        "The model has several outputs for each class, which predict the labels better in groups.", UNTRUSTED
+    ),
     "spiking-layers": CheckMeaning("The backward pass of a spiking layer cannot be swapped.", UNTRUSTED),
     "named-attacks": CheckMeaning(
         "Only the attacks of `--attacks` ran, and a sample survived them.",

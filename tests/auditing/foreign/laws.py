@@ -120,5 +120,5 @@ class Laws:
     def test_weights_saved_after_a_pass_load_and_run_another_batch_size(self, case, tmp_path, monkeypatch):
         torch.save({"net": case.used().state_dict()}, tmp_path / "weights.pt")
         monkeypatch.setattr(f"{__name__}.build", case.build, raising=False)
-        with case.adapted(load_model(f"{__name__}:build", tmp_path / "weights.pt")) as adapter:
+        with case.adapted(load_model(f"{__name__}:build", tmp_path / "weights.pt").model) as adapter:
             torch.testing.assert_close(through(adapter, X[:4])[0], Unrolled()(X[:4]))

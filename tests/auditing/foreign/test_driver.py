@@ -101,7 +101,7 @@ def test_a_model_that_writes_to_its_input_changes_nothing_outside():
         (lambda x: x.flatten(1), IMAGES, {"output": 0}, "single tensor"),
         (lambda x: None, IMAGES, {}, "NoneType"),
         (lambda x: x.flatten(1).mean(0), IMAGES, {}, r"returns \[3\] and \[3\].*--layout TN"),
-        (lambda x: x.view(100, -1), IMAGES, {}, "test_driver.py, line.*any size"),
+        (lambda x: x.view(1009, -1), IMAGES, {}, "test_driver.py, line.*any size"),
         (lambda x: x.flatten(1), IMAGES, {"loop": "audit"}, "--steps T"),
         (lambda x: x.flatten(1), IMAGES, {"reduce": "sum"}, "no time axis"),
         (lambda x: x.flatten(1), IMAGES, {"mean": "0.1,0.2"}, "2 values, and the data has 3 channel"),
@@ -120,7 +120,7 @@ def test_nothing_is_guessed(function, x, options, message):
         ({"steps": 4}, "needs --loop audit"),
         ({"std": "0.2,0"}, "must be positive"),
         ({"mean": "grey"}, "Expected a number"),
-        ({"layout": "NCHW"}, "'TN' or 'NT'"),
+        ({"layout": "NCHW"}, "'TN', 'NT'"),
     ],
 )
 def test_flags_that_make_no_sense_are_refused(options, message):

@@ -92,14 +92,14 @@ SAVED = {
 def test_checkpoints_load_as_people_save_them(name, zipped, tmp_path):
     torch.save(SAVED[name](), tmp_path / "w.pth.tar", _use_new_zipfile_serialization=zipped)
     allowed = set(torch.serialization.get_safe_globals())
-    model = load_model(f"{HERE}:build", tmp_path / "w.pth.tar")
+    model = load_model(f"{HERE}:build", tmp_path / "w.pth.tar").model
     assert (model[0].weight == 7).all() and (model[1].running_var == 7).all()
     assert Config.rebuilt == 0 and set(torch.serialization.get_safe_globals()) == allowed
 
 
 def test_safetensors_load_into_a_factory_that_wraps_its_model(tmp_path):
     save_file(WEIGHTS, tmp_path / "w.bin")
-    assert (load_model(f"{HERE}:build_parallel", tmp_path / "w.bin")[0].bias == 7).all()
+    assert (load_model(f"{HERE}:build_parallel", tmp_path / "w.bin").model[0].bias == 7).all()
 
 
 def test_a_checkpoint_that_asks_for_a_call_is_refused_and_nothing_is_called(tmp_path):
@@ -137,7 +137,9 @@ def test_a_cut_off_file_is_called_damaged(keep, tmp_path):
 
 
 def test_the_factory_gets_its_arguments():
-    assert load_model(f"{HERE}:build", None, ForeignOptions(arguments={"width": 9}))[0].out_features == 9
+    assert (
+        load_model(f"{HERE}:build", None, ForeignOptions(arguments={"width": 9})).model[0].out_features == 9
+    )
 
 
 @pytest.mark.parametrize(

@@ -8,19 +8,25 @@ import torch
 from torch import Tensor, nn
 
 from spikeproof.auditing.adapter import Adapter
+from spikeproof.auditing.foreign.fitting import Misfit, Trial, fit_driver
 from spikeproof.auditing.foreign.loading import unwrapped
 from spikeproof.auditing.foreign.options import ForeignOptions
 from spikeproof.auditing.foreign.passes import Passes
 from spikeproof.auditing.foreign.rates import rate_gradients, rate_neurons
 from spikeproof.auditing.foreign.rewiring import Rewiring
+from spikeproof.auditing.foreign.state import FreshState
 from spikeproof.auditing.foreign.study import Study
+from spikeproof.auditing.foreign.suggesting import advice
 from spikeproof.auditing.foreign.watcher import replaced
+from spikeproof.errors import InputError
 from spikeproof.nn.gradients import GradientRun
 from spikeproof.records.audit import SpikingLayers
 
 
 class ForeignAdapter(Adapter):
     """A pass without gradients runs the model untouched, from a fresh state: that is what gets scored."""
+
+    own = False
 
     def __init__(self, model: nn.Module, options: ForeignOptions) -> None:
         super().__init__(unwrapped(model))
@@ -29,20 +35,31 @@ class ForeignAdapter(Adapter):
         self._through = self._detach = False
 
     @contextmanager
-    def prepared(self, x: Tensor) -> Iterator[None]:
+    def prepared(self, x: Tensor, batch_size: int = 64, classes: int | None = None) -> Iterator[None]:
         with super().prepared(x):
-            self._passes = Passes(self.model, self._options)
-            self._study = study = Study(self._passes, x, partial(self.draw, 0))
-            self.notes, self.carried = study.notes, study.carried
-            with self._passes.state.settle():
+            state, same_draw = FreshState(self.model), partial(self.draw, 0)
+            trial = Trial(self.model, x, state, same_draw, batch_size)
+            try:
+                driver = fit_driver(trial, self._options, classes)
+            except Misfit as misfit:
+                flags = advice(trial, self._options, lambda way: Study(Passes(way, state), x, same_draw))
+                raise InputError(f"{misfit} {flags}") from misfit.__cause__
+            self._passes = Passes(driver, state)
+            self._study = study = Study(self._passes, x, same_draw)
+            self.notes, self.carried = driver.notes + study.notes, study.carried
+            self.fixed_batch = driver.fixed_batch
+            with state.settle():
                 yield
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.fixed_batch and len(x) > self.fixed_batch:
+            return torch.cat([self.forward(part) for part in x.split(self.fixed_batch)])
         differentiable = self._study.takes_gradient or self._through
-        if torch.is_grad_enabled() and x.requires_grad and differentiable:
-            return self._passes.driver.logits(self._rewired(x))
-        with torch.no_grad():
-            return self._passes.driver.logits(self._passes.untouched(x))
+        rewired = torch.is_grad_enabled() and x.requires_grad and differentiable
+        with torch.set_grad_enabled(rewired):
+            outputs = self._rewired(x) if rewired else self._passes.untouched(x)
+            logits = self._passes.driver.logits(outputs)
+        return logits[: len(x)] if self._passes.driver.filled_size(len(x)) > len(x) else logits
 
     @contextmanager
     def swapped(self, run: GradientRun) -> Iterator[None]:

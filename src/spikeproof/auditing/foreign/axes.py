@@ -1,6 +1,6 @@
 """Where the samples lie in a tensor, measured from batches of two sizes, so that T may equal N."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -37,20 +37,27 @@ class SampleAxis:
 FEWER, MORE = 2, 3
 
 
-def find_sample_axis(fewer: Tensor, more: Tensor) -> SampleAxis | None:
-    """Compare one tensor of a model in the two batches. None unless exactly one axis follows the batch."""
+def find_sample_axis(fewer: Tensor, more: Tensor, fixed_batch: int | None = None) -> SampleAxis | None:
+    """Compare one tensor of a model in the two batches. None unless exactly one axis follows the batch.
+
+    Where both were filled up to a `fixed_batch`, no axis grows, and the values alone must tell.
+    """
     if fewer.ndim != more.ndim:
         return None
+    sizes = (fixed_batch, fixed_batch) if fixed_batch else (FEWER, MORE)
     growing = [axis for axis in range(more.ndim) if fewer.shape[axis] != more.shape[axis]]
-    if len(growing) != 1:
+    if len(growing) != (0 if fixed_batch else 1):
         return None
-    folded = more.shape[growing[0]] // MORE
-    if (fewer.shape[growing[0]], more.shape[growing[0]]) != (FEWER * folded, MORE * folded):
-        return None
-    plain = SampleAxis(growing[0], folded)
+    folds = {axis: more.shape[axis] // sizes[1] for axis in growing or range(more.ndim)}
+    candidates = [
+        SampleAxis(axis, folded, samples_first)
+        for axis, folded in sorted(folds.items(), key=lambda item: item[1])
+        if folded and (fewer.shape[axis], more.shape[axis]) == (sizes[0] * folded, sizes[1] * folded)
+        for samples_first in (False, True)[: min(folded, 2)]
+    ]
 
     def disagreement(found: SampleAxis) -> float:
-        shared = found.time_first(more.detach())[:, :FEWER]
-        return float((found.time_first(fewer.detach()).float() - shared.float()).abs().sum())
+        one, other = (found.time_first(tensor.detach())[:, :FEWER].float() for tensor in (fewer, more))
+        return float((one - other).abs().sum())
 
-    return plain if folded == 1 else min(plain, replace(plain, samples_first=True), key=disagreement)
+    return min(candidates, key=disagreement) if len(candidates) > 1 else next(iter(candidates), None)

@@ -3,30 +3,47 @@
 import inspect
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from spikeproof import seeds, usercode
 from spikeproof.auditing.foreign.options import ForeignOptions
 from spikeproof.errors import InputError
-from spikeproof.records.checkpoints import read_checkpoint
+from spikeproof.records.checkpoints import Checkpoint
 from spikeproof.training.weights import load_weights
 
+NO_WEIGHTS = "No --weights was given. Unless the model's own code loads them, its weights are untrained."
 
-def load_model(
-    reference: str, weights: Path | None = None, options: ForeignOptions | None = None
-) -> nn.Module:
+
+class Loaded(NamedTuple):
+    model: nn.Module
+    notes: list[str]  # Reasons to doubt that these are the weights that the user means.
+
+
+def load_model(reference: str, weights: Path | None = None, options: ForeignOptions | None = None) -> Loaded:
     """The module that `file.py:factory` or `package.module:factory` builds, with `weights` in it."""
-    stored = None if weights is None else read_checkpoint(weights)
+    options = options or ForeignOptions()
+    checkpoint = None if weights is None else Checkpoint(weights)
     # Seeded, so that whatever the weights leave out is the same when an audit resumes.
     with seeds.global_seed(0):
-        model = unwrapped(_build(reference, (options or ForeignOptions()).arguments))
-    if stored is not None:
+        model = unwrapped(_build(reference, options.arguments))
+    if checkpoint is None:
+        return Loaded(model, [NO_WEIGHTS] if list(model.parameters()) else [])
+    sets = checkpoint.sets_for([tuple(weight.shape) for weight in model.parameters()])
+    choose = f"It holds weights for this model under {', '.join(sets)}; --weights-key chooses among them."
+    try:
+        key, stored = checkpoint.weights(options.weights_key)
         # PyTorch itself accepts files from before batch norm counted its batches.
-        counters = [key for key in model.state_dict() if key.endswith("num_batches_tracked")]
+        counters = [name for name in model.state_dict() if name.endswith("num_batches_tracked")]
         load_weights(model, _aligned(stored, model, counters), weights, optional=counters)
-    return model
+    except InputError as error:
+        if sets:
+            raise InputError(f"{error} {choose}") from None
+        raise
+    rivals = [name for name in sets if not f"{name}.".startswith(f"{key}.")]
+    chosen = f"The weights are those under {key} in {checkpoint.path.name}."
+    return Loaded(model, [f"{chosen} {choose}"] if rivals and key else [])
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

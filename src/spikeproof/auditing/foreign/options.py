@@ -25,13 +25,17 @@ class ForeignOptions(Settings):
 
     arguments: dict[str, Any] = Field(default_factory=dict)
     loop: Literal["model", "audit"] | None = None
-    layout: Literal["TN", "NT"] | None = None
+    layout: Literal["TN", "NT", "T*N", "N*T"] | None = None
     steps: int | None = Field(default=None, ge=1, le=4096)
     output: int | str | None = None
-    reduce: Literal["mean", "sum", "last", "max"] | None = None
+    reduce: Literal["mean", "sum", "last", "max", "first"] | None = None
     mean: Channels = None
     std: Channels = None
     spike: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    encoder: Literal["poisson", "latency"] | None = None
+    input_shape: Annotated[tuple[int, ...] | None, BeforeValidator(_listed)] = None
+    population: bool = False
+    weights_key: str | None = None
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -45,6 +49,13 @@ class ForeignOptions(Settings):
                 "--steps needs --loop audit (the model takes one step per call) or --layout (it takes a "
                 "sequence). If the model repeats the image itself, leave --steps out."
             )
+        if self.encoder and not (self.sequenced and self.steps):
+            raise InputError(
+                "--encoder makes a sequence of spikes. Give its length with --steps T, and say how the model "
+                "takes it: --loop audit (one step per call) or --layout (all steps at once)."
+            )
+        if self.input_shape is not None and not all(size > 0 for size in self.input_shape or [0]):
+            raise InputError(f"--input-shape is {list(self.input_shape)}. Give sizes above 0, as in 1,28,28.")
         if self.std is not None and not all(deviation > 0 for deviation in self.std):
             raise InputError(f"--std is {list(self.std)}, but every deviation must be positive.")
         return self

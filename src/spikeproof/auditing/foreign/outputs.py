@@ -1,12 +1,13 @@
 """Finding the logits in what a model returns."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from spikeproof.auditing.foreign.axes import SampleAxis
 from spikeproof.errors import InputError
 
 REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -14,7 +15,30 @@ REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sum": lambda steps: steps.sum(0),
     "last": lambda steps: steps[-1],
     "max": lambda steps: steps.amax(0),
+    # The share of the steps by which a neuron has fired, so that the earliest has the largest logit.
+    "first": lambda steps: 1 - (1 - steps.clamp(0, 1)).cumprod(0).mean(0),
 }
+
+
+@dataclass(frozen=True)
+class Readout:
+    """How a model's outputs become logits [N, K]."""
+
+    axis: SampleAxis = field(default_factory=SampleAxis)
+    time_last: bool = False  # [N, K, T]
+    reduce: str = "mean"
+    group: int = 1  # How many neighbouring outputs vote for one class.
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        outputs = outputs if outputs.is_floating_point() else outputs.float()
+        if outputs.ndim > 2 or self.axis != SampleAxis():
+            outputs = REDUCTIONS[self.reduce](self.steps(outputs))
+        return outputs if self.group == 1 else outputs.unflatten(1, (-1, self.group)).mean(2)
+
+    def steps(self, outputs: Tensor) -> Tensor:
+        """[T, N, outputs]."""
+        steps = self.axis.time_first(outputs.transpose(1, 2) if self.time_last else outputs)
+        return steps.flatten(2) if steps.ndim > 2 else steps[..., None]
 
 
 def pick_output(returned: Any, choice: int | str | None) -> Tensor:
@@ -23,7 +47,7 @@ def pick_output(returned: Any, choice: int | str | None) -> Tensor:
         if choice is not None:
             raise InputError(f"--output is {choice}, but the model returns a single tensor. Leave it out.")
         return returned
-    items = _items(returned)
+    items = items_of(returned)
     if choice is None:
         # A list of like tensors is a record of the steps; a tuple of them is (spikes, membranes).
         if isinstance(returned, list) and len(returned) != 2 and (steps := _tensor(returned)) is not None:
@@ -43,7 +67,8 @@ def pick_output(returned: Any, choice: int | str | None) -> Tensor:
     )
 
 
-def _items(returned: Any) -> dict[str, Any]:
+def items_of(returned: Any) -> dict[str, Any]:
+    """What a tuple, a dict or a dataclass holds, by name or by place."""
     if isinstance(returned, Mapping):
         return {str(key): item for key, item in returned.items()}
     if is_dataclass(returned):

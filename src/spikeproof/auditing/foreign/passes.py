@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from spikeproof.auditing.foreign.driver import Driver
 from spikeproof.auditing.foreign.libraries import exposed
 from spikeproof.auditing.foreign.naming import Binding, diverting
-from spikeproof.auditing.foreign.options import ForeignOptions
 from spikeproof.auditing.foreign.resets import switched_off
 from spikeproof.auditing.foreign.rewiring import Rewiring
 from spikeproof.auditing.foreign.state import FreshState
@@ -19,8 +18,8 @@ from spikeproof.auditing.foreign.survey import Survey
 
 
 class Passes:
-    def __init__(self, model: nn.Module, options: ForeignOptions) -> None:
-        self.model, self.driver, self.state = model, Driver(model, options), FreshState(model)
+    def __init__(self, driver: Driver, state: FreshState) -> None:
+        self.model, self.driver, self.state = driver.model, driver, state
         self.exposed_neurons: list[nn.Module] = []
         self.named_steps: dict[str, list[Binding]] = {}
 

@@ -61,7 +61,7 @@ class Plan:
         return any(spike.bare or spike.end for spike in self.spikes.values())
 
 
-def make_plan(fewer: Survey, more: Survey) -> Plan:
+def make_plan(fewer: Survey, more: Survey, fixed_batch: int | None = None) -> Plan:
     plan = Plan(flat_functions={site for site, passes in more.passes_gradient.items() if not passes})
     twins = {activation.key: activation for activation in fewer.activations}
     calls = [Counter(activation.key[0] for activation in survey.activations) for survey in (fewer, more)]
@@ -74,7 +74,7 @@ def make_plan(fewer: Survey, more: Survey) -> Plan:
             site, twin = activation.key[0], twins.get(activation.key)
             alike = site, activation.values.shape
             if twin and not axes.get(alike):
-                axes[alike] = find_sample_axis(twin.values, activation.values)
+                axes[alike] = find_sample_axis(twin.values, activation.values, fixed_batch)
             axis = axes.get(alike)
             # Without a sample axis it is a constant, unless the model makes one call for each sample.
             if axis or calls[1][site] > calls[0][site] > 0 or activation.kind == "opaque":

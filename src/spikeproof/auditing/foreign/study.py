@@ -28,7 +28,7 @@ class Study:
     def __init__(self, passes: Passes, x: Tensor, same_draw: Callable[[], AbstractContextManager]) -> None:
         self.notes: list[str] = []
         self._passes, self._same_draw, self._x = passes, same_draw, x[torch.arange(MORE) % len(x)]
-        self._deployed = self._fit_driver()
+        self._deployed = self._run(passes.untouched, self._x)
         # A model with a generator of its own never repeats itself, so there is nothing to compare.
         self._repeats = torch.equal(self._deployed, self._run(passes.untouched, self._x))
         changing = passes.state.without_reset()
@@ -49,22 +49,6 @@ class Study:
     def _note(self, text: str, names: Collection[str]) -> None:
         if names:
             self.notes.append(f"{text} {', '.join(list(names)[:6])}{', ...' if len(names) > 6 else '.'}")
-
-    def _fit_driver(self) -> Tensor:
-        driver = self._passes.driver
-        try:
-            more, fewer = (self._run(self._passes.untouched, x) for x in (self._x, self._x[:FEWER]))
-        except InputError:
-            raise
-        except Exception as error:
-            raise driver.failure(error, self._x) from error
-        try:
-            driver.fit(self._x, fewer, more)
-        except InputError:
-            self._check_time_axis()  # The cause, if it is this, makes the better message.
-            raise
-        self.notes += driver.notes
-        return more
 
     def _after_another_call(self, x: Tensor) -> Tensor:
         """With nothing but the model's own reset methods between the two calls."""
@@ -103,7 +87,7 @@ class Study:
             return Plan(
                 [Layer("", type(error).__name__, (), 0, obstacle=f"looking for spikes failed: {error}")]
             )
-        plan = make_plan(fewer, more)
+        plan = make_plan(fewer, more, self._passes.driver.fixed_batch)
         if self._passes.state.needs_reset and not more.neuron_calls:
             misuse.check_time_loop(plan, self._passes.driver.options)
         for name in set(names) - {site for site, _ in plan.spikes}:
