@@ -1,14 +1,16 @@
 """AEDAT 2.0 and 3.1 against the bit tables of iniVation's specification."""
 
+import json
 import struct
 
 import pytest
 
+import spikeproof
 from spikeproof.data.formats.recordings import read_events
 from spikeproof.data.options import DataOptions, FirstReaders
 from spikeproof.data.sources import load
 from spikeproof.errors import InputError
-from tests.data.writers import aedat2_records, aedat3, aedat3_packet, put, put_all, random_events
+from tests.data.writers import aedat2, aedat2_records, aedat3, aedat3_packet, put, put_all, random_events
 
 ON_AT_5_2, TRIGGER = 2 << 8 | 5 << 1 | 1, 1 << 15
 DAVIS_ON_AT_5_2, DAVIS_OFF_AT_345_259 = 2 << 22 | 5 << 12 | 1 << 11, 259 << 22 | 345 << 12
@@ -70,3 +72,31 @@ def test_two_cameras_are_not_merged_but_another_sensor_may_share_the_file(tmp_pa
     with pytest.raises(InputError, match="events of 2 cameras"):
         read_events(two)
     assert len(read_events(two, "first")) == 4
+
+
+def test_a_stored_run_keeps_the_orientation_that_it_was_trained_on(tmp_path, cli):
+    files = {f"{n % 2}/{n}.aedat": aedat2(random_events(n, side=30)) for n in range(12)}
+    recipe = {"data": put_all(tmp_path / "set", files), "model": "convnet", "width": 0.125, "epochs": 0}
+    options = {"size": 8, "frames": 1}
+    turned = load(recipe["data"], DataOptions(orientation="cifar10-dvs", **options))
+    run = spikeproof.train("old", dataset={"orientation": "cifar10-dvs", **options}, **recipe)
+    predicted = cli("predict", "old", tmp_path / "set/0/0.aedat", "--json").json
+
+    # The first release wrote neither of these keys, and turned every recording.
+    facts, stored = run.folder / "run.json", run.folder / "recipe.toml"
+    kept = {
+        key: value
+        for key, value in json.loads(facts.read_text()).items()
+        if key not in ("readers", "orientation")
+    }
+    facts.write_text(json.dumps(kept))
+    stored.write_text(stored.read_text().replace('orientation = "cifar10-dvs"\n', ""))
+
+    resumed = spikeproof.train("old", dataset=options, **recipe)
+    assert resumed.dataset().content_hash == turned.content_hash
+    assert cli("predict", "old", tmp_path / "set/0/0.aedat", "--json").json == predicted
+    assert (
+        spikeproof.train("tuned", dataset=options, init="old", **recipe).dataset().content_hash
+        == turned.content_hash
+    )
+    assert spikeproof.train("new", dataset=options, **recipe).dataset().content_hash != turned.content_hash

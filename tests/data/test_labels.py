@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import spikeproof
 from spikeproof.data.options import DataOptions
 from spikeproof.data.sources import load
 from spikeproof.errors import InputError
@@ -81,3 +82,8 @@ def test_a_repeated_name_merges_no_classes():
     assert data.numbered_as(["ant", "ant", "cat"]).test.labels[:3].tolist() == [0, 1, 2]
     with pytest.raises(InputError, match="'ant' names two classes"):
         data.numbered_as(["cat", "ant"])
+
+
+def test_training_on_one_label_is_refused():
+    with pytest.raises(InputError, match="two classes"):
+        spikeproof.train("run", data=(X, [1] * 6), model="convnet", epochs=1)

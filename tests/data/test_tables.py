@@ -81,6 +81,7 @@ def test_a_table_per_split_with_stems_numbers_and_no_header(tmp_path):
         (TABLE + "train_cat_0.png,dog,train\n", "a second time"),
         (TABLE.replace(",cat,", ",,", 1), "line 2 has no label"),
         (TABLE.replace(",cat,", ",Cat,", 1), "'Cat' and 'cat'"),
+        (TABLE.replace(",cat,", ",<b>cat</b>,", 1), "'<b>cat</b>' and 'cat'"),
         (TABLE.replace(",test", ",later", 1), "the split is 'later'"),
         (TABLE.replace("label,split", "a,b").replace(",t", ",x"), "2 columns that may be the labels"),
         (TABLE.replace(",cat,", ",?,"), r"line 2 has the label '\?'"),
@@ -101,7 +102,7 @@ def test_a_table_per_split_with_stems_numbers_and_no_header(tmp_path):
         (TABLE.replace(",cat,", ",#DIV/0!,", 1), "line 2 has no label"),
         (NUMBERED.replace(",0,", ",about 0,", 1), "'about 0'"),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_a_doubtful_label_table_is_refused(tmp_path, table, cause):
     with pytest.raises(InputError, match=cause):

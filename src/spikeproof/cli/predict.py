@@ -26,7 +26,7 @@ def command(
 
     opened, settings = Run(run), parse_assignments(assignments or [])
     model = opened.load(code, **settings).to(choose_device(device))
-    predictions = predict(opened, model, files, opened.recipe_with(settings).dataset, seed, draws)
+    predictions = predict(opened, model, files, opened.data_options(settings), seed, draws)
     several = {p.file for p in predictions if p.index}
     rows = [
         (f"{p.file}[{p.index}]" if p.file in several else p.file, p.name, f"{p.probability:.1%}")

@@ -33,13 +33,13 @@ def command(
     from spikeproof.devices import choose_device, joined_ranks
     from spikeproof.records.text import parse_assignments
     from spikeproof.training.api import train_request
-    from spikeproof.training.request import resolve
+    from spikeproof.training.request import loader_for, resolve
 
     flags = {"data": data, "model": model, "defense": defense, "epochs": epochs, "seed": seed, "init": init}
     settings = parse_assignments(assignments or []) | {k: v for k, v in flags.items() if v is not None}
     chosen = choose_device(device)
     with joined_ranks(chosen):
-        run = train_request(resolve(recipe, settings), out, chosen, overwrite)
+        run = train_request(resolve(recipe, settings, loader_for(out, overwrite)), out, chosen, overwrite)
     last = run.metrics[-1]
     record = {**run.facts.model_dump(), "run": str(out), **last.model_dump(exclude_none=True)}
     own_code = [name for name in (run.recipe.model, *run.recipe.defense) if is_reference(name)]

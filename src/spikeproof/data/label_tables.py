@@ -66,7 +66,8 @@ def _classes(labels: Counter[str], origin: str, guess: bool) -> list[str]:
     for label in sorted(labels):
         if are_mostly_numbers and labels[label] == 1 and not label.isdecimal():
             raise InputError(f"{origin} has numbers for labels, but one row has {label!r}. Correct that row.")
-        twin = loosely.setdefault(" ".join(label.casefold().split()), label)
+        bare = label if guess else re.sub(r"</?[a-z]+>|&nbsp;|^[*`]+(?=\w)|(?<=\w)(\*\*|`)$", "", label)
+        twin = loosely.setdefault(" ".join(bare.casefold().split()), label)
         if twin != label and len(label) > 1:
             raise InputError(f"{origin} has the labels {twin!r} and {label!r}. Spell each class one way.")
     return sorted(labels)

@@ -27,7 +27,7 @@ from spikeproof.training.holdout import kept_and_held
 from spikeproof.training.logbook import check_extras
 from spikeproof.training.loop import Loop, smallest_batch
 from spikeproof.training.ranks import on_first_rank
-from spikeproof.training.request import Request, resolve
+from spikeproof.training.request import Request, loader_for, resolve
 from spikeproof.training.run import Run
 from spikeproof.training.start import Preparation, starting_model
 
@@ -48,7 +48,9 @@ def train(
     """
     chosen = choose_device(device)
     with joined_ranks(chosen), torch.inference_mode(False), torch.enable_grad():
-        return train_request(resolve(recipe, settings), Path(out), chosen, overwrite)
+        return train_request(
+            resolve(recipe, settings, loader_for(Path(out), overwrite)), Path(out), chosen, overwrite
+        )
 
 
 def train_request(
@@ -113,7 +115,7 @@ def training_splits(request: Request) -> tuple[Split, Split]:
             f"{request.dataset.name} has flat samples, which cannot be augmented. Drop [augment]."
         )
     kept, held = kept_and_held(recipe, available)
-    if len(request.dataset.classes) < 2 or not len(held):
+    if len(available.labels.unique()) < 2 or not len(held):
         raise InputError(
             f"{request.dataset.name} is too small: training needs two classes of two samples each."
         )
@@ -148,6 +150,8 @@ def _facts(
         code_hash=_code_hash(request.code),
         imports_hash=request.code.imports_hash,
         init_hash=request.init_hash,
+        readers=dataset.options.readers,
+        orientation=dataset.options.orientation,
     )
 
 

@@ -13,7 +13,7 @@ from spikeproof.attacks.threat import Threat, parse_eps
 from spikeproof.data import sources
 from spikeproof.data.dataset import Dataset
 from spikeproof.data.hashing import file_digest
-from spikeproof.data.options import DataOptions
+from spikeproof.data.options import DataOptions, FirstReaders, Orientation
 from spikeproof.defenses.at import InnerAttack
 from spikeproof.defenses.base import Defense
 from spikeproof.defenses.catalog import DEFENSES
@@ -44,7 +44,7 @@ class Request:
 
     @property
     def threat(self) -> Threat:
-        return Threat(self.recipe.norm, self.recipe.eps, high=float("inf") if self.dataset.events else 1.0)
+        return Threat(self.recipe.norm, self.recipe.eps, *self.dataset.form.range)
 
     @property
     def init_hash(self) -> str | None:
@@ -122,19 +122,49 @@ def resolve(
     if recipe.init and recipe.init not in RECIPES:
         recipe.init = str(Path(recipe.init).expanduser().resolve())
 
-    dataset = load(data, recipe.dataset)
+    dataset = load(data, _oriented_as_init(recipe))
     if "eps" not in table:
         recipe.eps = _default_eps(recipe.norm, dataset)
     inner = [d.eps for d in defenses.values() if isinstance(d, InnerAttack) and d.eps is not None]
-    parse_eps([recipe.eps, *inner], recipe.norm, dataset.events)
+    parse_eps([recipe.eps, *inner], recipe.norm, dataset.form.range != (0, 1))
     if dataset.events:
         recipe.steps = _one_step_per_frame({**written, **overrides}.get("steps"), dataset)
     return Request(recipe, dataset, code)
 
 
+def loader_for(out: Path, overwrite: bool) -> Callable[[Any, DataOptions], Dataset]:
+    """A run that the first readers began goes on with their samples."""
+    if overwrite or _readers_of(out)[0] > 1:
+        return sources.load
+    return lambda data, options: sources.load(
+        data, FirstReaders(**options.model_dump(exclude={"orientation"}))
+    )
+
+
+def _oriented_as_init(recipe: Recipe) -> DataOptions:
+    """A run that starts from another sees recordings the same way up."""
+    if not recipe.init or recipe.init in RECIPES:
+        return recipe.dataset
+    readers, orientation = _readers_of(Path(recipe.init))
+    return recipe.dataset.as_read_before(DataOptions.readers, "cifar10-dvs" if readers == 1 else orientation)
+
+
+def _readers_of(folder: Path) -> tuple[int, Orientation | None]:
+    """How the data of the run in `folder` was read. Without such a run, that is the present default."""
+    try:
+        facts = read_facts(folder)
+    except InputError:
+        return DataOptions.readers, None
+    return facts.readers, facts.orientation
+
+
 def _default_eps(norm: str, dataset: Dataset) -> float:
     if norm != "linf":
         raise InputError(f"The default ε is meant for linf. Under {norm} set eps, such as 0.5.")
+    if dataset.options.range and dataset.form.range != (0, 1):
+        raise InputError(
+            "The default ε is meant for pixels. With dataset.range, set eps in the inputs' own units."
+        )
     return dataset.default_eps
 
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from spikeproof.data import sources
 from spikeproof.data.dataset import Dataset
+from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError
 from spikeproof.records import run as files
 from spikeproof.records.run import is_run
@@ -59,6 +60,12 @@ class Run:
     def recipe_with(self, settings: Mapping[str, Any]) -> Recipe:
         return for_inference(self.recipe, settings, f"Settings for {self.folder}")
 
+    def data_options(self, settings: Mapping[str, Any] | None = None) -> DataOptions:
+        """The options that read data as this run's own was read, changed by `settings`."""
+        return self.recipe_with(settings or {}).dataset.as_read_before(
+            self.facts.readers, self.facts.orientation
+        )
+
     def load(self, code: Any = (), **settings: Any) -> nn.Module:
         """The trained model, on the CPU and in eval mode. See `spikeproof.load`."""
         self.require_weights()
@@ -81,7 +88,7 @@ class Run:
         """The run's own data, or else `source`, read as the run reads its own and checked against the model."""
         if source is None and self.recipe.data == IN_MEMORY:
             raise InputError(f"{self.folder} was trained on data in memory. Give the test data with --data.")
-        options, facts = self.recipe_with(settings or {}).dataset, self.facts
+        options, facts = self.data_options(settings), self.facts
         if source is None:
             dataset = sources.load(self.recipe.data, options)
             if dataset.content_hash != facts.data_hash:
@@ -106,7 +113,7 @@ class Run:
         """The run's data, with the samples that training held out in place of the test set."""
         if source is None and self.recipe.data == IN_MEMORY:
             raise InputError(f"{self.folder} was trained on data in memory. Give that data with --data.")
-        dataset = sources.load(self.recipe.data if source is None else source, self.recipe.dataset)
+        dataset = sources.load(self.recipe.data if source is None else source, self.data_options())
         if dataset.train is None or dataset.content_hash != self.facts.data_hash:
             raise InputError(
                 f"{dataset.name} is not what {self.folder} was trained on, so it lacks that run's validation "
