@@ -2,7 +2,9 @@ import pytest
 import torch
 
 import spikeproof
-from spikeproof.defenses.stod import default_patch
+from spikeproof.attacks.threat import Threat
+from spikeproof.defenses.base import Step
+from spikeproof.defenses.stod import Stod, default_patch
 from tests.training import tiny
 
 
@@ -37,3 +39,15 @@ def test_one_checkpoint_infers_with_and_without_kernels(runs):
 )
 def test_default_patch(side, patch):
     assert default_patch(side) == patch
+
+
+@pytest.mark.parametrize(("of_means", "expected"), [(None, 0.0), (True, 1.0)])
+def test_the_authors_regularizer_compares_the_batchs_means(of_means, expected):
+    model = spikeproof.build("spiking-convnet", shape=(1, 8, 8), classes=2, width=0.125, steps=2)
+    stod = Stod(patch=2, gor=1, gor_of_means=of_means)
+    stod.modify(model)
+    # The second kernel swaps a patch's first two pixels: it turns each image into the other, and keeps their mean.
+    x = torch.zeros(2, 1, 8, 8)
+    x[0, 0, 0, 0] = x[1, 0, 0, 1] = 1
+    step = Step(model, x, x, torch.arange(2), Threat("linf", 0.1), torch.Generator())
+    assert stod.loss(step, torch.zeros(())).item() == pytest.approx(expected)

@@ -1,8 +1,9 @@
-"""Keeping freed memory for the next step. It changes the whole process, so only the command line does it."""
+"""Settings that make the whole process faster. A library must leave them alone, so only the command sets them."""
 
 import ctypes
 import os
 import platform
+import sys
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -21,3 +22,13 @@ def tune_allocator() -> bool:
     if not hasattr(libc, "gnu_get_libc_version"):
         return False
     return bool(libc.mallopt(_M_MMAP_MAX, 0) and libc.mallopt(_M_TRIM_THRESHOLD, -1))
+
+
+def wait_passively() -> None:
+    """Have OpenMP's idle threads sleep. By default they spin, and take the core that a busy machine has left.
+
+    OpenMP reads this once, when PyTorch is imported. A user's own choice, in any runtime's variable, stands.
+    """
+    chosen = os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME", "KMP_LIBRARY"}
+    if not chosen and "torch" not in sys.modules:
+        os.environ["OMP_WAIT_POLICY"] = "passive"

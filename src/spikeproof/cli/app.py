@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from spikeproof import progress
-from spikeproof.cli.allocator import tune_allocator
+from spikeproof.cli.allocator import tune_allocator, wait_passively
 from spikeproof.cli.output import only_results, plain_warnings
 from spikeproof.cli.status import with_exit_status
 
@@ -36,6 +36,7 @@ def _options(
 
 def main(arguments: list[str] | None = None) -> None:
     tune_allocator()
+    wait_passively()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A pipe on Windows may not be able to carry ε.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,22 +1,31 @@
 """Adversarial training: one step from a random start (Wong et al., 2020), or PGD (Madry et al., 2018)."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Literal
+from typing import ClassVar, Literal
 
+import torch
 from pydantic import Field, field_validator
-from torch import Tensor
+from torch import Tensor, nn
 
 from spikeproof.attacks.pgd import perturb
-from spikeproof.defenses.base import Defense, Step
+from spikeproof.defenses.base import Defense, Step, Traits
+from spikeproof.errors import InputError
+from spikeproof.models.classifier import is_spiking
 from spikeproof.nn.gradients import GradientRun, parse_gradient, swap_gradient
 from spikeproof.nn.modes import evaluating, frozen
 from spikeproof.nn.random import seeded_draws
-from spikeproof.records.settings import LARGEST, Number, Settings
+from spikeproof.records.settings import LARGEST, Number
+
+EVAL_GRADIENT = (
+    "Some neurons, such as those of SpikingJelly 0.0.0.0.14, have a surrogate gradient only in train mode: "
+    "call .train() on them in forward()."
+)
 
 
-class InnerAttack(Settings):
+class InnerAttack(Traits):
     """The attack inside a training step. It sees the model in eval mode."""
 
     steps: int = Field(1, ge=1, le=1000)
@@ -42,6 +51,31 @@ class InnerAttack(Settings):
     @classmethod
     def _known_gradient(cls, surrogate: str | None) -> str | None:
         return None if surrogate is None else str(parse_gradient(surrogate))
+
+    def steady_from(self) -> float:
+        return self.warmup
+
+    def own_budgets(self) -> list[float]:
+        return [] if self.eps is None else [self.eps]
+
+    def check_users_model(self, name: str, model: nn.Module, x: Tensor) -> None:
+        if self.surrogate and not is_spiking(model):
+            raise InputError(
+                f"{name}.surrogate changes only spikeproof.nn.LIF neurons, and the model has none. Leave it out."
+            )
+        trained = {key: parameter for key, parameter in model.named_parameters() if parameter.requires_grad}
+        leaves = [x.clone().requires_grad_(), *trained.values()]
+        total = model(leaves[0]).sum()
+        slopes = torch.autograd.grad(total, leaves, allow_unused=True) if total.requires_grad else (None,)
+        if slopes[0] is None:
+            raise InputError(
+                f"{name} attacks in eval mode, where the model gives no input gradient. {EVAL_GRADIENT}"
+            )
+        if cut_off := [key for key, slope in zip(trained, slopes[1:], strict=True) if slope is None]:
+            warnings.warn(
+                f"{name} attacks in eval mode, where no gradient reaches {cut_off[0]}. {EVAL_GRADIENT}",
+                stacklevel=2,
+            )
 
     def attack(self, step: Step, loss: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """Inputs near `step.x` that raise `loss` of the [T, N, classes] logits, by default the task loss."""
@@ -78,6 +112,8 @@ class AdversarialTraining(Defense, InnerAttack):
 
     clean_weight: float = Field(0.0, ge=0, lt=1)
     """The share of the loss that comes from the clean inputs."""
+
+    replayable_steps: ClassVar[bool] = True
 
     def craft(self, step: Step) -> Tensor:
         return self.attack(step)

@@ -72,7 +72,26 @@ class Preparation(Protocol):
         """The model of `run`; or else this recipe without defenses and with `changes`, trained now."""
 
 
-class Defense(Settings):
+class Traits(Settings):
+    """What training asks of a defense besides its hooks, so that it needs no list of defenses."""
+
+    # Whether its passes launch the same kernels for every batch and draw only from the step's generator or the
+    # global one, so that a CUDA graph can replay them. Each class says so itself: a subclass does not inherit it.
+    replayable_steps: ClassVar[bool] = False
+
+    def steady_from(self) -> float:
+        """The fraction of the run after which its passes no longer depend on how far the run has come."""
+        return 0.0
+
+    def own_budgets(self) -> list[float]:
+        """Each ε that it uses in place of the recipe's. They are checked as that one is."""
+        return []
+
+    def check_users_model(self, name: str, model: nn.Module, x: Tensor) -> None:
+        """Refuse a model that is not built in, if the defense called `name` would not work on it. x: two samples."""
+
+
+class Defense(Traits):
     """Subclass this. Annotated class attributes are its settings; the hooks run in the order below."""
 
     # Recipe keys that the method's authors set otherwise than our defaults. The user's own values win.

@@ -14,6 +14,7 @@ class WeightAveraging(Defense):
     horizon: float = Field(0.1, gt=0, le=1)
     """The average's time constant, as a fraction of the run."""
 
+    replayable_steps: ClassVar[bool] = True
     conflicts: ClassVar[dict[str, str]] = {"stod": "an average of orthogonal kernels is not orthogonal"}
 
     def after_update(self, step: Step) -> None:

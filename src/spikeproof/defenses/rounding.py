@@ -30,6 +30,7 @@ class Rounding(Defense):
     levels: float = Field(4.0, ge=1 / LARGEST, le=LARGEST)
     """The number of time steps to prepare for."""
 
+    replayable_steps: ClassVar[bool] = True
     recipe_defaults: ClassVar[dict[str, Any]] = {"activation": "clipped"}
 
     def modify(self, model: nn.Module) -> None:

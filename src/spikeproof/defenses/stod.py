@@ -1,6 +1,6 @@
 """Structured Temporal Orthogonal Decorrelation (Zhang, Hu and Min): Eq. 6 to 9."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 from torch import Tensor, nn
@@ -31,8 +31,12 @@ class Stod(Defense):
     """The kernels' rate. It follows the run's schedule, without momentum or decay."""
     gor: float = Field(0.05, ge=0, le=LARGEST)
     """The weight of the regularizer of Eq. 8."""
+    gor_of_means: bool | None = None
+    """Take the regularizer's cosines between the batch's means, as the authors' code does, and not per sample."""
     kernels: bool = True
     """Whether eval mode uses the kernels. An attack sees the mode that is scored."""
+
+    replayable_steps: ClassVar[bool] = True
 
     def modify(self, model: nn.Module) -> None:
         model = require_spiking(model, "stod")
@@ -52,6 +56,8 @@ class Stod(Defense):
 
     def loss(self, step: Step, loss: Tensor) -> Tensor:
         transformed = require_classifier(step.model, "stod").output_of("stod", step.x)
+        if self.gor_of_means:
+            transformed = transformed.mean(1, keepdim=True)
         return loss + self.gor * OrthogonalKernels.regularizer(transformed)
 
 

@@ -26,6 +26,7 @@ class Trades(Defense, InnerAttack):
     within ε.
     """
 
+    replayable_steps: ClassVar[bool] = True
     conflicts: ClassVar[Mapping[str, str]] = other_attackers("trades")
 
     steps: int = Field(10, ge=1, le=1000)

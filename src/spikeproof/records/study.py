@@ -12,6 +12,8 @@ from spikeproof.records.text import read_text
 
 FORMAT = 1
 
+Scale = Literal["small", "medium", "paper"]
+
 
 class Measured(BaseModel):
     """What one model scored. `columns` has the accuracy for each column of the study."""
@@ -19,6 +21,10 @@ class Measured(BaseModel):
     columns: list[float]
     clean: Accuracy
     audited: Accuracy
+    certified: Accuracy | None = None
+    """The accuracy that is proved. None where the model has no certificate."""
+    clipped: dict[str, float] = {}
+    """Accuracy under the STOD authors' attacks on normalized, clipped images. No audit counts them."""
     trusted: bool
     samples: int
     classes: int
@@ -67,7 +73,7 @@ class StudyRecord(BaseModel):
     file: str | None = None
     """The study's file, relative to the record, or a built-in study's name."""
     title: str
-    scale: Literal["small", "paper"]
+    scale: Scale
     source: str | None = None  # of the published figures
     notes: list[str] = []
     columns: list[str]

@@ -1,10 +1,12 @@
 """A study's tables and plots: the published figure, ours under the same attack, and ours under the audit."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import mean, stdev
 
 from spikeproof.records.atomic import write_text
+from spikeproof.records.audit import Accuracy
 from spikeproof.records.study import Measured, RowRecord, StudyRecord, TableRecord
 from spikeproof.reporting import spreadsheet
 from spikeproof.reporting.blocks import Block, Document, Plot, Plots, Section
@@ -17,8 +19,14 @@ NOT_AVAILABLE = "not available"
 NEAR_CHANCE = 0.05
 SCALES = {
     "small": "Small scale: a run of this size neither confirms nor refutes a full-size one.",
+    "medium": "Medium scale: all of the data, with a short schedule and a network that two cores can train.",
     "paper": "Paper scale: the study's full recipe.",
 }
+CLIPPED = (
+    "Clipped: the STOD authors' code attacks normalized images and clips them to [0, 1], which changes an image even "
+    "at ε = 0. That is no valid attack, and the audited figure leaves it out. Whether the paper's tables came from "
+    "that code is not known."
+)
 
 
 def study_files(stem: Path) -> list[Path]:
@@ -34,17 +42,32 @@ def write_study(record: StudyRecord, stem: Path) -> list[Path]:
 
     The caller has made sure, with `is_study_table`, that no other file has one of these names.
     """
-    html, markdown, latex, csv = study_files(stem)
-    write_document(_document(record, pictures=True), html)
-    for path in (markdown, latex):
-        write_document(_document(record, pictures=False), path)
     tables = [study_table(record, table, compact=False) for table in record.tables]
     rows = [
         [_data_name(record, part), record.scale, *row]
         for part, t in zip(record.tables, tables, strict=True)
         for row in t.rows
     ]
-    write_text(csv, spreadsheet.table(Table(["Data", "Scale", *tables[0].columns], rows)))
+    flat = Table(["Data", "Scale", *tables[0].columns], rows)
+    return _write(stem, _document(record, pictures=True), _document(record, pictures=False), flat)
+
+
+def write_scales(records: Sequence[StudyRecord], stem: Path) -> list[Path]:
+    """One study at several scales, likewise."""
+    names = dict.fromkeys(table.data for record in records for table in record.tables)
+    sections = [Section(data, [scales_table(records, data)]) for data in names]
+    document = Document(f"Study {records[0].name}", records[0].title, sections, "Every scale that has run.")
+    tables = {data: scales_table(records, data, compact=False) for data in names}
+    rows = [[data, scale, method, *rest] for data, t in tables.items() for method, scale, *rest in t.rows]
+    columns = ["Data", "Scale", "Method", *next(iter(tables.values())).columns[2:]]
+    return _write(stem, document, document, Table(columns, rows))
+
+
+def _write(stem: Path, page: Document, text: Document, flat: Table) -> list[Path]:
+    html, markdown, latex, csv = study_files(stem)
+    for document, path in ((page, html), (text, markdown), (text, latex)):
+        write_document(document, path)
+    write_text(csv, spreadsheet.table(flat))
     return [html, markdown, latex, csv]
 
 
@@ -52,12 +75,43 @@ def study_table(record: StudyRecord, table: TableRecord, compact: bool = True) -
     """With `compact`, columns that say nothing are left out."""
     sides = ("published", "ours") if record.source else ("ours",)
     names = [f"{column}, {side}" if record.source else column for column in record.columns for side in sides]
-    rows = [[row.name, *_cells(record, row), _status(row)] for row in table.rows]
+    closing = _closing_columns([record], compact)
+    rows = [[row.name, *_cells(record, row), *(cell(row) for cell in closing.values())] for row in table.rows]
     found = [measured for row in table.rows for measured in _measured(row)]
     caption = f"{record.title} Accuracy in % on {_data_name(record, table)}. {SCALES[record.scale]}".strip()
-    columns = ["Method", *names, "Audited", "GTC", "Spikes per image", "Status"]
-    whole = Table(columns, rows, caption, [*_conditions(record, found), *record.notes, *_failures(table)])
+    notes = [*_conditions(record, found), *_meanings(found), *record.notes, *_failures(table)]
+    whole = Table(["Method", *names, *closing], rows, caption, notes)
     return whole.without_empty_columns() if compact else whole
+
+
+def scales_table(records: Sequence[StudyRecord], data: str, compact: bool = True) -> Table:
+    """For each method, a row for every scale at which it was measured on `data`, and one as it was published."""
+    parts = [(record, table) for record in records for table in record.tables if table.data == data]
+    names = [*dict.fromkeys(column for record in records for column in record.columns)]
+    closing = _closing_columns(records, compact)
+    ours: dict[str, list[list[Cell]]] = {}
+    published: dict[str, list[Cell]] = {}
+    for record, row in ((record, row) for record, table in parts for row in table.rows):
+        places = [record.columns.index(name) if name in record.columns else None for name in names]
+        if found := _measured(row):
+            figures = [None if n is None else _over_seeds([m.columns[n] for m in found]) for n in places]
+            ours.setdefault(row.name, []).append(
+                [record.scale, *figures, *(cell(row) for cell in closing.values())]
+            )
+        if row.published:
+            figures = [None if n is None or (p := row.published[n]) is None else Percent(p) for n in places]
+            published[row.name] = ["published", *figures, *[None] * len(closing)]
+    rows = [[name, *row] for name, own in ours.items() for row in (*own, published.get(name)) if row]
+    notes = [f"Published: {source}." for source in dict.fromkeys(r.source for r in records) if source]
+    everything: list[Measured] = []
+    for record, table in parts:
+        if found := [measured for row in table.rows for measured in _measured(row)]:
+            conditions = [line for line in _conditions(record, found) if not line.startswith("Published")]
+            notes.append(" ".join([SCALES[record.scale], f"On {_data_name(record, table)}.", *conditions]))
+            everything += found
+    caption = f"{records[0].title} Accuracy in % on {data}, by scale.".strip()
+    whole = Table(["Method", "Scale", *names, *closing], rows, caption, [*notes, *_meanings(everything)])
+    return whole.without_empty_columns() if compact and rows else whole
 
 
 def summary(record: StudyRecord) -> str:
@@ -90,14 +144,51 @@ def _cells(record: StudyRecord, row: RowRecord) -> Iterator[Cell]:
             published = row.published[number] if row.published else None
             yield NOT_AVAILABLE if published is None else f"{100 * published:.2f}"
         yield _over_seeds([measured.columns[number] for measured in found])
-    if len(found) == 1:
-        yield Percent(found[0].audited.accuracy, (found[0].audited.low, found[0].audited.high))
-    else:
-        yield _over_seeds([measured.audited.accuracy for measured in found])
-    collinearities = [measured.gtc[-1] for measured in found if measured.gtc]
-    yield mean(collinearities) if collinearities and record.plot == "gtc" else None
-    spikes = [measured.spikes for measured in found if measured.spikes is not None]
-    yield round(mean(spikes)) if spikes and record.plot == "spikes" else None
+
+
+def _closing_columns(records: Sequence[StudyRecord], compact: bool) -> dict[str, Callable[[RowRecord], Cell]]:
+    """The columns that follow the study's own, each with the way to get a row's cell."""
+    found = [o.measured for record in records for o in record.outcomes if o.measured]
+    plots = {record.plot for record in records}
+    columns: dict[str, Callable[[RowRecord], Cell]] = {
+        "Audited": lambda row: _with_interval([m.audited for m in _measured(row)]),
+        "Certified": lambda row: _with_interval([m.certified for m in _measured(row)]),
+    }
+    for name in dict.fromkeys(name for measured in found for name in measured.clipped):
+        columns[f"{name}, clipped"] = partial(_clipped, name)
+    if "gtc" in plots or not compact:
+        columns["GTC"] = lambda row: _mean([m.gtc[-1] for m in _measured(row) if m.gtc])
+    if "spikes" in plots or not compact or any(m.certified and m.certified.accuracy for m in found):
+        columns["Spikes per image"] = lambda row: None if (count := _spikes(row)) is None else round(count)
+    return {**columns, "Status": _status}
+
+
+def _with_interval(seeds: list[Accuracy | None]) -> Percent | None:
+    """A seed without a certificate has proved nothing, and counts as 0 beside those that have one."""
+    if not any(seeds):
+        return None
+    if len(seeds) == 1 and seeds[0]:
+        return Percent(seeds[0].accuracy, (seeds[0].low, seeds[0].high))
+    return _over_seeds([seed.accuracy if seed else 0.0 for seed in seeds])
+
+
+def _clipped(name: str, row: RowRecord) -> Percent | None:
+    return _over_seeds([measured.clipped[name] for measured in _measured(row) if name in measured.clipped])
+
+
+def _spikes(row: RowRecord) -> float | None:
+    return _mean([measured.spikes for measured in _measured(row) if measured.spikes is not None])
+
+
+def _mean(values: list[float]) -> float | None:
+    return mean(values) if values else None
+
+
+def _meanings(found: list[Measured]) -> Iterator[str]:
+    if any(measured.certified for measured in found):
+        yield "Certified: proved against every attack. The true accuracy lies between it and the audited one."
+    if any(measured.clipped for measured in found):
+        yield CLIPPED
 
 
 def _status(row: RowRecord) -> str | None:
@@ -190,11 +281,7 @@ def _gtc_plots(record: StudyRecord, table: TableRecord) -> list[Plot]:
 
 
 def _spike_plots(record: StudyRecord, table: TableRecord) -> list[Plot]:
-    def spikes(row: RowRecord) -> float | None:
-        counts = [measured.spikes for measured in _measured(row) if measured.spikes is not None]
-        return mean(counts) if counts else None
-
-    series = _lines(table, spikes, lambda measured: measured.audited.accuracy)
+    series = _lines(table, _spikes, lambda measured: measured.audited.accuracy)
     axes = ("Spikes per image", "Audited accuracy, %")
     return [line_plot("Robustness against cost", series, *axes, SCALES[record.scale])] if series else []
 

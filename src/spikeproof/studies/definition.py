@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, model_validator
 
@@ -13,19 +13,18 @@ from spikeproof.attacks.catalog import ATTACKS
 from spikeproof.auditing.steps import split_attacks
 from spikeproof.errors import InputError, look_up
 from spikeproof.records.settings import Settings, flattened, merged, validate
-from spikeproof.records.study import FORMAT
+from spikeproof.records.study import FORMAT, Scale
 from spikeproof.records.text import check_format, read_toml
 
 GRIDS = Path(__file__).parent / "grids"
 STUDIES = {path.stem: path for path in sorted(GRIDS.glob("[!_]*.toml"))}
-SCALES = ("small", "paper")
+SCALES = get_args(Scale)
 MAX_BASES = 8
 MAX_CELLS = 10_000
 # A column whose name has only these words is the clean accuracy.
 CLEAN_WORDS = {"clean", "natural", "benign", "standard", "original", "unattacked", "no", "none", "attack"}
 CLEAN_WORDS |= {"accuracy", "acc", "test", "top", "top1", "1"}
 
-Scale = Literal["small", "paper"]
 Percentage = Annotated[float, Field(ge=0, le=100)] | Literal["-"]
 
 
@@ -53,7 +52,9 @@ class Data(Part):
 
 class Column(Settings):
     name: str
-    attack: str | None = None  # None: the clean accuracy
+    """The column's heading. Without `attack` it must be an attack's name, such as `PGD-7`, or `Clean`."""
+    attack: str | None = None
+    """An attack as `--attacks` takes it, or `none` for the clean accuracy."""
 
     @model_validator(mode="after")
     def _attack_from_name(self) -> "Column":
@@ -135,6 +136,8 @@ class Study(Part):
     """The data sets, with one table for each."""
     columns: list[Column] = Field(default_factory=lambda: [Column(name="Clean")])
     """The columns beside the audited accuracy."""
+    authors_clipping: bool = False
+    """Add three columns for the STOD authors' attacks on normalized, clipped images: ε = 0, FGSM and PGD-7."""
     rows: list[Row] = Field(min_length=1)
     """The models."""
     published: dict[str, dict[str, list[Percentage]]] = Field(default_factory=dict)
@@ -166,6 +169,11 @@ def read_definition(source: str, scale: str) -> Study:
     look_up("scale", scale, dict.fromkeys(SCALES))
     path = study_file(source)
     lineage = _lineage(path)
+    # Without changes a study is at its full size, which must not pass for the medium one.
+    if scale == "medium" and scale not in lineage[-1]:
+        raise InputError(
+            f"{source} has no medium scale. Use another --scale, or give the study a [medium] table."
+        )
     table = _at_scale(lineage[-1], scale)
     skipped: dict[str, set[int]] = {"data": set(), "columns": set(), "rows": set()}
     for key in skipped:

@@ -1,71 +1,86 @@
 """Training and auditing one cell."""
 
-from functools import partial
+import math
+import time
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from spikeproof import progress
 from spikeproof.auditing.case import make_plan
 from spikeproof.auditing.options import split_options
 from spikeproof.auditing.result import AuditResult
 from spikeproof.auditing.runs import audit_run
+from spikeproof.devices import repeatable_convolutions
 from spikeproof.errors import InputError
 from spikeproof.nn.neuron import LIF
+from spikeproof.records.atomic import write_json
+from spikeproof.records.audit import AuditRecord, is_audit
 from spikeproof.records.folders import HoldsOtherWork
-from spikeproof.records.run import is_run
+from spikeproof.records.run import is_run, parse_record
 from spikeproof.records.settings import flattened
-from spikeproof.records.study import Measured
+from spikeproof.records.study import FORMAT, Measured
+from spikeproof.records.text import read_text
+from spikeproof.studies.clipping import clipped_accuracies
 from spikeproof.studies.definition import Study
 from spikeproof.studies.grid import Cell
 from spikeproof.studies.store import Store
 from spikeproof.training.api import train_request
 from spikeproof.training.assembly import make_defenses
+from spikeproof.training.loop import OutOfTime
 from spikeproof.training.recipe import for_inference
 from spikeproof.training.run import Run
 from spikeproof.usercode import is_reference
 
+# Spikes are counted on this many of the audited samples, spread evenly, since those may be sorted by class.
 SPIKE_SAMPLES = 32
+CLIPPED = "clipped.json"
 OUTSIDE_THE_PLAN = ("eps", "set", "code", "split")
 
 
-def measure(study: Study, cell: Cell, store: Store, device: torch.device) -> Measured:
+def measure(
+    study: Study, cell: Cell, store: Store, device: torch.device, deadline: float = math.inf
+) -> Measured:
+    """Train what the cell needs and audit it, or read back whatever of that is finished."""
+
+    def trained(recipe: Mapping[str, Any]) -> Run:
+        request = store.request(cell, recipe)
+        return train_request(request, store.run_folder(request), device, False, store.run_folder, deadline)
+
     check_audit(cell, store)
-    options = dict(cell.audit)
-    settings, weights = flattened(options.pop("set", {})), options.pop("weights", None)
+    options = {"seed": cell.seed, **cell.audit, "data": cell.location, "device": str(device)}
+    settings = options["settings"] = flattened(options.pop("set", {}))
+    if weights := options.get("weights"):
+        options["weights"] = Path(weights)
     if cell.substitute:
-        request = store.request(cell, cell.substitute)
-        options["source"] = train_request(
-            request, store.run_folder(request), device, home_of=store.run_folder
-        ).folder
-    run, code = None, options.pop("code", [])
+        options["source"] = trained(cell.substitute).folder
     if cell.target is None:
-        request = store.request(cell, cell.train)
-        run = train_request(request, store.run_folder(request), device, home_of=store.run_folder)
-        code = request.code.pieces
-    audit = partial(
-        audit_run,
-        run.folder if run else str(cell.target),
-        store.audit_folder(cell),
-        **{"seed": cell.seed, **options},
-        data=cell.location,
-        weights=Path(weights) if weights else None,
-        settings=settings,
-        code=code,
-        device=str(device),
-    )
+        options["code"] = store.request(cell, cell.train).code.pieces
+    target, folder = cell.target or trained(cell.train).folder, store.audit_folder(cell)
+    if time.monotonic() >= deadline and not is_audit(folder):
+        raise OutOfTime
     try:
-        result = audit()
+        result = audit_run(target, folder, **options)
     except HoldsOtherWork:
+        if time.monotonic() >= deadline:
+            raise OutOfTime from None
         progress.say(f"{cell}: its model, data or attacks have changed, so it is audited again.")
-        result = audit(overwrite=True)
+        result = audit_run(target, folder, **options, overwrite=True)
     measured = _scores(study, result)
-    if run:
+    if is_run(Path(target)):
+        run = Run(target)
         measured.model = _describe(run)
         measured.gtc = [epoch.gtc for epoch in run.metrics if epoch.gtc is not None]
         measured.training_seconds = round(sum(epoch.seconds for epoch in run.metrics), 1)
-        measured.spikes = _spikes_per_image(run.load(code, **settings), result)
+        model = run.load(options.get("code", ()), **settings).to(device)
+        x, y = torch.as_tensor(result.adversarial.x_clean), torch.as_tensor(result.adversarial.y)
+        with repeatable_convolutions(full_precision=True):
+            if study.authors_clipping:
+                measured.clipped = _clipped(model, x, y, result.record, folder)
+            measured.spikes = _spikes_per_image(model, x[:: math.ceil(len(x) / SPIKE_SAMPLES)].to(device))
     return measured
 
 
@@ -95,6 +110,7 @@ def _scores(study: Study, result: AuditResult) -> Measured:
         ],
         clean=record.clean,
         audited=record.robust,
+        certified=record.certified,
         trusted=record.trusted,
         samples=record.samples,
         classes=len(record.subject.classes),
@@ -114,15 +130,24 @@ def _describe(run: Run) -> str:
     return f"{recipe.model} at width {recipe.width:g}, {epochs} on {run.facts.train_samples:,} samples"
 
 
+def _clipped(model: nn.Module, x: Tensor, y: Tensor, audit: AuditRecord, folder: Path) -> dict[str, float]:
+    """Kept beside the audit whose samples they share, so that resuming a study does not attack again."""
+    path, subject = folder / CLIPPED, [audit.fingerprint, audit.subject.model_hash]
+    stored = parse_record(read_text(path), FORMAT, path) if path.exists() else {}
+    if stored.get("subject") != subject:
+        accuracies = clipped_accuracies(model, x, y, audit.threat.eps, audit.seed)
+        write_json(path, stored := {"format": FORMAT, "subject": subject, "accuracies": accuracies})
+    return stored["accuracies"]
+
+
 @torch.no_grad()
-def _spikes_per_image(model: nn.Module, result: AuditResult) -> float | None:
+def _spikes_per_image(model: nn.Module, x: Tensor) -> float | None:
     counts: list[float] = []
     for neuron in model.modules():
         if isinstance(neuron, LIF):
             neuron.register_forward_hook(
                 lambda layer, inputs, _: counts.append(float(layer.trace(inputs[0]).spikes.sum()))
             )
-    clean = torch.as_tensor(result.adversarial.x_clean[:SPIKE_SAMPLES])
-    for x in clean.split(4):
-        model(x)
-    return sum(counts) / len(clean) if counts else None
+    for batch in x.split(4):
+        model(batch)
+    return sum(counts) / len(x) if counts else None

@@ -1,5 +1,6 @@
 """`spikeproof.train`."""
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from copy import deepcopy
@@ -59,8 +60,12 @@ def train_request(
     device: torch.device,
     overwrite: bool = False,
     home_of: Callable[[Request], Path] | None = None,
+    deadline: float = math.inf,
 ) -> Run:
-    """`home_of` gives a shared place for the runs that this one needs; else they go inside its folder."""
+    """`home_of` gives a shared place for the runs that this one needs; else they go inside its folder.
+
+    Once `time.monotonic` passes `deadline`, the next step ends in a checkpoint and `OutOfTime`.
+    """
     recipe = request.recipe
     check_extras(recipe)
     training, validation = training_splits(request)
@@ -73,7 +78,8 @@ def train_request(
 
     def train_beside(name: str, inner: Request) -> Run:
         progress.say(f"Training the {name} network first.")
-        return train_request(inner, home_of(inner) if home_of else folder / REFERENCES / name, device)
+        home = home_of(inner) if home_of else folder / REFERENCES / name
+        return train_request(inner, home, device, deadline=deadline)
 
     def load_reference(run: str | None, changes: dict[str, Any]) -> nn.Module:
         reference = Run(run) if run else train_beside("reference", request.plain(changes))
@@ -100,7 +106,7 @@ def train_request(
             for name, defense in defenses.items():
                 with seeds.global_seed(recipe.seed, "prepare", name, device=device):
                     defense.prepare(model, preparation)
-        Loop(request, folder, model, list(defenses.values()), training, validation, device).run()
+        Loop(request, folder, model, list(defenses.values()), training, validation, device, deadline).run()
         model.zero_grad()
     return Run(folder)
 

@@ -28,6 +28,10 @@ SECONDS_BETWEEN_CHECKPOINTS = 120.0
 STEPS_BETWEEN_LOOKS = 25
 
 
+class OutOfTime(Exception):
+    """The deadline has passed. The work so far is stored, and the same call resumes it."""
+
+
 @dataclass
 class Loop:
     request: Request
@@ -37,6 +41,7 @@ class Loop:
     training: Split
     validation: Split
     device: torch.device
+    deadline: float = math.inf  # on the clock of `time.monotonic`
 
     def __post_init__(self) -> None:
         self.recipe = self.request.recipe
@@ -92,12 +97,16 @@ class Loop:
             for number, (x, y) in enumerate(batches, position.batches):
                 losses.append(self._step(x, y, epoch, (epoch - 1) * len(order) + number, len(order)))
                 advance(1)
-                if len(losses) == STEPS_BETWEEN_LOOKS or number + 1 == len(order):
+                # Ranks' clocks differ, and a study, which alone sets a deadline, never has several.
+                late = time.monotonic() >= self.deadline
+                if late or len(losses) == STEPS_BETWEEN_LOOKS or number + 1 == len(order):
                     self._count(losses, looked)
                     losses, looked = [], time.perf_counter()
-                    if on_first_rank(lambda: time.perf_counter() - saved >= SECONDS_BETWEEN_CHECKPOINTS):  # noqa: B023
+                    if late or on_first_rank(lambda: looked - saved >= SECONDS_BETWEEN_CHECKPOINTS):  # noqa: B023
                         self._save()
                         saved = time.perf_counter()
+                    if late:
+                        raise OutOfTime
 
     def _batch_order(self, epoch: int) -> list[Tensor]:
         """This rank's share of each batch. A last batch too small to share out is dropped."""

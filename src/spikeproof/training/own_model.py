@@ -1,6 +1,5 @@
 """What a user's own model must do before it is trained."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -8,18 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from spikeproof import seeds
-from spikeproof.defenses.at import InnerAttack
 from spikeproof.defenses.base import Defense
 from spikeproof.errors import InputError
-from spikeproof.models.classifier import is_spiking
 from spikeproof.nn.modes import evaluating
 from spikeproof.nn.random import seeded_draws
 
 RESET = "Reset its neurons at the start of forward()."
-EVAL_GRADIENT = (
-    "Some neurons, such as those of SpikingJelly 0.0.0.0.14, have a surrogate gradient only in train mode: "
-    "call .train() on them in forward()."
-)
 
 
 def check_own_model(model: nn.Module, defenses: Mapping[str, Defense], x: Tensor, classes: int) -> None:
@@ -30,8 +23,8 @@ def check_own_model(model: nn.Module, defenses: Mapping[str, Defense], x: Tensor
     x = x.to(parameters[0].device)
     _check_stateless(model, x, _checked_logits(model, x, classes))
     for name, defense in defenses.items():
-        if isinstance(defense, InnerAttack):
-            _check_attackable(model, x, name, defense)
+        with _repeatable(model, x, gradients=True):
+            defense.check_users_model(name, model, x)
 
 
 @contextmanager
@@ -76,24 +69,3 @@ def _check_stateless(model: nn.Module, x: Tensor, first: Tensor) -> None:
         ) from error
     if not torch.allclose(first, _logits(model, x), atol=1e-5):
         raise InputError(f"The model keeps state between calls. {RESET}")
-
-
-def _check_attackable(model: nn.Module, x: Tensor, name: str, attack: InnerAttack) -> None:
-    if attack.surrogate and not is_spiking(model):
-        raise InputError(
-            f"{name}.surrogate changes only spikeproof.nn.LIF neurons, and the model has none. Leave it out."
-        )
-    trained = {key: parameter for key, parameter in model.named_parameters() if parameter.requires_grad}
-    with _repeatable(model, x, gradients=True):
-        leaves = [x.clone().requires_grad_(), *trained.values()]
-        total = model(leaves[0]).sum()
-        slopes = torch.autograd.grad(total, leaves, allow_unused=True) if total.requires_grad else (None,)
-    if slopes[0] is None:
-        raise InputError(
-            f"{name} attacks in eval mode, where the model gives no input gradient. {EVAL_GRADIENT}"
-        )
-    if cut_off := [key for key, slope in zip(trained, slopes[1:], strict=True) if slope is None]:
-        warnings.warn(
-            f"{name} attacks in eval mode, where no gradient reaches {cut_off[0]}. {EVAL_GRADIENT}",
-            stacklevel=2,
-        )

@@ -7,19 +7,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from spikeproof.defenses.at import AdversarialTraining, InnerAttack
 from spikeproof.defenses.base import Defense, Step
-from spikeproof.defenses.ema import WeightAveraging
-from spikeproof.defenses.rounding import Rounding
-from spikeproof.defenses.stod import Stod
-from spikeproof.defenses.trades import Trades
 from spikeproof.devices import ranks
 from spikeproof.models.catalog import MODELS
 from spikeproof.nn.random import random_layers
 from spikeproof.training.recipe import Recipe
 
-# Their passes launch the same kernels for every batch, and draw only from the step's generator or the global one.
-STEADY_DEFENSES = (AdversarialTraining, Stod, Trades, Rounding, WeightAveraging)
 # Kernels are compiled and libraries set up at first use, which a capture does not allow.
 CALLS_BEFORE_CAPTURE = 2
 # A graph keeps its own copy of a step's memory. A step that large has nothing to gain from it.
@@ -33,15 +26,14 @@ def can_replay(recipe: Recipe, model: nn.Module, defenses: Sequence[Defense]) ->
         recipe.cuda_graph
         and recipe.model in MODELS
         and (ranks(), recipe.accumulate, recipe.recompute) == (1, 1, False)
-        and all(type(defense) in STEADY_DEFENSES for defense in defenses)
+        and all(vars(type(defense)).get("replayable_steps") for defense in defenses)
         and not random_layers(model)
     )
 
 
 def is_steady(step: Step, defenses: Sequence[Defense]) -> bool:
     """Whether the step is on a GPU and past every warm-up of ε, which a graph would hold at one value."""
-    warmups = [defense.warmup for defense in defenses if isinstance(defense, InnerAttack)]
-    return step.x.is_cuda and step.progress >= max(warmups, default=0.0)
+    return step.x.is_cuda and all(step.progress >= defense.steady_from() for defense in defenses)
 
 
 class Replay:
