@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from spikeproof.models.graph import layers
 from spikeproof.models.graph.calls import QUERIES, RULES
+from spikeproof.models.graph.integer import GraphNetwork
 from spikeproof.models.graph.layers import Graph, Layer, Node, NotUnderstood, same_layer
 from spikeproof.models.graph.views import Builder, Rows, View
 from spikeproof.nn.backend import reference_kernels
@@ -41,6 +42,8 @@ def walk(model: nn.Module, x: Tensor, frames: bool | None = None) -> Graph:
     for name, module in model.named_modules():
         if objection := _objection(module):
             raise NotUnderstood(f"{_place(name, module)} {objection}.")
+    if isinstance(model, GraphNetwork):
+        return model.graph()
     readings = [frames] if frames is not None else [x.ndim == 5, x.ndim != 5][: 1 + (x.ndim > 2)]
     failures = []
     with torch.inference_mode(False), torch.no_grad(), evaluating(model), torch.random.fork_rng(devices=[]):
