@@ -93,8 +93,12 @@ def assigned(membrane):
 
 
 def rounded_sigmoid(membrane):
-    soft = torch.sigmoid(4 * (membrane - 1))
+    soft = torch.sigmoid(membrane - 1)
     return soft + (soft.round() - soft).detach()
+
+
+def in_numpy(membrane):
+    return torch.from_numpy((membrane.detach().numpy() >= 1).astype("float32"))
 
 
 SPIKES = {
@@ -112,6 +116,9 @@ SPIKES = {
     "comparison": lambda membrane: (membrane > 1).float(),
     "where": lambda membrane: torch.where(membrane >= 1, 1.0, 0.0),
     "assigned": assigned,
+    "rounded sigmoid": rounded_sigmoid,
+    "behind a ReLU": lambda membrane: (membrane - 1).relu().sign(),
+    "by keyword": lambda membrane: NewStyle.apply(0.3, distance=membrane - 1),
 }
 
 
@@ -127,6 +134,15 @@ class Stateful(nn.Module):
         spikes = bound_at_import(self.membrane)
         self.membrane = self.membrane * (1 - spikes)
         return spikes
+
+
+class Applying(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
 
 
 class OneStep(Layers):

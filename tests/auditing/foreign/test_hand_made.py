@@ -5,10 +5,19 @@ import torch
 from torch import nn
 
 import spikeproof
+from spikeproof.auditing.foreign import watcher
 from spikeproof.errors import InputError
 from spikeproof.nn.gradients import GradientRun
 from tests.auditing.foreign import hand_made
-from tests.auditing.foreign.hand_made import SPIKES, AllAtOnce, OneStep, Sequence, Stateful, WholeNeuron
+from tests.auditing.foreign.hand_made import (
+    SPIKES,
+    AllAtOnce,
+    Applying,
+    OneStep,
+    Sequence,
+    Stateful,
+    WholeNeuron,
+)
 from tests.auditing.foreign.kit import (
     STEPS,
     Layers,
@@ -140,15 +149,6 @@ def test_a_reset_method_that_draws_new_weights_does_no_harm():
         assert_same_gradient(through(adapter, X, "arctan:3")[1], EXPECTED)
 
 
-class Applying(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
 def test_spikes_out_of_reach_are_reported_by_name():
     with adapted(Sequence(lambda: Applying(WholeNeuron.apply)), layout="TN", steps=STEPS) as adapter:
         assert counts(adapter) == (2, 0, 2)
@@ -188,9 +188,9 @@ def test_spikes_written_over_a_tensors_data_are_seen():
         assert_same_gradient(through(adapter, X, "arctan:3")[1], EXPECTED)
 
 
-@pytest.mark.parametrize("name", ["fire", "Applying", "rounded_sigmoid"])
+@pytest.mark.parametrize("name", ["fire", "Applying", "in_numpy"])
 def test_a_missed_step_can_be_named(name):
-    model = Unrolled(Applying(hand_made.rounded_sigmoid))
+    model = Unrolled(Applying(hand_made.in_numpy))
     with adapted(model) as adapter:
         assert counts(adapter) == (2, 0, 2)
     with adapted(model, spike=name) as adapter:
@@ -276,7 +276,7 @@ def test_a_compiled_part_is_looked_into():
 
 
 def test_an_audit_with_spikes_out_of_reach_is_not_trusted_until_they_are_named():
-    model = Unrolled(hand_made.rounded_sigmoid)
+    model = Unrolled(hand_made.in_numpy)
     for name in ([], ["fire"]):
         result = spikeproof.audit(model, X, model(X).argmax(1), 0.1, attacks="fgsm", spike=name)
         check = next(check for check in result.checks if check.name == "spiking-layers")
@@ -288,13 +288,25 @@ def test_rate_based_rules_are_refused_for_hand_made_neurons():
         through(adapter, X, "rga")
 
 
+def test_a_torch_that_defeats_the_interception_is_named(monkeypatch):
+    assert watcher.interception_fault() is None
+    monkeypatch.setattr(watcher, "_put_back", lambda histories: None)
+    with adapted(Unrolled(SPIKES["bound at import"])) as adapter:
+        assert f"bound to a name in torch {torch.__version__}" in adapter.spiking_layers().unreached[0]
+
+
+def test_spikes_of_a_function_bound_at_import_may_be_changed_in_place():
+    with adapted(Unrolled(lambda membrane: hand_made.bound_at_import(membrane).mul_(2).div_(2))) as adapter:
+        assert_same_gradient(through(adapter, X, "arctan:3")[1], EXPECTED)
+
+
 def test_everything_is_undone_after_an_exception():
     model = Unrolled(SPIKES["bound at import"])
     own, attributes = gradient_of(model, X)[1], dict(vars(model))
     with pytest.raises(RuntimeError, match="channels"), adapted(model, spike="fire") as adapter:
         through(adapter, X.repeat(1, 2, 1, 1), "sigmoid", straight=True)
     assert vars(model) == attributes
-    assert "apply" not in vars(torch.autograd.Function.__base__)
+    assert "__getattribute__" not in vars(type(torch.autograd.Function))
     assert torch.equal(gradient_of(model, X)[1], own)
 
 

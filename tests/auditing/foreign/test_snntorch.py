@@ -5,7 +5,7 @@ import torch
 
 from spikeproof.errors import InputError
 from tests.auditing.foreign.hand_made import OneStep
-from tests.auditing.foreign.kit import LEAK, STEPS, Layers, adapted, counts, through
+from tests.auditing.foreign.kit import LEAK, STEPS, Layers, adapted, assert_same_gradient, counts, through
 from tests.auditing.foreign.laws import BY_STEP, Case, Laws, X
 
 snntorch = pytest.importorskip("snntorch")
@@ -72,6 +72,19 @@ def test_rate_coding_passes_a_gradient_straight_through():
     with adapted(Encoded(), output=0) as adapter:
         assert not through(adapter, X, "assg")[1].any()
         assert through(adapter, X, "assg", straight=True)[1].any()
+
+
+def test_a_neuron_may_be_called_by_keyword():
+    class ByKeyword(OneStep):
+        def forward(self, x):
+            return self.head(self.two(input_=self.second(self.one(input_=self.first(x)))))
+
+    neuron = partial(leaky, init_hidden=True)
+    with adapted(ByKeyword(neuron), **BY_STEP) as keyword, adapted(OneStep(neuron), **BY_STEP) as plain:
+        for rule in ("bptr", "rga"):
+            assert_same_gradient(through(keyword, X, rule)[1], through(plain, X, rule)[1])
+    with pytest.raises(InputError, match="--loop audit"), adapted(ByKeyword(neuron)):
+        pass
 
 
 def test_two_records_need_a_choice():

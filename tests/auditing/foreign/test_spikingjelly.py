@@ -78,6 +78,15 @@ def test_a_smooth_forward_pass_is_reported_and_scored_as_it_is():
             assert any("other values than spikes" in note for note in adapter.notes)
 
 
+@pytest.mark.skipif(IS_OLD, reason="0.0.0.0.14 has no DSR neuron")
+def test_a_whole_neuron_in_one_function_is_out_of_reach_even_while_it_is_silent():
+    model = Sequence(partial(neuron.DSRLIFNode, T=STEPS, v_threshold=20.0))
+    assert not model.one(model.first(X).expand(STEPS, -1, -1, -1, -1)).any()
+    with adapted(model, **WHOLE) as adapter:
+        assert counts(adapter) == (2, 0, 2)
+        assert adapter.spiking_layers().unreached[0].startswith("one (DSRLIFFunction): it is flat")
+
+
 def test_the_poisson_encoder_passes_a_gradient_straight_through():
     with adapted(torch.nn.Sequential(encoding.PoissonEncoder(), OneStep(lif)), **BY_STEP) as adapter:
         assert counts(adapter) == (2, 2, 0)

@@ -1,12 +1,13 @@
 """What is particular to SpikingJelly, snnTorch and Norse. Neurons are known by their attributes, not imported."""
 
+import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from spikeproof.auditing.foreign.watcher import replaced
+from spikeproof.auditing.foreign.watcher import replaced, tensors_in
 
 NORSE_BASES = {"SNN": True, "SNNRecurrent": True, "SNNCell": False, "SNNRecurrentCell": False}
 
@@ -21,6 +22,12 @@ class Dynamics(NamedTuple):
 
 def is_neuron(module: nn.Module) -> bool:
     return _is_spikingjelly(module) or hasattr(module, "spike_grad") or _norse_base(module) is not None
+
+
+def current_of(neuron: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
+    """The input of one call of a neuron, whether it is given by position or by keyword."""
+    first = kwargs.get(next(iter(inspect.signature(neuron.forward).parameters), "")) if kwargs else None
+    return next(iter(tensors_in([*args, first, *kwargs.values()])), None)
 
 
 def takes_sequence(neuron: nn.Module) -> bool:

@@ -12,6 +12,7 @@ from spikeproof.auditing.foreign.watcher import tensors_in
 WEIGHTED = ("conv", "linear", "bilinear", "matmul", "mm", "bmm", "addmm", "einsum", "lstm", "gru", "rnn_")
 GATING = {
     *("mul", "multiply", "div", "where", "masked_fill", "masked_select", "getitem", "setitem", "index_put"),
+    *("gather", "scatter", "index_select", "take_along_dim", "max_unpool1d", "max_unpool2d", "max_unpool3d"),
     *("scaled_dot_product_attention", "multi_head_attention_forward"),
 }
 RANDOM = {"rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "uniform", "normal"}

@@ -39,10 +39,11 @@ def check_time_loop(plan: Plan, options: ForeignOptions) -> None:
         raise InputError(NO_LOOP)
 
 
-def smooth_neurons(survey: Survey) -> list[str]:
+def smooth_neurons(survey: Survey, plan: Plan) -> list[str]:
     """The neurons whose output is not made of spikes, as with SpikingJelly's `spiking=False`."""
     return [
         name
         for name, calls in survey.neuron_calls.items()
         if not all(two_valued(output, or_constant=True) for _, output in calls)
+        and not any(layer.module == name for layer in plan.layers)
     ]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from spikeproof.auditing.foreign.driver import Driver
+from spikeproof.auditing.foreign.flats import Guesses
 from spikeproof.auditing.foreign.libraries import exposed
 from spikeproof.auditing.foreign.naming import Binding, diverting
 from spikeproof.auditing.foreign.resets import switched_off
@@ -22,6 +23,7 @@ class Passes:
         self.model, self.driver, self.state = driver.model, driver, state
         self.exposed_neurons: list[nn.Module] = []
         self.named_steps: dict[str, list[Binding]] = {}
+        self._staircases: Guesses = {}
 
     def untouched(self, x: Tensor) -> Tensor:
         """The outputs of the model as deployed."""
@@ -36,7 +38,7 @@ class Passes:
     def surveyed(self, x: Tensor) -> Survey:
         with self._opened():
             survey = Survey(self.model, x)
-            survey.observe(partial(self.driver.outputs, x))
+            survey.observe(partial(self.driver.outputs, x), self._staircases)
         return survey
 
     @contextmanager

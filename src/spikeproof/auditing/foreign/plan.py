@@ -3,16 +3,21 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from spikeproof.auditing.foreign.axes import SampleAxis, find_sample_axis
-from spikeproof.auditing.foreign.steps import Step
-from spikeproof.auditing.foreign.survey import Activation, Survey
+from spikeproof.auditing.foreign.flats import Activation
+from spikeproof.auditing.foreign.staircases import Staircase
+from spikeproof.auditing.foreign.steps import COMPARISONS, Step
+from spikeproof.auditing.foreign.survey import Survey
 from spikeproof.auditing.foreign.watcher import Key
 
-SCRIPTED_STEP = re.compile(r"(Tensor|\)) = (aten::(gt|ge|lt|le|heaviside|sign)\(|\^)")
+SCRIPTED_STEP = re.compile(
+    r"(Tensor|\)) = (aten::(gt|ge|lt|le|heaviside|sign|round|floor|ceil|trunc|fake_quantize\w*)\(|\^)"
+)
 
 
 @dataclass(eq=False)
@@ -25,6 +30,7 @@ class Layer:
     weights: int
     used: bool = False
     calls: int = 0
+    thresholds: int = 1
     obstacle: str | None = None  # Why its backward pass cannot be swapped.
 
     def __str__(self) -> str:
@@ -36,10 +42,11 @@ class Spike:
     """One call of a layer."""
 
     layer: Layer
-    step: Step
+    step: Step | Staircase
     axis: SampleAxis
-    bare: bool  # A comparison with no gradient of its own.
+    bare: bool  # A comparison or staircase with no gradient of its own.
     end: Key | None
+    start: tuple[Key, int] | None
 
     def fits(self, distance: Tensor) -> bool:
         return _apart_from(self.axis, distance) == self.layer.shape
@@ -52,13 +59,19 @@ class Plan:
     encoders: dict[Key, Step] = field(default_factory=dict)
     flat_functions: set[type | str] = field(default_factory=set)  # Their backward pass gives nothing.
 
-    @property
-    def has_bare_spikes(self) -> bool:
-        return any(spike.bare for spike in self.spikes.values())
+    @cached_property
+    def starts(self) -> dict[Key, int]:
+        return dict(spike.start for spike in self.spikes.values() if spike.start)
+
+    @cached_property
+    def operations(self) -> set[str]:
+        """The names of the operations that make spikes. Only the calls of those need to be counted."""
+        keys = [*self.spikes, *self.starts, *(spike.end for spike in self.spikes.values() if spike.end)]
+        return COMPARISONS | {site[0] for site, _ in keys if isinstance(site, tuple)}
 
     @property
     def has_comparisons(self) -> bool:
-        return any(spike.bare or spike.end for spike in self.spikes.values())
+        return any(spike.bare or spike.end or spike.start for spike in self.spikes.values())
 
 
 def make_plan(fewer: Survey, more: Survey, fixed_batch: int | None = None) -> Plan:
@@ -68,7 +81,7 @@ def make_plan(fewer: Survey, more: Survey, fixed_batch: int | None = None) -> Pl
     axes: dict[object, SampleAxis | None] = {}
     for activation in more.activations:
         if activation.kind == "encoder" and not activation.end:
-            if activation.used and activation.step:
+            if activation.used and isinstance(activation.step, Step):
                 plan.encoders[activation.key] = activation.step
         elif activation.used or activation.end or activation.kind == "function":
             site, twin = activation.key[0], twins.get(activation.key)
@@ -109,14 +122,16 @@ def _enter(
         layer.calls + 1,
     )
     if found.kind == "opaque" or found.step is None:
-        layer.obstacle = "it is not a step function of one argument"
+        layer.obstacle = "it is flat almost everywhere, but no staircase of one membrane"
     elif axis is None:
         layer.obstacle = "its calls, not its tensors, grow with the batch (is --layout right?)"
     elif twin and twin.step and _sizes(twin.step) != _sizes(found.step):
         layer.obstacle = "its threshold is worked out inside it, for each sample"
     else:
-        bare = found.kind != "function" and not found.end
-        plan.spikes[found.key] = Spike(layer, found.step, axis, bare, found.end)
+        bare = found.bare if found.start else found.kind != "function" and not found.end
+        plan.spikes[found.key] = Spike(layer, found.step, axis, bare, found.end, found.start)
+        if isinstance(found.step, Staircase):
+            layer.thresholds = max(layer.thresholds, found.step.thresholds.shape[1])
 
 
 def _same(layer: Layer, found: Activation, shape: tuple[int, ...], in_neuron: bool) -> bool:
@@ -129,5 +144,7 @@ def _apart_from(axis: SampleAxis, tensor: Tensor) -> tuple[int, ...]:
     return (*tensor.shape[: axis.axis], *tensor.shape[axis.axis + 1 :])
 
 
-def _sizes(step: Step) -> list[tuple[int, ...]]:
+def _sizes(step: Step | Staircase) -> list[tuple[int, ...]]:
+    if isinstance(step, Staircase):
+        return [step.groups]
     return [getattr(part, "shape", ()) for part in (step.offset, step.height)]

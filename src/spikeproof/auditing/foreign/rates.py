@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from spikeproof.auditing.foreign.libraries import dynamics, takes_sequence
+from spikeproof.auditing.foreign.libraries import current_of, dynamics, takes_sequence
 from spikeproof.auditing.foreign.plan import Plan
 from spikeproof.auditing.foreign.standins import lend
 from spikeproof.auditing.foreign.watcher import unwatched
@@ -23,7 +23,7 @@ def rate_neurons(model: nn.Module, plan: Plan, gradient: SpikeGradient) -> list[
     modules = dict(model.named_modules())
     neurons = [modules[layer.module] for layer in plan.layers]
     for layer, neuron in zip(plan.layers, neurons, strict=True):
-        if dynamics(neuron) is None or neurons.count(neuron) > 1:
+        if dynamics(neuron) is None or neurons.count(neuron) > 1 or layer.thresholds > 1:
             fault = "a known leak and threshold (SpikingJelly's IF, LIF and PLIF, snnTorch's Leaky, Norse's LIFBoxCell)"
         elif gradient.name == "hart" and not takes_sequence(neuron):
             fault = "all its steps in one call (SpikingJelly's multi-step mode)"
@@ -41,7 +41,7 @@ def rate_gradients(neurons: list[nn.Module], gradient: SpikeGradient) -> Iterato
     """For one forward pass."""
     with ExitStack() as undo:
         for neuron in neurons:
-            undo.enter_context(neuron.register_forward_hook(_Rate(neuron, gradient)))
+            undo.enter_context(neuron.register_forward_hook(_Rate(neuron, gradient), with_kwargs=True))
         yield
 
 
@@ -54,10 +54,10 @@ class _Rate:
         self.currents: list[Tensor] = []
         self.spikes: list[Tensor] = []
 
-    def __call__(self, neuron: Any, args: tuple, output: Any) -> Any:
+    def __call__(self, neuron: Any, args: tuple, kwargs: dict[str, Any], output: Any) -> Any:
         spikes, *rest = output if isinstance(output, tuple) else (output,)
         with unwatched():
-            currents = args[0] * self.gain
+            currents = current_of(neuron, args, kwargs) * self.gain
             if self.gradient.name == "hart":
                 spikes = lend(spikes, self._twin(neuron)(currents))
             else:

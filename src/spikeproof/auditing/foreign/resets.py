@@ -7,11 +7,11 @@ from dataclasses import replace
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from spikeproof.auditing.foreign.watcher import Operation, replaced
+from spikeproof.auditing.foreign.watcher import Call, replaced
 
 ARITHMETIC = ("mul", "sub", "add")
 # Graph nodes that only scale, shift or recast their input, where no other operand has a gradient.
-AFFINE = ("Add", "Sub", "Rsub", "Mul", "Div", "Neg", "ToCopy", "Clone", "_Lend")
+AFFINE = ("Add", "Sub", "Rsub", "Mul", "Div", "Neg", "ToCopy", "Clone", "torch::autograd::Copy", "_Lend")
 
 
 class ResetCutter:
@@ -24,16 +24,16 @@ class ResetCutter:
         if spikes.grad_fn is not None:
             self._membranes[spikes.grad_fn] = self._origin(distance)
 
-    def cut(self, operation: Operation) -> Operation:
-        """`operation`, with the spike detached if it is a reset."""
-        if operation.name not in ARITHMETIC or len(operation.args) != 2:
-            return operation
-        first, second = operation.args
+    def cut(self, call: Call) -> Call:
+        """`call`, with the spike detached if it is a reset."""
+        if call.name not in ARITHMETIC or len(call.args) != 2:
+            return call
+        first, second = call.args
         if self._resets(second, first):
-            return replace(operation, args=(first, second.detach()))
-        if not operation.in_place and self._resets(first, second):
-            return replace(operation, args=(first.detach(), second))
-        return operation
+            return replace(call, args=(first, second.detach()))
+        if not call.in_place and self._resets(first, second):
+            return replace(call, args=(first.detach(), second))
+        return call
 
     def _resets(self, spikes: object, membrane: object) -> bool:
         source = self._origin(spikes)

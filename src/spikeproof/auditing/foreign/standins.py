@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spikeproof.auditing.foreign.watcher import Operation, tensors_in
+from spikeproof.auditing.foreign.watcher import Call, tensors_in
 
 CASTS = {
     "to",
@@ -101,53 +101,49 @@ class StandIns:
     def keep(self, tensor: Tensor, stand_in: Tensor) -> None:
         self._known[id(tensor)] = tensor, stand_in
 
-    def involved_in(self, operation: Operation) -> bool:
-        return bool(self._known) and any(
-            id(tensor) in self._known for tensor in tensors_in(operation.operands)
-        )
+    def involved_in(self, call: Call) -> bool:
+        return bool(self._known) and any(id(tensor) in self._known for tensor in tensors_in(call.operands))
 
-    def give(self, operation: Operation, stand_in: Callable[[Tensor], Tensor | None]) -> Any:
-        """Run `operation`. Its result takes the gradient of `stand_in(result)`."""
-        result = operation.run()
-        tensor = operation.args[0] if operation.in_place else result
+    def give(self, call: Call, stand_in: Callable[[Tensor], Tensor | None]) -> Any:
+        """Run `call`. Its result takes the gradient of `stand_in(result)`."""
+        result = call.run()
+        tensor = call.args[0] if call.in_place else result
         lender = stand_in(tensor) if isinstance(tensor, Tensor) else None
         if lender is None or not lender.requires_grad or lender.shape != tensor.shape:
             return result
         lender = lender.to(tensor.device)
         if not tensor.is_floating_point():
             self.keep(tensor, lend(tensor.to(lender.dtype), lender))
-        elif operation.in_place:
+        elif call.in_place:
             tensor.copy_(lend(tensor.detach().clone(), lender))
         else:
             return lend(tensor, lender)
         return result
 
-    def carry(self, operation: Operation) -> Any:
+    def carry(self, call: Call) -> Any:
         """Run an operation on tensors that have stand-ins, and its float form on those."""
-        stand_in = self._float_form(operation)
-        return self.give(operation, lambda _: stand_in)
+        stand_in = self._float_form(call)
+        return self.give(call, lambda _: stand_in)
 
-    def _float_form(self, operation: Operation) -> Tensor | None:
-        name = operation.name.removeprefix("bitwise_").removeprefix("logical_")
-        args = list(self.of(operation.args))
+    def _float_form(self, call: Call) -> Tensor | None:
+        name = call.name.removeprefix("bitwise_").removeprefix("logical_")
+        args = list(self.of(call.args))
         if name in CASTS:
-            return args[0] if args[0] is not operation.args[0] else None
-        if operation.in_place:
+            return args[0] if args[0] is not call.args[0] else None
+        if call.in_place:
             args[0] = args[0].clone()
-        if name == "setitem" and args[1] is not operation.args[1]:
+        if name == "setitem" and args[1] is not call.args[1]:
             name = "masked_fill"
-        elif name == "where" and hasattr(operation.function, "__objclass__"):
+        elif name == "where" and hasattr(call.function, "__objclass__"):
             args[:2] = args[1], args[0]  # The method takes its condition second.
         try:
             if name in FLOAT_FORMS:
                 return FLOAT_FORMS[name](*args)
             if name in AS_THEY_ARE:
                 kwargs = {
-                    key: value
-                    for key, value in operation.kwargs.items()
-                    if key not in ("rounding_mode", "out")
+                    key: value for key, value in call.kwargs.items() if key not in ("rounding_mode", "out")
                 }
-                result = operation.function(*args, **kwargs)
+                result = call.function(*args, **kwargs)
                 return args[0] if name == "setitem" else result
         except (RuntimeError, TypeError, IndexError):
             pass  # It has no float form: the integers were indices, say.

@@ -27,6 +27,10 @@ class Step:
         distance = args[self.membrane] - self.offset
         return distance if self.threshold is None else distance - args[self.threshold]
 
+    def edges(self, distance: Tensor) -> list[tuple[Tensor, Tensor | float]]:
+        """As for a staircase, which this is with a single threshold."""
+        return [(distance, self.height)]
+
 
 def comparison_step(name: str) -> Step:
     if name in RISING | FALLING:
@@ -101,7 +105,7 @@ def _search(function: Callable, args: tuple, position: int) -> Step | None:
             if not ((values == low) | (values == high)).all():
                 return None
             below, above = middle.where(values == low, below), middle.where(values == high, above)
-        step = _with_threshold(args, position, above, _compact(high - low))
+        step = _with_threshold(args, position, above, compact(high - low))
         return step if _holds(step, function, args) else None
     except Exception:  # The user's function may refuse such values; a step would not.
         return None
@@ -116,10 +120,10 @@ def _with_threshold(args: tuple, position: int, threshold: Tensor, height: Tenso
             a not in (1, b) for a, b in zip(reversed(arg.shape), reversed(threshold.shape), strict=False)
         ):
             continue
-        offset = _compact(threshold - arg)
-        if isinstance(offset, float) and (offset == 0 or isinstance(_compact(arg), Tensor)):
+        offset = compact(threshold - arg)
+        if isinstance(offset, float) and (offset == 0 or isinstance(compact(arg), Tensor)):
             return Step(position, other, offset, height)
-    return Step(position, None, _compact(threshold), height)
+    return Step(position, None, compact(threshold), height)
 
 
 def _holds(step: Step, function: Callable, args: tuple) -> bool:
@@ -142,7 +146,7 @@ def _tolerance(tensor: Tensor) -> float:
     return max(1e-5, torch.finfo(tensor.dtype).eps)
 
 
-def _compact(tensor: Tensor) -> Tensor | float:
+def compact(tensor: Tensor) -> Tensor | float:
     """Drop every axis along which the tensor is constant, so that it fits a batch of any size."""
     for axis in range(tensor.ndim):
         first = tensor.narrow(axis, 0, 1)

@@ -15,7 +15,7 @@ from spikeproof.auditing.foreign.passes import Passes
 from spikeproof.auditing.foreign.plan import Layer, Plan, make_plan, scripted_comparisons
 from spikeproof.auditing.foreign.rewiring import DEFAULT_GRADIENT, Rewiring
 from spikeproof.auditing.foreign.survey import Survey
-from spikeproof.auditing.foreign.watcher import Key
+from spikeproof.auditing.foreign.watcher import Key, interception_fault
 from spikeproof.errors import InputError
 from spikeproof.nn.gradients import GradientRun, SpikingLayer
 
@@ -76,6 +76,8 @@ class Study:
 
     def _find_spikes(self) -> Plan:
         model, names = self._passes.model, self._passes.driver.options.spike
+        if fault := interception_fault():
+            return Plan([Layer("", "every spike", (), 0, obstacle=fault)])
         self._passes.named_steps = naming.find_named(model, names)
         try:
             fewer, more = self._check_time_axis(self.takes_gradient)
@@ -90,14 +92,15 @@ class Study:
         plan = make_plan(fewer, more, self._passes.driver.fixed_batch)
         if self._passes.state.needs_reset and not more.neuron_calls:
             misuse.check_time_loop(plan, self._passes.driver.options)
-        for name in set(names) - {site for site, _ in plan.spikes}:
+        for name in set(names) - more.stepping_names:
             raise naming.unused_name(name)
         flat = [
             spike for (site, _), spike in plan.spikes.items() if spike.bare or site in plan.flat_functions
         ]
         bare = dict.fromkeys(spike.layer.module or "the model" for spike in flat)
         self._note(
-            "These neurons put out other values than spikes, and are scored so:", misuse.smooth_neurons(more)
+            "These neurons put out other values than spikes, and are scored so:",
+            misuse.smooth_neurons(more, plan),
         )
         self._note(
             f"Spikes with no gradient of their own get {DEFAULT_GRADIENT} where an attack names none:", bare

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from spikeproof.auditing.foreign.standins import CASTS, StandIns, lend
-from spikeproof.auditing.foreign.watcher import Operation, tensors_in
+from spikeproof.auditing.foreign.watcher import Call, tensors_in
 
 STAIRCASES = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn", "bernoulli", "poisson"}
 REMAINDERS = {"remainder", "fmod", "mod", "frac"}
@@ -23,45 +23,43 @@ class StraightThrough:
         self._exported: Tensor | None = None
         self._made_since: dict[int, Tensor] = {}
 
-    def run(self, operation: Operation) -> Any:
+    def run(self, call: Call) -> Any:
         if self._exported is not None:
-            return self._after_export(operation, self._exported)
-        if self._stand_ins.involved_in(operation) and operation.name not in EXPORTS:
-            return self._stand_ins.carry(operation)
-        if not any(tensor.requires_grad for tensor in tensors_in(self._stand_ins.of(operation.operands))):
-            return operation.run()
+            return self._after_export(call, self._exported)
+        if self._stand_ins.involved_in(call) and call.name not in EXPORTS:
+            return self._stand_ins.carry(call)
+        if not any(tensor.requires_grad for tensor in tensors_in(self._stand_ins.of(call.operands))):
+            return call.run()
         with torch.set_grad_enabled(self._cuts or torch.is_grad_enabled()):
-            return self._pass(operation)
+            return self._pass(call)
 
-    def _pass(self, operation: Operation) -> Any:
-        name, first = operation.name, operation.operands[0]
+    def _pass(self, call: Call) -> Any:
+        name, first = call.name, call.operands[0]
         if name in EXPORTS and self._cuts:
             self._exported = self._stand_ins.of(first)
-            return operation.function(first.detach(), *operation.args[1:], **operation.kwargs)
-        if self._cuts and operation.in_place and name in ("detach", "requires_grad"):
+            return call.function(first.detach(), *call.args[1:], **call.kwargs)
+        if self._cuts and call.in_place and name in ("detach", "requires_grad"):
             return first
-        if name in REMAINDERS and not operation.in_place:
-            return operation.run().detach()  # So that x − x mod q has the slope of x.
-        if isinstance(first, Tensor) and (form := self._smooth_form(operation)):
-            stand_in = form(first.clone() if operation.in_place else first)
-            return self._stand_ins.give(
-                operation, lambda result: None if _lossless(name, result) else stand_in
-            )
-        return operation.run()
+        if name in REMAINDERS and not call.in_place:
+            return call.run().detach()  # So that x − x mod q has the slope of x.
+        if isinstance(first, Tensor) and (form := self._smooth_form(call)):
+            stand_in = form(first.clone() if call.in_place else first)
+            return self._stand_ins.give(call, lambda result: None if _lossless(name, result) else stand_in)
+        return call.run()
 
-    def _smooth_form(self, operation: Operation) -> Callable[[Tensor], Tensor] | None:
-        name, operands = operation.name, operation.operands
+    def _smooth_form(self, call: Call) -> Callable[[Tensor], Tensor] | None:
+        name, operands = call.name, call.operands
         if name in STAIRCASES or name in CASTS or (self._cuts and name in CUTS):
             return lambda x: x
-        if name in ("floordiv", "floor_divide") or operation.kwargs.get("rounding_mode"):
+        if name in ("floordiv", "floor_divide") or call.kwargs.get("rounding_mode"):
             return lambda x: x / operands[1]
         if name == "bucketize":
             return lambda x: x * len(operands[1])
         return None
 
-    def _after_export(self, operation: Operation, exported: Tensor) -> Any:
+    def _after_export(self, call: Call, exported: Tensor) -> Any:
         """What comes back from NumPy in the shape in which it left is taken for the same tensor."""
-        first = operation.args[0] if operation.args else None
+        first = call.args[0] if call.args else None
         returned = getattr(first, "shape", None) == exported.shape and id(first) not in self._made_since
         if returned and isinstance(first, Tensor) and not first.requires_grad:
             self._exported = None
@@ -70,11 +68,11 @@ class StraightThrough:
                     first.copy_(lend(first.clone(), exported.to(first.device)))
             else:
                 self._stand_ins.keep(first, lend(first.to(exported.dtype), exported.to(first.device)))
-            return self.run(operation)
+            return self.run(call)
         self._exported = None
-        if returned and not isinstance(first, Tensor) and operation.name in ("tensor", "as_tensor"):
-            return self._stand_ins.give(operation, lambda _: exported)
-        result = self.run(operation)
+        if returned and not isinstance(first, Tensor) and call.name in ("tensor", "as_tensor"):
+            return self._stand_ins.give(call, lambda _: exported)
+        result = self.run(call)
         self._made_since.update({id(tensor): tensor for tensor in tensors_in(result)})
         self._exported = exported if self._exported is None else self._exported
         return result
