@@ -174,8 +174,9 @@ def _check_layers(layers: SpikingLayers) -> Check:
     detail = f"Found {layers.found} spiking layers and swapped the backward pass of {layers.swapped}."
     if layers.swapped >= layers.found and not layers.unreached:
         return Check(name="spiking-layers", passed=True, detail=detail)
-    where = (
-        f" Binary activations out of reach: {', '.join(layers.unreached[:5])}." if layers.unreached else ""
+    where = f" Steps out of reach: {'; '.join(layers.unreached[:5])}." if layers.unreached else ""
+    remedy = (
+        "Name the step that takes the membrane with --spike, so that its backward pass can be swapped. If a whole "
+        "neuron is one Function or is compiled, write its time loop in plain PyTorch."
     )
-    remedy = "Name the spike function or its module with --spike, so that its backward pass can be swapped."
     return Check(name="spiking-layers", passed=False, detail=detail + where, remedy=remedy)

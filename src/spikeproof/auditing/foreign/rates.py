@@ -13,7 +13,7 @@ from spikeproof.auditing.foreign.plan import Plan
 from spikeproof.auditing.foreign.standins import lend
 from spikeproof.auditing.foreign.watcher import unwatched
 from spikeproof.errors import InputError
-from spikeproof.nn.gradients import SpikeGradient
+from spikeproof.nn.gradients import BPTR, HART, SpikeGradient
 from spikeproof.nn.neuron import LIF
 from spikeproof.nn.rates import bptr_gain, rga_gain
 
@@ -25,7 +25,7 @@ def rate_neurons(model: nn.Module, plan: Plan, gradient: SpikeGradient) -> list[
     for layer, neuron in zip(plan.layers, neurons, strict=True):
         if dynamics(neuron) is None or neurons.count(neuron) > 1 or layer.thresholds > 1:
             fault = "a known leak and threshold (SpikingJelly's IF, LIF and PLIF, snnTorch's Leaky, Norse's LIFBoxCell)"
-        elif gradient.name == "hart" and not takes_sequence(neuron):
+        elif gradient.rule is HART and not takes_sequence(neuron):
             fault = "all its steps in one call (SpikingJelly's multi-step mode)"
         else:
             continue
@@ -58,7 +58,7 @@ class _Rate:
         spikes, *rest = output if isinstance(output, tuple) else (output,)
         with unwatched():
             currents = current_of(neuron, args, kwargs) * self.gain
-            if self.gradient.name == "hart":
+            if self.gradient.rule is HART:
                 spikes = lend(spikes, self._twin(neuron)(currents))
             else:
                 self.currents += currents.detach() if self.whole else [currents.detach()]
@@ -69,7 +69,7 @@ class _Rate:
 
     @cached_property
     def slope(self) -> Tensor:
-        if self.gradient.name == "bptr":
+        if self.gradient.rule is BPTR:
             return bptr_gain(torch.stack(self.spikes))
         return rga_gain(torch.stack(self.currents), self.leak, self.threshold)
 

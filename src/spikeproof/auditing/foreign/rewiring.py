@@ -13,10 +13,10 @@ from spikeproof.auditing.foreign.standins import StandIns, lend
 from spikeproof.auditing.foreign.steps import COMPARISONS, Step, shaped_like
 from spikeproof.auditing.foreign.through import StraightThrough
 from spikeproof.auditing.foreign.watcher import Call, Key, Watcher, tensors_in
-from spikeproof.nn.gradients import GradientRun
+from spikeproof.nn.gradients import ARCTAN, GradientRun
 
 # For a spike that has no gradient of its own, when the attack names none.
-DEFAULT_GRADIENT = "arctan"
+DEFAULT_GRADIENT = ARCTAN()
 
 
 class Rewiring(Watcher):

@@ -14,6 +14,7 @@ from spikeproof.auditing.foreign.libraries import hiding_spikes
 from spikeproof.auditing.foreign.passes import Passes
 from spikeproof.auditing.foreign.plan import Layer, Plan, make_plan, scripted_comparisons
 from spikeproof.auditing.foreign.rewiring import DEFAULT_GRADIENT, Rewiring
+from spikeproof.auditing.foreign.stepping import state_parameters
 from spikeproof.auditing.foreign.survey import Survey
 from spikeproof.auditing.foreign.watcher import Key, interception_fault
 from spikeproof.errors import InputError
@@ -90,7 +91,7 @@ class Study:
                 [Layer("", type(error).__name__, (), 0, obstacle=f"looking for spikes failed: {error}")]
             )
         plan = make_plan(fewer, more, self._passes.driver.fixed_batch)
-        if self._passes.state.needs_reset and not more.neuron_calls:
+        if (self._passes.state.needs_reset or state_parameters(model)) and not more.neuron_calls:
             misuse.check_time_loop(plan, self._passes.driver.options)
         for name in set(names) - more.stepping_names:
             raise naming.unused_name(name)
@@ -103,7 +104,8 @@ class Study:
             misuse.smooth_neurons(more, plan),
         )
         self._note(
-            f"Spikes with no gradient of their own get {DEFAULT_GRADIENT} where an attack names none:", bare
+            f"Spikes with no gradient of their own get {DEFAULT_GRADIENT.name} where an attack names none:",
+            bare,
         )
         plan.layers += scripted_comparisons(model)
         return plan
