@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from spikeproof.attacks.retime import one_step
 from spikeproof.attacks.target import Loss, Slope, Target
 
 SURROGATES = ("triangle:1", "sigmoid:4", "arctan:4", "arctan:12")
@@ -29,6 +30,8 @@ class ChoosingTarget(Target):
 
     def _after_step(self, x: Tensor, gradient: Tensor, rows: Tensor) -> Tensor:
         threat = self._threat
+        if threat.norm == "shift":
+            return self.logits(one_step(gradient.nan_to_num(0.0, 0.0, 0.0), self._x[rows], threat), rows)
         if threat.norm == "l0":
             return self.logits((x + threat.steepest(gradient)).clamp(threat.low, threat.high), rows)
         step = TRIAL_STEP * threat.eps * threat.steepest(gradient.nan_to_num(0.0, 0.0, 0.0))

@@ -15,7 +15,7 @@ class EstimatingTarget(Target):
 
     def _slope(self, x: Tensor, loss: Loss, rows: Tensor) -> Slope:
         threat, entries = self._threat, x[0].numel()
-        reach = {"linf": threat.eps, "l2": threat.eps / entries**0.5, "l0": 1 / RELATIVE_SPACING}[threat.norm]
+        reach = {"linf": threat.eps, "l2": threat.eps / entries**0.5}.get(threat.norm, 1 / RELATIVE_SPACING)
         spacing = max(RELATIVE_SPACING * reach, LEAST_SPACING)
         logits = self.logits(x, rows)
         value = loss(logits)

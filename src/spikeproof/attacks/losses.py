@@ -1,10 +1,13 @@
 """Per-sample losses that an attack raises. logits: [N, K]; labels: [N]; result: [N]."""
 
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+LossName = Literal["ce", "margin", "cw"]
 
 
 def cross_entropy(logits: Tensor, y: Tensor) -> Tensor:
@@ -28,6 +31,11 @@ def carlini_wagner(logits: Tensor, y: Tensor) -> Tensor:
 def rival(logits: Tensor, y: Tensor, rank: int) -> Tensor:
     """The wrong class with the `rank`-th highest logit, counted from 1. Ties go to the lower index."""
     return logits.scatter(1, y[:, None], -torch.inf).argsort(dim=1, descending=True, stable=True)[:, rank - 1]
+
+
+def goals(logits: Tensor, y: Tensor, toward: int) -> Tensor:
+    """`rival`, but the least likely wrong class where there are fewer than `toward`."""
+    return rival(logits, y, min(toward, logits.shape[1] - 1))
 
 
 def _pick(logits: Tensor, classes: Tensor) -> Tensor:

@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from spikeproof.attacks.losses import LOSSES
-from spikeproof.attacks.pgd import LossName, ascend
+from spikeproof.attacks.losses import LOSSES, LossName
+from spikeproof.attacks.pgd import ascend
 from spikeproof.attacks.target import Target
 from spikeproof.attacks.threat import TINY, Threat, per_sample
 

@@ -2,16 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-from spikeproof.attacks.losses import LOSSES
+from spikeproof.attacks.losses import LOSSES, LossName
+from spikeproof.attacks.retime import retime_for_training
 from spikeproof.attacks.target import Target
 from spikeproof.attacks.threat import Threat
-
-LossName = Literal["ce", "margin", "cw"]
 
 
 def perturb(
@@ -33,6 +31,8 @@ def perturb(
 
     x = x.detach()
     start = threat.random_start(x, generator) if random_start else x
+    if threat.norm == "shift":
+        return retime_for_training(gradient_at, start, x, threat, steps)
     return ascend(gradient_at, start, x, threat, steps, step_size)
 
 

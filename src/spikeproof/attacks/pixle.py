@@ -16,7 +16,8 @@ def pixle(
 ) -> Tensor:
     """Each try copies the pixels of a patch, 2 to 10 on a side, to random places.
 
-    After each round, the try that left the true class least likely so far is the image to build on.
+    After each round, the try that left the true class least likely so far is the image to build on. While
+    no try has done as well as the clean image, ours builds on that, and the authors' code on the last try.
     """
     logits, best = target.logits(x), x.clone()
     best_loss, rows = cross_entropy(logits, y), (~target.fooled(logits, y)).nonzero()[:, 0]

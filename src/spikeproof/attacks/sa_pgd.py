@@ -6,9 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spikeproof.attacks.losses import LOSSES, rival, targeted_margin
+from spikeproof.attacks.losses import LOSSES, LossName, goals, targeted_margin
 from spikeproof.attacks.mi_fgsm import unit_mean
-from spikeproof.attacks.pgd import LossName
 from spikeproof.attacks.target import Target
 from spikeproof.attacks.threat import Threat, per_sample, unit_peak
 
@@ -52,8 +51,7 @@ def sa_pgd(
     the margin is a little stronger here. The paper starts at random, and has no form for L2. Its input may
     hold more than a batch: waiting samples replace those that finish.
     """
-    clean = target.logits(x) if toward else None
-    goal = None if clean is None else rival(clean, y, min(toward, clean.shape[1] - 1))
+    goal = goals(target.logits(x), y, toward) if toward else None
     sizes = relative_step * _step_sizes(threat, steps).to(x.device)
     best, best_loss = x.clone(), torch.full(y.shape, -torch.inf, device=x.device)
     everyone = torch.arange(len(x), device=x.device)

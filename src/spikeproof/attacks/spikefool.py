@@ -27,7 +27,9 @@ def spikefool(
     """Each round finds a boundary with DeepFool, and crosses it by changing few entries.
 
     `least_step` is the paper's η and `stretch` its λ. Unlike the paper's, moves round up to whole events and
-    each round keeps only the ε strongest changes, so that the result is always within budget.
+    each round keeps only the ε strongest changes, so that the result is always within budget. The
+    boundary's normal is taken after the stretch and for the rival that leads most there. The authors' code
+    takes it before the stretch, for the class that DeepFool reached.
     """
     best, logits, x_adv = Best(target, x, y), target.logits(x), x.clone()
     rivals, rows = likeliest_rivals(logits, y, targets), (~target.fooled(logits, y)).nonzero()[:, 0]

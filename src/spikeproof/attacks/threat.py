@@ -7,10 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from spikeproof.attacks import shifts
 from spikeproof.errors import InputError, unknown
 from spikeproof.records.settings import parse_fraction
 
 NORMS = ("linf", "l2", "l0")
+THREATS = (*NORMS, "shift")
+# What ε counts in the threats that change whole events.
+COUNTED = {"l0": "changed entries", "shift": "the frames by which an event may move"}
 MAX_CURVE_POINTS = 64
 # Room for float32 rounding in x + δ, and far below one grey level.
 ROUNDING = 1e-6
@@ -31,7 +35,11 @@ def unit_peak(x: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Threat:
-    """Tensors are [N, ...]. Event frames have `high=inf`. Under l0, ε counts the entries that change."""
+    """Tensors are [N, ...], and event frames have `high=inf`.
+
+    Under l0, ε counts the entries that change. Under shift, tensors are [N, T, ...] and each event may move
+    by up to ε frames. That is no norm, so `size` and `steepest` do not apply to it.
+    """
 
     norm: str
     eps: float
@@ -39,8 +47,13 @@ class Threat:
     high: float = 1.0
 
     def __post_init__(self) -> None:
-        if self.norm not in NORMS:
-            raise unknown("norm", self.norm, NORMS)
+        if self.norm not in THREATS:
+            raise unknown("norm", self.norm, THREATS)
+
+    @property
+    def reach(self) -> int:
+        """Under shift, the whole frames by which an event may move."""
+        return int(self.eps)
 
     def size(self, change: Tensor) -> Tensor:
         """The norm of each sample's change: [N]."""
@@ -48,15 +61,19 @@ class Threat:
         return torch.linalg.vector_norm(change.flatten(1), order, dim=1)
 
     def contains(self, x_adv: Tensor, x: Tensor) -> Tensor:
-        """[N]: whether each input is finite, in range and within budget; under l0, also whole counts."""
+        """[N]: whether each input is finite, in range and within budget, with whole counts of events."""
         entries = x_adv.isfinite() & (x_adv >= self.low) & (x_adv <= self.high)
+        if self.norm == "shift":
+            return entries.flatten(1).all(1) & shifts.is_retiming(x_adv, x, self.reach)
         if self.norm == "l0":
             return (entries & (x_adv == x_adv.round())).flatten(1).all(1) & (self.size(x_adv - x) <= self.eps)
         slack = ROUNDING * x.flatten(1).abs().amax(1).clamp_min(1) + 10 * ROUNDING * self.eps
         return entries.flatten(1).all(1) & (self.size(x_adv - x) <= self.eps + slack * (self.eps > 0))
 
     def project(self, x_adv: Tensor, x: Tensor) -> Tensor:
-        """The allowed input nearest to `x_adv`."""
+        """The allowed input nearest to `x_adv`; under shift, in cumulative counts."""
+        if self.norm == "shift":
+            return shifts.as_retiming(x_adv, x, self.reach, self.high)
         if self.norm == "linf":
             return x_adv.clamp(x - self.eps, x + self.eps).clamp_(self.low, self.high)
         if self.norm == "l2":
@@ -79,6 +96,8 @@ class Threat:
 
     def start(self, x: Tensor, uniform: Tensor) -> Tensor:
         """A random allowed input made from `uniform`: noise on [0, 1) in the shape of `x`."""
+        if self.norm == "shift":
+            return self.project(shifts.shifted_at_random(x, self.reach, uniform), x)
         centered = 2 * uniform - 1
         if self.norm == "linf":
             return self.project(x + self.eps * centered, x)
@@ -121,10 +140,8 @@ def parse_eps(
 def _budget(eps: object, norm: str, events: bool) -> float:
     if isinstance(eps, bool) or not isinstance(eps, int | float) or not 0 <= eps < math.inf:
         raise InputError(f"ε is {eps!r}. It must be a finite number, zero or more, such as 8/255.")
-    if norm == "l0" and eps != int(eps):
-        raise InputError(
-            f"ε is {eps:g}. Under l0 it counts changed entries: give a whole number, such as 200."
-        )
+    if norm in COUNTED and eps != int(eps):
+        raise InputError(f"ε is {eps:g}. Under {norm} it counts {COUNTED[norm]}: give a whole number.")
     if norm == "linf" and eps > 1 and not events:
         raise InputError(f"ε is {eps:g}, but pixels lie in [0, 1]. Did you mean {eps:g}/255?")
     if eps > HUGE:

@@ -40,7 +40,7 @@ class Canvas(NamedTuple):
         return (top * self.width + left)[:, None, None] + (down[:, None] * self.width + across).flatten()
 
 
-def pick(uniform: Tensor, choices: int) -> Tensor:
+def pick(uniform: Tensor, choices: int | Tensor) -> Tensor:
     """Noise on [0, 1) -> whole numbers below `choices`."""
     return (uniform * choices).long().clamp_max_(choices - 1)
 

@@ -1,0 +1,103 @@
+"""The retiming attack, after Yu et al. (arXiv 2602.03284): events keep their pixel and move between frames."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from spikeproof.attacks.best import Best
+from spikeproof.attacks.losses import LOSSES, LossName, goals, targeted_margin
+from spikeproof.attacks.shifts import as_retiming, spread
+from spikeproof.attacks.target import Target
+from spikeproof.attacks.threat import TINY, Threat
+
+# The appeal that a run's steps can add up to, and the share of the run that it remembers.
+TOTAL_APPEAL, MEMORY = 200.0, 0.5
+CROWDED_PEAKS, CROWDING_ROUNDS = (3, 9, 27), 3
+
+
+def retime(
+    target: Target,
+    x: Tensor,
+    y: Tensor,
+    threat: Threat,
+    start: Tensor | None = None,
+    *,
+    steps: int = 100,
+    relative_step: float = 1.0,
+    loss: LossName = "margin",
+    toward: int = 0,
+) -> Tensor:
+    """Each event picks its frame by a softmax, whose logits climb the gradient. The model sees whole events.
+
+    The paper has one logit for each event and shift. Ours has one for each frame of a pixel, which all the
+    events within reach share, so that memory does not grow with ε. The choices harden as the run goes on.
+    With `toward=k`, the loss is the margin to the k-th likeliest wrong class.
+    """
+    best, goal = Best(target, x, y), goals(target.logits(x), y, toward) if toward else None
+    rows, appeal = best.standing(), torch.zeros_like(x)
+    x_adv = threat.start(x, target.uniform(x.shape[1:])) if start is None else start
+    if start is not None:
+        appeal += 2 * start.sign()
+    for step in range(steps):
+        objective = LOSSES[loss] if goal is None else partial(targeted_margin, goal=goal[rows])
+        slope = target.gradient(x_adv, partial(objective, y=y[rows]), rows)
+        going = ~best.offer(rows, x_adv, slope.logits)
+        rows = rows[going]
+        if not len(rows):
+            return best.x
+        appeal = _raised(appeal[going], slope.gradient[going], steps, relative_step)
+        x_adv = _drawn(
+            x[rows], threat, appeal, target.uniform((1, *x.shape[2:]), rows), last=step == steps - 1
+        )
+    best.query(rows, x_adv)
+    return best.x
+
+
+def retime_for_training(
+    gradient_at: Callable[[Tensor], Tensor], x_adv: Tensor, x: Tensor, threat: Threat, steps: int
+) -> Tensor:
+    """The last iterate of a run from `x_adv`, with no bookkeeping and no wait for the device."""
+    appeal = torch.zeros_like(x)
+    for step in range(steps):
+        appeal = _raised(appeal, gradient_at(x_adv), steps, 1.0)
+        x_adv = _drawn(x, threat, appeal, 0.5, last=step == steps - 1)
+    return x_adv
+
+
+def one_step(gradient: Tensor, x: Tensor, threat: Threat) -> Tensor:
+    """Each event in the frame within reach where the gradient is highest."""
+    return retime_for_training(lambda _: gradient, x, x, threat, steps=1)
+
+
+def _raised(appeal: Tensor, gradient: Tensor, steps: int, relative_step: float) -> Tensor:
+    """Every pixel takes a step of the same size, since moving its events costs no other pixel anything."""
+    centred = gradient - gradient.mean(1, keepdim=True)
+    direction = centred / centred.abs().amax(1, keepdim=True).clamp_min(TINY)
+    return (appeal * math.exp(-1 / (MEMORY * steps))).add_(
+        direction, alpha=relative_step * TOTAL_APPEAL / steps
+    )
+
+
+def _drawn(x: Tensor, threat: Threat, appeal: Tensor, offset: Tensor | float, last: bool) -> Tensor:
+    """Whole events, drawn by their frames' appeal. In the `last` step each takes the most appealing frame."""
+    appeal = appeal * 100 if last else appeal
+    if math.isfinite(threat.high):
+        appeal = _less_crowded(x, threat, appeal)
+    return as_retiming(spread(x, threat.reach, appeal), x, threat.reach, threat.high, offset)
+
+
+def _less_crowded(x: Tensor, threat: Threat, appeal: Tensor) -> Tensor:
+    """The appeal less a price on each frame that would get more events than it can hold.
+
+    Sinkhorn's scaling finds the prices. It is slow on sharp choices, so they are sharpened in stages.
+    """
+    peak, price = appeal.abs().amax(1, keepdim=True).clamp_min(TINY), torch.zeros_like(x)
+    for limit in CROWDED_PEAKS:
+        scale = (limit / peak).clamp_max(1)
+        for _ in range(CROWDING_ROUNDS):
+            filled = spread(x, threat.reach, scale * (appeal - price)) / threat.high
+            price = (price + filled.log() / scale).clamp_min(0)
+    return scale * (appeal - price)
