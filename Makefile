@@ -7,10 +7,13 @@ WORKERS ?= -n auto --maxprocesses 4 --dist loadfile
 # The tests that lean on PyTorch's internals, on the command line or on a reader of files.
 VERSION_TESTS ?= tests/adapters tests/nn tests/cli tests/data tests/released tests/test_wheel.py
 
-.PHONY: demo test test-gpu test-versions test-highest test-lowest-direct lint install
+.PHONY: demo docs test test-gpu test-versions test-highest test-lowest-direct lint install
 
 demo: install
 	$(BIN)/spikeproof demo
+
+docs: install
+	$(BIN)/python -m docs.generate
 
 test: lint
 	$(BIN)/pytest $(WORKERS)

@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.speed import networks, page, peers
+from benchmarks import results
+from benchmarks.speed import networks, peers
 from benchmarks.speed.networks import PEERS, SpikingJelly
 from benchmarks.speed.steps import Step, attack_step, interleaved, require_close, training_step
 from spikeproof.attacks.threat import Threat
@@ -25,6 +26,7 @@ from spikeproof.records.atomic import write_json
 from spikeproof.training.recipe import Recipe
 from spikeproof.training.update import Updater
 
+NETWORKS = ("spiking-convnet", "spiking-vgg11")
 ROUNDS, STEPS_PER_TIMING = 9, 10
 
 
@@ -104,13 +106,11 @@ def measure(network: str) -> dict:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.speed.gpu", description=__doc__)
-    parser.add_argument("--networks", nargs="+", choices=page.NETWORKS, default=page.NETWORKS)
-    parser.add_argument("--out", type=Path, default=page.GPU_RESULTS)
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=NETWORKS)
+    parser.add_argument("--out", type=Path, default=results.path("speed/gpu"))
     arguments = parser.parse_args()
     records = json.loads(arguments.out.read_text(encoding="utf-8")) if arguments.out.exists() else {}
     for name in arguments.networks:
         records[name] = measure(name)
         print(name, json.dumps(records[name]))
         write_json(arguments.out, records)
-    if arguments.out == page.GPU_RESULTS:
-        page.write(json.loads(page.RESULTS.read_text(encoding="utf-8")))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks.ctrw_bounds import ceiling_trial, floor_trial, linear_case
+from benchmarks.ctrw.bounds import ceiling_trial, floor_trial, linear_case
 from spikeproof.defenses.ctrw_bounds import derived_ceiling, derived_floor
 from spikeproof.nn import RandomWeight
 from tests.training import tiny

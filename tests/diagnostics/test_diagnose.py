@@ -1,5 +1,4 @@
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,6 @@ from spikeproof.errors import InputError
 from spikeproof.nn.backend import reference_kernels
 from spikeproof.records.diagnosis import StepViews, read_diagnosis
 from spikeproof.reporting.diagnosis.page import write_page
-from tests.reporting.audits import manual_commands
 
 STORED = Path(__file__).parent / "stored"
 CPU = torch.device("cpu")
@@ -149,14 +147,6 @@ def test_a_users_code_runs_only_when_it_is_passed_again(tmp_path, cli):
     run = trained(tmp_path, (1, 8, 8), model=reference)
     assert "--code" in cli("diagnose", run).err
     assert cli("diagnose", run, "--code", reference, "--json").json["operations"]["macs"] == 64 * 2
-
-
-def test_the_manuals_commands_run(relu_run, tmp_path, cli, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(relu_run, "runs/a")
-    for arguments in manual_commands("diagnose.md"):
-        assert cli(*arguments).status == 0
-    assert (tmp_path / "runs/a/diagnosis/diagnosis.html").exists()
 
 
 def test_logits_that_are_not_finite_are_refused():

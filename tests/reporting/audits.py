@@ -1,9 +1,6 @@
 """Made-up audit and run folders, so that reports are tested without training anything."""
 
 import json
-import re
-import shlex
-from pathlib import Path
 
 import numpy as np
 
@@ -82,14 +79,6 @@ def make_audit(folder, robust=0.25, shape=(1, 6, 6), subject=None, **fields):
     arrays = {"x": np.abs(clean - 0.03), "x_clean": clean, "prediction": after, "prediction_clean": before}
     np.savez(folder / "adversarial.npz", y=y, index=np.arange(8) + 100, **arrays)
     return folder
-
-
-def manual_commands(page):
-    """The arguments of each `spikeproof report` or `spikeproof diagnose` line on a page of the manual."""
-    text = (Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8")
-    lines = re.findall(r"^spikeproof ((?:report|diagnose) .*)", text, re.MULTILINE)
-    assert lines
-    return [shlex.split(line, comments=True) for line in lines]
 
 
 def make_run(folder, spiking=True):

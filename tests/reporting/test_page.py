@@ -15,7 +15,7 @@ from spikeproof.records.intervals import wilson
 from spikeproof.reporting.examples import choose_rows
 from spikeproof.reporting.page import write_report
 from spikeproof.reporting.verdicts import eps_text
-from tests.reporting.audits import DOUBT, PROTOCOLS, attack, make_audit, make_run, manual_commands, point
+from tests.reporting.audits import DOUBT, PROTOCOLS, attack, make_audit, make_run, point
 
 
 @pytest.fixture
@@ -238,16 +238,6 @@ def test_bad_input_is_explained_and_writes_nothing(tmp_path, cli, monkeypatch, a
     outcome = cli("report", *arguments.split())
     assert outcome.status == 2 and message in outcome.err
     assert not list(tmp_path.glob("r.*"))
-
-
-def test_the_manuals_commands_run(tmp_path, cli, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    make_run(tmp_path / "runs/a")
-    for name in ("plain", "stod"):
-        make_audit(tmp_path / "audits" / name)
-    for arguments in manual_commands("reports.md"):
-        assert cli(*arguments).status == 0
-    assert "STOD & 80.0" in (tmp_path / "table.tex").read_text()
 
 
 def test_a_table_needs_neither_torch_nor_matplotlib(tmp_path):

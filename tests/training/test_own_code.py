@@ -45,13 +45,6 @@ def test_a_run_folder_never_runs_the_code_that_it_names(cli, mine):
     assert not Path("ran").exists()
 
 
-@pytest.mark.parametrize("name", ["own_method.py", "stod_in_spikingjelly.py"])
-def test_the_manual_shows_the_examples_as_they_are(name):
-    source = (ROOT / "examples" / name).read_text()
-    assert source in (ROOT / "docs/your-own-method.md").read_text()
-    assert len(source.splitlines()) < 40
-
-
 def test_a_module_is_trained_in_place_and_resumes(tmp_path):
     def module():
         torch.manual_seed(0)

@@ -1,4 +1,4 @@
-"""What each level runs. docs/audit.md gives the measurements behind the order."""
+"""What each level runs. docs/measurements/attacks.md gives the measurements behind the order."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace

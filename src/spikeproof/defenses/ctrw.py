@@ -103,7 +103,7 @@ class Ctrw(Defense):
         if self._derives and self.formula == "printed":
             warnings.warn(
                 "As printed, Eq. 1 and Eq. 20 need not give the probabilities that they promise. "
-                'ctrw.formula = "corrected" does: see docs/ctrw.md.',
+                'ctrw.formula = "corrected" does: see docs/methods/ctrw.md.',
                 stacklevel=1,
             )
 

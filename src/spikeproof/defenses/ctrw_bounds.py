@@ -1,6 +1,6 @@
 """Bounds on CTRW's σ from a wish about two draws: Eq. 1 and Eq. 20 of the supplement, and their corrections.
 
-Neither equation keeps its promise as printed; docs/ctrw.md shows where. F is the standard normal CDF.
+Neither equation keeps its promise as printed; docs/methods/ctrw.md shows where. F is the standard normal CDF.
 """
 
 import math

@@ -16,25 +16,33 @@ Scale = Literal["small", "medium", "paper"]
 
 
 class Measured(BaseModel):
-    """What one model scored. `columns` has the accuracy for each column of the study."""
+    """What one model scored."""
 
     columns: list[float]
+    """The accuracy for each column of the study."""
     clean: Accuracy
+    """The accuracy without an attack."""
     audited: Accuracy
+    """The audited accuracy."""
     certified: Accuracy | None = None
     """The accuracy that is proved. None where the model has no certificate."""
     clipped: dict[str, float] = {}
     """Accuracy under the STOD authors' attacks on normalized, clipped images. No audit counts them."""
     trusted: bool
+    """Whether the audit was trusted."""
     samples: int
     classes: int
     data: str
     split_hash: str | None = None
     level: str | None = None
-    device: str | None = None  # of the audit
-    model: str = ""  # what was trained, and at which size
-    gtc: list[float] = []  # by epoch
-    spikes: float | None = None  # per image
+    device: str | None = None
+    """The device of the audit."""
+    model: str = ""
+    """What was trained, and at which size."""
+    gtc: list[float] = []
+    """GTC by epoch."""
+    spikes: float | None = None
+    """Spikes per image."""
     training_seconds: float | None = None
     audit_seconds: float = 0.0
 
@@ -47,18 +55,25 @@ class Outcome(BaseModel):
 
     seed: int
     measured: Measured | None = None
+    """What the model scored. With neither this nor `error`, the cell has not run yet."""
     error: str | None = None
-    audit: str | None = None  # the audit folder, relative to the record
+    """Why the cell failed."""
+    audit: str | None = None
+    """The audit folder, relative to the record."""
     key: str | None = None
     """A hash of what the study asked of this cell."""
 
 
 class RowRecord(BaseModel):
     name: str
-    series: str  # the name without the last varied key, whose value is `x`
+    series: str
+    """The row's name without the last varied key."""
     x: float | None = None
+    """That key's value."""
     published: list[float | None] = []
+    """The published accuracy for each column."""
     outcomes: list[Outcome]
+    """One result for each seed."""
 
 
 class TableRecord(BaseModel):
@@ -74,12 +89,16 @@ class StudyRecord(BaseModel):
     """The study's file, relative to the record, or a built-in study's name."""
     title: str
     scale: Scale
-    source: str | None = None  # of the published figures
+    """The scale that it ran at."""
+    source: str | None = None
+    """Where the published figures come from."""
     notes: list[str] = []
     columns: list[str]
+    """The columns' headings."""
     plot: Literal["accuracy", "gtc", "spikes"] | None = None
     x_label: str = ""
     tables: list[TableRecord]
+    """One table for each data set."""
 
     @property
     def outcomes(self) -> list[Outcome]:

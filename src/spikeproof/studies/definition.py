@@ -1,4 +1,4 @@
-"""A study as its TOML file states it. The keys are described in docs/studies.md."""
+"""A study as its TOML file states it."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""benchmarks/libraries.py at a size that a test can afford."""
+"""benchmarks/foreign/same_weights.py at a size that a test can afford."""
 
 import pytest
 import torch

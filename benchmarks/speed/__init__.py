@@ -1,1 +1,0 @@
-"""Speed and memory beside SpikingJelly, snnTorch and Norse: `python -m benchmarks.speed --help`."""

@@ -1,3 +1,0 @@
-from benchmarks.speed.command import main
-
-main()

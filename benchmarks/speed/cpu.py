@@ -1,0 +1,89 @@
+"""Speed and memory on a CPU, beside SpikingJelly, snnTorch and Norse.
+
+python -m benchmarks.speed.cpu
+"""
+
+import argparse
+import importlib
+import itertools
+import json
+import multiprocessing
+import platform
+import sys
+from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks import results
+from spikeproof.cli.allocator import tune_allocator
+from spikeproof.records.atomic import write_json
+
+# Each part's module, and whether it is also run under the default allocator.
+PARTS = {
+    "training": ("peers", True),
+    "attack": ("peers", True),
+    "memory": ("peers", False),
+    "scaling": ("levers", False),
+    "profile": ("levers", False),
+    "levers": ("levers", False),
+    "silence": ("levers", False),
+}
+ROUNDS = {"spiking-convnet": 15, "spiking-vgg11": 7}
+ALLOCATORS = ["tuned", "default"]
+
+
+def measure(part: str, network: str, allocator: str, rounds: int) -> dict:
+    """Runs in a process of its own, since the allocator cannot be set back."""
+    tuned = allocator == "tuned" and tune_allocator()
+    module = importlib.import_module(f"benchmarks.speed.{PARTS[part][0]}")
+    record = getattr(module, part)(network, rounds, "cpu")
+    return {**record, "rounds": rounds, "allocator_tuned": tuned, "machine": _machine()}
+
+
+def _machine() -> str:
+    import torch
+
+    name = torch.cpu.get_capabilities().get("cpu_name", platform.processor())
+    hardware = f"{name}, {torch.get_num_threads()} threads"
+    packages = ("torch", "numba", "spikingjelly", "snntorch", "norse")
+    return "; ".join([hardware, *(f"{package} {version(package)}" for package in packages)])
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks.speed.cpu", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--networks", nargs="+", choices=ROUNDS, default=list(ROUNDS))
+    parser.add_argument("--allocators", nargs="+", choices=ALLOCATORS, default=ALLOCATORS)
+    parser.add_argument("--rounds", type=int, help="timings of each step")
+    parser.add_argument("--out", type=Path, default=results.path("speed/cpu"))
+    arguments = parser.parse_args()
+    if arguments.rounds is not None and arguments.rounds < 1:
+        parser.error("--rounds must be at least 1.")
+    return arguments
+
+
+def _cases(
+    parts: Iterable[str], networks: Iterable[str], allocators: Iterable[str]
+) -> list[tuple[str, str, str]]:
+    return [
+        (part, network, allocator)
+        for part, network, allocator in itertools.product(parts, networks, allocators)
+        if (allocator == "tuned" or PARTS[part][1]) and (part, network) != ("scaling", "spiking-vgg11")
+    ]
+
+
+def main() -> None:
+    arguments = _arguments()
+    out = arguments.out
+    records = json.loads(out.read_text(encoding="utf-8")) if out.exists() else {"format": 1}
+    for case in _cases(arguments.parts, arguments.networks, arguments.allocators):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            record = process.submit(measure, *case, arguments.rounds or ROUNDS[case[1]]).result()
+        print(*case, json.dumps(record, ensure_ascii=False), file=sys.stderr)
+        records["/".join(case)] = record
+        write_json(out, records)
+
+
+if __name__ == "__main__":
+    main()

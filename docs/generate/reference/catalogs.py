@@ -1,0 +1,147 @@
+"""What can be asked for by name: models, defenses, attacks, spike gradients, levels, recipes and studies."""
+
+import inspect
+import re
+import tomllib
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from itertools import takewhile
+from typing import Any
+
+import torch
+
+from docs.generate.markdown import codes, paragraphs, prose, summary, table
+from docs.generate.reference.fields import settings_table, value
+from spikeproof.attacks.catalog import ATTACKS
+from spikeproof.auditing.levels import LEVELS
+from spikeproof.defenses.at import InnerAttack
+from spikeproof.defenses.catalog import DEFENSES
+from spikeproof.models.catalog import MODELS, build
+from spikeproof.nn.gradients import RULES
+from spikeproof.records.checks import CHECKS
+from spikeproof.records.settings import flattened
+from spikeproof.reporting.comparison import FOOTNOTES
+from spikeproof.studies.definition import STUDIES
+from spikeproof.training.request import RECIPES
+
+
+def models() -> str:
+    rows, first_of = [], {}
+    for name, architecture in MODELS.items():
+        with torch.device("meta"):
+            size = sum(weights.numel() for weights in build(name, shape=(3, 32, 32), classes=10).parameters())
+        function = _unwrapped(architecture.layers)
+        first = first_of.setdefault(function, name)
+        text = prose(function.__doc__) if first == name else f"As `{first}`."
+        if architecture.defaults:
+            text += f" It changes the defaults to {_assignments(architecture.defaults)}."
+        rows.append([f"`{name}`", "Spiking" if architecture.spiking else "ReLU", f"{size / 1e6:.2f}", text])
+    return table(["Name", "Kind", "Millions of parameters", "Layout"], rows)
+
+
+def defenses() -> str:
+    parts = []
+    for name, defense in DEFENSES.items():
+        keys, notes = list(defense.model_fields), []
+        if issubclass(defense, InnerAttack) and name != "at":
+            shared = DEFENSES["at"].model_fields
+            keys = [
+                k for k in keys if k not in shared or shared[k].default != defense.model_fields[k].default
+            ]
+            notes.append("Its own attack also takes the keys of [`at`](#at).")
+        if defense.recipe_defaults:
+            notes.append(f"It changes the defaults to {_assignments(defense.recipe_defaults)}.")
+        about = summary(inspect.getmodule(defense)), prose(defense.__doc__)
+        keys_table = settings_table(defense, keys) if keys else None
+        parts += [f"## {name}", *about, " ".join([*notes, *_conflicts(name)]), keys_table]
+    return paragraphs(*parts)
+
+
+def attacks() -> str:
+    by_function = defaultdict(list)
+    for name, attack in ATTACKS.items():
+        by_function[_unwrapped(attack.function)].append(name)
+    parts = []
+    for function, names in by_function.items():
+        rows = [
+            [
+                f"`{name}`",
+                codes(ATTACKS[name].norms) if ATTACKS[name].bounded else "It ignores ε",
+                "None" if ATTACKS[name].queries else f"`{ATTACKS[name].gradient or 'model'}`",
+                codes(_settings(ATTACKS[name].function)),
+            ]
+            for name in names
+        ]
+        about = prose(inspect.getmodule(function).__doc__), prose(function.__doc__)
+        parts += [f"### {names[0]}", *about, table(["Name", "Norms", "Spike gradient", "Settings"], rows)]
+    return paragraphs(*parts)
+
+
+def spike_gradients() -> str:
+    rows = ([f"`{rule()}`", prose(rule.summary)] for rule in RULES.values())
+    return table(["Name and default", "Backward pass"], rows)
+
+
+def checks() -> str:
+    return table(["Check", "It fails if", "What the audit does"], ([f"`{n}`", *m] for n, m in CHECKS.items()))
+
+
+def marks() -> str:
+    return table(["Mark", "Meaning"], FOOTNOTES.items())
+
+
+def levels() -> str:
+    def longest(stages: Any) -> int:
+        return max(stage.settings.get("steps", 0) for stage in stages)
+
+    facts: dict[str, Callable[[Any], object]] = {
+        "Samples on which spike gradients are tried": lambda level: level.tuning_samples,
+        "Steps in the longest run": lambda level: longest(level.long_stages),
+        "Survivors that Square probes": lambda level: level.probe_samples or "all",
+        "Square's queries for each": lambda level: f"{level.probe_queries:,}",
+        "Randomized model: steps in the longest run": lambda level: longest(level.random_stages),
+        "Randomized model: draws per gradient": lambda level: ", ".join(map(str, level.ladder)),
+        "Randomized model: draws that score": lambda level: level.scoring_draws,
+    }
+    rows = ([name, *map(fact, LEVELS.values())] for name, fact in facts.items())
+    return table(["", *(f"`{name}`" for name in LEVELS)], rows)
+
+
+def recipes() -> str:
+    rows = []
+    for name, path in RECIPES.items():
+        text = path.read_text(encoding="utf-8")
+        comment = " ".join(line[2:] for line in takewhile(lambda s: s.startswith("#"), text.splitlines()))
+        rows.append([f"`{name}`", re.sub(r" (See )?docs/.*", "", comment), _assignments(tomllib.loads(text))])
+    return table(["Recipe", "What it is", "Keys"], rows)
+
+
+def studies() -> str:
+    titles = {
+        name: tomllib.loads(path.read_text(encoding="utf-8"))["title"] for name, path in STUDIES.items()
+    }
+    return table(["Study", "What it measures"], ([f"`{name}`", title] for name, title in titles.items()))
+
+
+def _unwrapped(function: Any) -> Any:
+    return getattr(function, "func", function)
+
+
+def _assignments(settings: Mapping[str, Any]) -> str:
+    return codes(f"{key}={value(given)}" for key, given in flattened(settings).items())
+
+
+def _settings(function: Callable) -> list[str]:
+    return [
+        name if parameter.default is None else f"{name}={value(parameter.default)}"
+        for name, parameter in inspect.signature(function).parameters.items()
+        if parameter.kind is parameter.KEYWORD_ONLY
+    ]
+
+
+def _conflicts(name: str) -> list[str]:
+    by_reason = defaultdict(list)
+    for other, defense in DEFENSES.items():
+        if reason := DEFENSES[name].conflicts.get(other) or defense.conflicts.get(name):
+            by_reason[reason].append(other)
+    return [f"It is refused beside {codes(others)}: {reason}." for reason, others in by_reason.items()]

@@ -1,0 +1,99 @@
+"""Tables of a pydantic model's or a named tuple's fields. A field's meaning is the docstring below it."""
+
+import ast
+import inspect
+import json
+from collections.abc import Iterator
+from functools import cache
+from itertools import pairwise
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from docs.generate.markdown import codes, prose, table
+
+
+def meaning(owner: type, name: str) -> str:
+    """The nearest description of the field, in the class or in one that it inherits from."""
+    ours = [base for base in owner.__mro__ if base.__module__.startswith("spikeproof")]
+    found = (docstrings[name] for docstrings in map(_docstrings, ours) if name in docstrings)
+    field = getattr(owner, "model_fields", {}).get(name)
+    return prose(next(found, field and field.description))
+
+
+def settings_table(schema: type[BaseModel], keys: list[str] | None = None) -> str:
+    """What a user may write, with the keys of inner tables spelled as `outer.inner`."""
+    rows = [
+        [f"`{path}`", "" if _inner(field.annotation) else _default(field), text]
+        for path, field, text in _walk(schema, "", {})
+        if keys is None or path.partition(".")[0] in keys
+    ]
+    return table(["Key", "Default", "Meaning"], rows)
+
+
+def record_table(schema: type[BaseModel]) -> str:
+    return table(
+        ["Field", "Meaning"], ([f"`{path}`", text] for path, _, text in _walk(schema, "", {}) if text)
+    )
+
+
+def arrays_table(arrays: Any) -> str:
+    return table(["Array", "Holds"], ([f"`{name}`", meaning(arrays, name)] for name in arrays._fields))
+
+
+def value(given: Any) -> str:
+    """As it is written in TOML, with a budget in 255ths."""
+    if isinstance(given, float):
+        in_levels = abs(given * 255 - round(given * 255)) < 1e-9 and given != round(given, 4)
+        return f"{round(given * 255)}/255" if in_levels else f"{given:.4g}"
+    return given if isinstance(given, str) else json.dumps(given, default=lambda part: part.model_dump())
+
+
+def _walk(
+    schema: type[BaseModel], prefix: str, seen: dict[type, str]
+) -> Iterator[tuple[str, FieldInfo, str]]:
+    """Each field by its dotted path. A table that has been spelled out once is referred to after that."""
+    base = next((seen[base] for base in schema.__mro__[1:] if base in seen), None)
+    own = inspect.get_annotations(schema)
+    for name, field in schema.model_fields.items():
+        if base and name not in own:
+            continue
+        path, text, inner = prefix + name, meaning(schema, name), _inner(field.annotation)
+        if len(choices := _choices(field.annotation)) > 1 and not all(f"`{c}`" in text for c in choices):
+            text += f" One of {codes(choices)}."
+        if like := inner and next((seen[base] for base in inner.__mro__ if base in seen), None):
+            text += f" It has the fields of `{like}`."
+        yield path, field, text.strip()
+        if inner and inner not in seen:
+            seen[inner] = path + ("[]" if get_origin(field.annotation) is list else "")
+            yield from _walk(inner, f"{seen[inner]}.", seen)
+
+
+def _inner(annotation: Any) -> type[BaseModel] | None:
+    if inspect.isclass(annotation) and not get_origin(annotation) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_inner, get_args(annotation))), None)
+
+
+def _choices(annotation: Any) -> list[Any]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for part in get_args(annotation) for choice in _choices(part)]
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    default = field.get_default(call_default_factory=True)
+    return "" if default in (None, "", [], {}, ()) else f"`{value(default)}`"
+
+
+@cache
+def _docstrings(owner: type) -> dict[str, str]:
+    (definition,) = ast.parse(inspect.getsource(owner)).body
+    return {
+        field.target.id: below.value.value
+        for field, below in pairwise(definition.body)
+        if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr)
+    }

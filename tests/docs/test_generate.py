@@ -1,0 +1,59 @@
+"""The generator notices what is stale, and the code and the records give it all that the manual needs."""
+
+import re
+from importlib import import_module
+
+import pytest
+
+from benchmarks import results
+from docs.generate.markdown import prose, table
+from docs.generate.pages import ROOT, all_pages, filled
+from docs.generate.reference import catalogs, files, interface
+from spikeproof.records.checks import CHECKS
+from spikeproof.studies.definition import STUDIES
+
+
+def test_a_changed_record_changes_its_table_and_nothing_else(tmp_path, monkeypatch):
+    monkeypatch.setattr(results, "FOLDER", tmp_path)
+    results.write("data/loading", {"cache": {"data": "Cats", "first_seconds": 3, "second_seconds": 0.5}})
+    page = "Before\n<!-- generated: measured.data.cache -->\n{}\n<!-- end -->\nAfter\n"
+    fresh = "Cats loads in 3.0 s the first time, and in 0.5 s from the cache."
+    assert filled(page.format("An old figure.")) == page.format(fresh)
+
+
+def test_symbols_stay_symbols():
+    assert table(["a", "b"], [["|d|", "1.5"]]) == "| a | b |\n| --- | --: |\n| \\|d\\| | 1.5 |"
+    assert prose("u* < `a*b`") == r"u\* \< `a*b`"
+
+
+@pytest.mark.parametrize(
+    "part", [interface.commands, files.recipe_keys, files.study_keys, catalogs.defenses, catalogs.recipes]
+)
+def test_whatever_a_user_can_set_is_described(part):
+    assert re.findall(r"^\| (`.*?`) .*\| (?:One of [^.]*\.)? \|$", part(), re.MULTILINE) == []
+
+
+def test_each_check_in_the_source_has_its_meaning():
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "src/spikeproof").rglob("*.py"))
+    made = set(re.findall(r'Check\(\s*name="([\w-]+)"', source))
+    assert "state" in made and made <= CHECKS.keys()
+
+
+def test_each_study_with_a_record_has_its_table():
+    text = "".join(page.read_text(encoding="utf-8") for page in all_pages())
+    shown = {f"{name}-{scale}" for name, scale in re.findall(r"studies\.study (\S+) (\w+) -->", text)}
+    recorded = {path.stem for name in STUDIES for path in results.FOLDER.glob(f"studies/{name}-*.json")}
+    assert shown == recorded
+
+
+def test_the_data_page_names_every_data_set(cli):
+    page = (ROOT / "docs/guides/data.md").read_text(encoding="utf-8")
+    assert [name for name in cli("list", "--json").json["data"] if f"`{name}`" not in page] == []
+
+
+def test_every_benchmark_imports():
+    """Benchmarks use internal modules and seldom run, so a renamed function would go unnoticed."""
+    for library in ("pyautoattack", "spikingjelly", "snntorch", "norse"):
+        pytest.importorskip(library)
+    for path in (ROOT / "benchmarks").glob("*/*.py"):
+        import_module(f"benchmarks.{path.parent.name}.{path.stem}")
