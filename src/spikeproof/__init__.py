@@ -12,11 +12,12 @@ _HOMES = {
     "InputError": "spikeproof.errors",
     "audit": "spikeproof.auditing.api",
     "build": "spikeproof.models.catalog",
+    "certify": "spikeproof.bounds.proof",
     "load": "spikeproof.training.run",
     "train": "spikeproof.training.api",
 }
 
-__all__ = ["Defense", "InputError", "audit", "build", "load", "nn", "train"]
+__all__ = ["Defense", "InputError", "audit", "build", "certify", "load", "nn", "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,7 @@ from spikeproof.defenses.ema import WeightAveraging
 from spikeproof.defenses.feel import Feel
 from spikeproof.defenses.hire import Hire
 from spikeproof.defenses.hosnn import Hosnn
+from spikeproof.defenses.ibp import IntervalTraining
 from spikeproof.defenses.learn2perturb import Learn2Perturb
 from spikeproof.defenses.pni import Pni
 from spikeproof.defenses.rat import RegularizedAdversarialTraining
@@ -41,5 +42,6 @@ DEFENSES: dict[str, type[Defense]] = {
     "dither": Dither,
     "distill": Distill,
     "clearance": Clearance,
+    "ibp": IntervalTraining,
     "ema": WeightAveraging,
 }

@@ -12,6 +12,7 @@ from spikeproof import seeds
 from spikeproof.errors import InputError, look_up
 from spikeproof.models.blueprint import Blueprint, ModelSettings
 from spikeproof.models.classifier import Classifier, Normalize
+from spikeproof.models.compact import compact
 from spikeproof.models.convnet import convnet, vgg11
 from spikeproof.models.nf_resnet import nf_resnet18
 from spikeproof.models.resnet import cifar_resnet, resnet18
@@ -34,6 +35,7 @@ class Architecture:
 
 MODELS = {
     "spiking-convnet": Architecture(convnet, spiking=True, twin="convnet"),
+    "spiking-compact": Architecture(compact, spiking=True),
     "spiking-vgg11": Architecture(vgg11, spiking=True, twin="vgg11"),
     "spiking-wrn16": Architecture(spiking_wrn16, spiking=True),
     "spiking-nf-resnet18": Architecture(nf_resnet18, spiking=True),

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from spikeproof.errors import InputError
+from spikeproof.nn.kernels.layout import channels_last
 from spikeproof.nn.orthogonal import turn_patches
 from spikeproof.nn.step import Neuron, spike_train
 
@@ -22,6 +23,9 @@ class NotUnderstood(InputError):
 @dataclass(frozen=True, eq=False)
 class Layer:
     """Most layers treat every step alike, and define only `per_step`."""
+
+    # Set by a layer after which the whole network computes exactly, on whole numbers.
+    whole_numbers: ClassVar[bool] = False
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         (x,) = inputs
@@ -61,8 +65,15 @@ class Conv(Layer):
     groups: int
 
     def per_step(self, x: Tensor) -> Tensor:
-        convolve = F.conv2d if self.weight.ndim == 4 else F.conv1d
-        return convolve(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+        if self.weight.ndim == 3:
+            return F.conv1d(x, *self.settings().values())
+        stride = self.stride
+        if self.weight.shape[2:] == (1, 1) and self.padding in ((0, 0), "valid"):
+            # See `StridedConv` for why the unread pixels are skipped first.
+            x, stride = x[..., :: stride[0], :: stride[1]], (1, 1)
+        return F.conv2d(
+            channels_last(x), self.weight, self.bias, stride, self.padding, self.dilation, self.groups
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spikeproof.nn.kernels import sweeps
+from spikeproof.nn.kernels import count_sweeps, sweeps
 from spikeproof.nn.kernels.dynamics import Dynamics
 from spikeproof.nn.kernels.lanes import WIDTH
 from spikeproof.nn.kernels.layout import dense_steps, output_shape
@@ -25,13 +25,14 @@ _JOB_TYPES = {torch.float32: sweeps.job_type(np.float32), torch.bfloat16: sweeps
 
 
 @functools.cache
-def _compile(sweep: Callable, dtype: torch.dtype) -> Any:
+def _compile(sweep: Callable, job_type: np.dtype) -> Any:
     # Numba's cache watches only the function's own file, and files its code under this name.
     here = Path(__file__).parent
-    sources = (here / f"{name}.py" for name in ("sweeps", "lanes", "memory", "dynamics", "../adaptive"))
+    names = ("sweeps", "count_sweeps", "lanes", "memory", "dynamics", "../adaptive")
+    sources = (here / f"{name}.py" for name in names)
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
-    sweep.__qualname__ = f"{sweep.__name__}_{_JOB_TYPES[dtype]['element']}_{digest[:12]}"
-    signature = numba.void(numba.from_dtype(_JOB_TYPES[dtype]))
+    sweep.__qualname__ = f"{sweep.__name__}_{job_type['element']}_{digest[:12]}"
+    signature = numba.void(numba.from_dtype(job_type))
     try:
         return numba.cfunc(signature, error_model="numpy", cache=True)(sweep)
     except (RuntimeError, OSError):
@@ -52,7 +53,7 @@ def _launch(sweep: Callable, x: Tensor, channels: int, steps: int = 1, **fields:
         fields |= {"height": height, "width": width}
     chunks = max(1, min(MOST_CHUNKS, windows, size * steps // CHUNK))
     sums, next_chunk = np.zeros((chunks, 2, channels * summing), np.float32), ctypes.c_int64(0)
-    scratch = x.new_empty((chunks * steps + 1) * sweeps.SCRATCH_PER_STEP, dtype=torch.uint8)
+    scratch = x.new_empty((2 * chunks * steps + 1) * sweeps.SCRATCH_PER_STEP, dtype=torch.uint8)
     fields |= {
         "x": x,
         "x_stride": x.stride(0) if len(x) > 1 else 0,
@@ -65,12 +66,12 @@ def _launch(sweep: Callable, x: Tensor, channels: int, steps: int = 1, **fields:
         "scratch": scratch.data_ptr() + -scratch.data_ptr() % sweeps.SCRATCH_PER_STEP,
         "sums": sums.ctypes.data if summing else None,
     }
-    job_type = _JOB_TYPES[x.dtype]
+    job_type = count_sweeps.JOB_TYPE if "radius" in fields else _JOB_TYPES[x.dtype]
     values = (fields.get(name) for name in job_type.names or ())
     job = np.array(tuple(v.data_ptr() if isinstance(v, Tensor) else v or 0 for v in values), job_type)
     # All threads or one: OpenMP ends the spare threads of a smaller team, and must start them again.
     threads = torch.get_num_threads() if chunks > 1 else 1
-    run_on_threads(_compile(sweep, x.dtype).address, job.ctypes.data, threads)
+    run_on_threads(_compile(sweep, job_type).address, job.ctypes.data, threads)
     return sums.sum(0, dtype=np.float64)
 
 
@@ -151,3 +152,41 @@ def channel_moments(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def add_affine(out: Tensor, x: Tensor, scale: Tensor, shift: Tensor) -> None:
     _launch(sweeps.add_affine, x.contiguous()[None], out=out, **_affine(x, scale, shift))
+
+
+def count(
+    centre: Tensor, radius: Tensor, scale: Tensor | None, shift: Tensor | None, *counting: Any
+) -> tuple[Tensor, Tensor]:
+    fields = _counting(*counting) | _affine(centre, scale, shift)
+    out, out_radius = (centre.new_empty(fields["steps"], *centre.shape[1:]) for _ in range(2))
+    _launch(count_sweeps.forward, centre, radius=radius, out=out, out_radius=out_radius, **fields)
+    return out, out_radius
+
+
+def count_backward(
+    upstream: Tensor,
+    upstream_radius: Tensor,
+    centre: Tensor,
+    radius: Tensor,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    *counting: Any,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    out, out_radius = torch.empty_like(centre), torch.empty_like(centre)
+    sums = _launch(
+        count_sweeps.backward,
+        centre,
+        radius=radius,
+        upstream=upstream.contiguous(),
+        upstream_radius=upstream_radius.contiguous(),
+        out=out,
+        out_radius=out_radius,
+        centre=scale,  # Any tensor here asks for the sums.
+        **_counting(*counting) | _affine(centre, scale, shift),
+    )
+    of_shift, of_scale = (None, None) if scale is None else torch.from_numpy(sums).float()
+    return out, out_radius, of_scale, of_shift
+
+
+def _counting(threshold: float, initial: float, steps: int, rates: bool) -> dict[str, Any]:
+    return {"threshold": threshold, "start": initial, "steps": 1 if rates else steps, "levels": steps * rates}

@@ -51,10 +51,10 @@ SCRATCH_PER_STEP = 16 * WIDTH  # bytes
 inlined = register_jitable(forceinline=True, error_model="numpy")
 
 
-def job_type(element: type) -> np.dtype:
+def job_type(element: type, *more_integers: str) -> np.dtype:
     """A kernel's arguments. `element` is how x, out and upstream are stored: float32, or uint16 for bfloat16."""
     return np.dtype(
-        [(name, np.int64) for name in _ADDRESSES + _STRIDES + _COUNTS]
+        [(name, np.int64) for name in _ADDRESSES + _STRIDES + _COUNTS + more_integers]
         + [(name, np.float32) for name in ("leak", "threshold", "start", "setting")]
         + [(name, np.bool_) for name in ("pooled", "hard_reset", "detach_reset", "detach_membrane")]
         + [("element", element)],
@@ -99,7 +99,7 @@ def _tile(pixels: Tile, first: int) -> Tile:
 
 
 @inlined
-def _read(element: Any, address: int, first: int, tile: Tile) -> Lanes:
+def read(element: Any, address: int, first: int, tile: Tile) -> Lanes:
     fetch_ahead(element, address, first, tile)
     return load(element, address, first, tile)
 
@@ -111,7 +111,7 @@ def _write(job: Job, step: int, tile: Tile, value: Lanes) -> None:
 
 
 @inlined
-def _add_sums(job: Job, chunk: int, channels: Tile, first: Lanes, second: Lanes) -> None:
+def add_sums(job: Job, chunk: int, channels: Tile, first: Lanes, second: Lanes) -> None:
     at = 2 * chunk * job.channels
     store(FLOAT, job.sums, at, channels, load(FLOAT, job.sums, at, channels) + sum_of_quarters(first))
     at += job.channels
@@ -120,7 +120,7 @@ def _add_sums(job: Job, chunk: int, channels: Tile, first: Lanes, second: Lanes)
 
 @inlined
 def _start(job: Job, tile: Tile) -> Lanes:
-    return job.start + _read(FLOAT, job.jitter, 0, tile) if job.jitter else full(job.start)
+    return job.start + read(FLOAT, job.jitter, 0, tile) if job.jitter else full(job.start)
 
 
 @inlined
@@ -134,7 +134,7 @@ def _carry(job: Job, membrane: Lanes) -> Lanes:
 def _track(job: Job, distance: Lanes, step: int, tile: Tile) -> None:
     """`DistanceStatistics.update`."""
     at, size = step * job.step_size, magnitude(distance)
-    mean, deviation = _read(FLOAT, job.means, at, tile), _read(FLOAT, job.deviations, at, tile)
+    mean, deviation = read(FLOAT, job.means, at, tile), read(FLOAT, job.deviations, at, tile)
     mean = multiply_add(UPDATE_RATE, size - mean, mean)
     store(FLOAT, job.means, at, tile, mean)
     store(
@@ -172,9 +172,7 @@ def _slope(job: Job, distance: Lanes, step: int, tile: Tile) -> Lanes:
         reach, at = full(1.0), step * job.step_size
         if job.surrogate == ASSG:
             reach = (
-                _read(FLOAT, job.means, at, tile)
-                + DEVIATIONS * _read(FLOAT, job.deviations, at, tile)
-                + FLOOR
+                read(FLOAT, job.means, at, tile) + DEVIATIONS * read(FLOAT, job.deviations, at, tile) + FLOOR
             )
         scaled = math.pi / 2 * setting * distance
         return setting / 2.0 * reach / (reach * reach + scaled * scaled)
@@ -206,7 +204,7 @@ def _fire(job: Job, chunk: int, tile: Tile, out_tile: Tile, channels: Tile) -> N
     scale, shift = load(FLOAT, job.scale, 0, channels), load(FLOAT, job.shift, 0, channels)
     carried = _start(job, tile)
     for step in range(job.steps):
-        membrane = carried + multiply_add(_read(job.element, job.x, step * job.x_stride, tile), scale, shift)
+        membrane = carried + multiply_add(read(job.element, job.x, step * job.x_stride, tile), scale, shift)
         carried = _carry(job, membrane)
         if job.means:
             _track(job, membrane - job.threshold, step, tile)
@@ -220,14 +218,14 @@ def _fire_backward(job: Job, chunk: int, tile: Tile, out_tile: Tile, channels: T
     scale, shift = load(FLOAT, job.scale, 0, channels), load(FLOAT, job.shift, 0, channels)
     membranes, carried = lanes_at(job.scratch + chunk * job.steps * SCRATCH_PER_STEP), _start(job, tile)
     for step in range(job.steps):
-        membrane = carried + multiply_add(_read(job.element, job.x, step * job.x_stride, tile), scale, shift)
+        membrane = carried + multiply_add(read(job.element, job.x, step * job.x_stride, tile), scale, shift)
         membranes[step], carried = membrane, _carry(job, membrane)
     centre = load(FLOAT, job.centre, 0, channels) if job.sums else full(0.0)
     gradient = total = product = full(0.0)
     for step in range(job.steps - 1, -1, -1):
         membrane, upstream = (
             membranes[step],
-            _read(job.element, job.upstream, step * job.upstream_stride, out_tile),
+            read(job.element, job.upstream, step * job.upstream_stride, out_tile),
         )
         if job.surrogate == RAMP:
             slope = if_below(0.0, membrane, if_below(membrane, job.threshold, 1.0))
@@ -243,25 +241,25 @@ def _fire_backward(job: Job, chunk: int, tile: Tile, out_tile: Tile, channels: T
         if job.out_stride or step == 0:
             _write(job, step, tile, scale * (gradient if job.out_stride else total))
     if job.sums:
-        _add_sums(job, chunk, channels, total, product)
+        add_sums(job, chunk, channels, total, product)
 
 
 @inlined
 def _moments(job: Job, chunk: int, tile: Tile, out_tile: Tile, channels: Tile) -> None:
     """Σ(x − centre) and Σ(x − centre)² for each channel."""
-    offset = _read(job.element, job.x, 0, tile) - load(FLOAT, job.centre, 0, (channels[0], tile[1]))
-    _add_sums(job, chunk, channels, offset, offset * offset)
+    offset = read(job.element, job.x, 0, tile) - load(FLOAT, job.centre, 0, (channels[0], tile[1]))
+    add_sums(job, chunk, channels, offset, offset * offset)
 
 
 @inlined
 def _add_affine(job: Job, chunk: int, tile: Tile, out_tile: Tile, channels: Tile) -> None:
     """out += scale·x + shift."""
     scale, shift = load(FLOAT, job.scale, 0, channels), load(FLOAT, job.shift, 0, channels)
-    change = multiply_add(_read(job.element, job.x, 0, tile), scale, shift)
-    store(job.element, job.out, 0, tile, _read(job.element, job.out, 0, tile) + change)
+    change = multiply_add(read(job.element, job.x, 0, tile), scale, shift)
+    store(job.element, job.out, 0, tile, read(job.element, job.out, 0, tile) + change)
 
 
-def _over_tiles(visit: Callable[[Job, int, Tile, Tile, Tile], None]) -> Callable[[Job], None]:
+def over_tiles(visit: Callable[[Job, int, Tile, Tile, Tile], None]) -> Callable[[Job], None]:
     """What one thread runs: `visit` on every tile of each chunk that it can get."""
 
     def sweep(job: Job) -> None:
@@ -278,4 +276,4 @@ def _over_tiles(visit: Callable[[Job, int, Tile, Tile, Tile], None]) -> Callable
     return sweep
 
 
-forward, backward, moments, add_affine = map(_over_tiles, (_fire, _fire_backward, _moments, _add_affine))
+forward, backward, moments, add_affine = map(over_tiles, (_fire, _fire_backward, _moments, _add_affine))

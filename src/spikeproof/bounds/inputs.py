@@ -1,0 +1,67 @@
+"""From a threat to bounds on the model's input."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from spikeproof.attacks.threat import Threat
+from spikeproof.bounds.interval import Interval
+from spikeproof.bounds.neurons import counts_spikes
+from spikeproof.bounds.sparse import Sparse
+from spikeproof.models.graph import Graph, NotUnderstood, layers
+
+
+def require_bounded(threat: Threat) -> None:
+    """Raise `NotUnderstood` for a threat that no interval describes well enough to prove anything."""
+    if threat.norm not in ("linf", "shift", "l0"):
+        raise NotUnderstood(f"Certificates cover linf, shift and l0, and not {threat.norm}.")
+    if threat.norm == "l0" and not math.isfinite(threat.high - threat.low):
+        raise NotUnderstood(
+            "Under l0 a changed entry may take any count, so nothing can be proved. Limit the counts, as "
+            "the range 0,1 does for binary frames."
+        )
+
+
+def allowed_inputs(graph: Graph, x: Tensor, threat: Threat, slack: Tensor | float = 0.0) -> Interval | Sparse:
+    """Bounds [T, N, ...] that hold every input which `threat` allows around `x`, with `slack` added to ε."""
+    require_bounded(threat)
+    sequence, span = graph.nodes[0].layer(x), (threat.low, threat.high)
+    neurons = [node.layer for node in graph.nodes if hasattr(node.layer, "neuron")]
+    cumulative = len(sequence) > 1 and any(counts_spikes(layer.neuron) for layer in neurons)
+    if threat.norm == "linf":
+        reach = threat.eps + slack
+        # A clean input outside the range is still one of the inputs that the proof speaks of.
+        lower, upper = (
+            (x - reach).clamp(min=threat.low).minimum(x),
+            (x + reach).clamp(max=threat.high).maximum(x),
+        )
+        return Interval.between(graph.nodes[0].layer(lower), graph.nodes[0].layer(upper))
+    if threat.norm == "l0":
+        # Training raises the budget gradually: between two whole numbers, each entry may move only part way.
+        budget = math.ceil(threat.eps)
+        down, up = (
+            room.relu() * (threat.eps / max(budget, 1)) for room in (sequence - span[0], span[1] - sequence)
+        )
+        return Sparse(Interval(sequence, torch.zeros_like(sequence)), down, up, budget, cumulative)
+    if graph.nodes[0].layer.settings() != layers.Input(frames=True).settings():
+        raise NotUnderstood("Under shift the model must take the axis after the batch as its time steps.")
+    counts = _shifted_counts(sequence, threat.eps)
+    return counts if cumulative else counts.per_step()
+
+
+def _shifted_counts(events: Tensor, reach: float) -> Interval:
+    """If each event moves by at most k frames, the count up to t lies between the clean ones up to t ∓ k.
+
+    No event leaves the recording, so the last count is exact. Training raises k gradually: a k between two
+    whole numbers gives bounds between theirs.
+    """
+    steps, whole = len(events), min(int(reach), len(events))
+    counts = torch.cat([torch.zeros_like(events[:1]), events.cumsum(0)])
+    numbers = torch.arange(1, steps + 1, device=events.device)
+
+    def moved(direction: int) -> Tensor:
+        near, far = (counts[(numbers + direction * k).clamp(0, steps)] for k in (whole, whole + 1))
+        return torch.cat([near.lerp(far, reach % 1)[:-1], counts[-1:]])
+
+    return Interval.between(moved(-1), moved(1), True, (0.0, math.inf))

@@ -1,0 +1,78 @@
+"""Bounds on a sequence: on each of its steps, or on its running sum."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Interval:
+    """Every value lies within centre ± radius. Both are [T, N, ...], and T is 1 for a constant.
+
+    If `cumulative`, the values meant are the sums up to each step. `span` holds each single step in any case.
+    """
+
+    centre: Tensor
+    radius: Tensor
+    cumulative: bool = False
+    span: tuple[float, float] = (-math.inf, math.inf)
+
+    @staticmethod
+    def between(
+        lower: Tensor,
+        upper: Tensor,
+        cumulative: bool = False,
+        span: tuple[float, float] = (-math.inf, math.inf),
+    ) -> "Interval":
+        return Interval((lower + upper) / 2, (upper - lower) / 2, cumulative, span)
+
+    @property
+    def lower(self) -> Tensor:
+        return self.centre - self.radius
+
+    @property
+    def upper(self) -> Tensor:
+        return self.centre + self.radius
+
+    def repeats(self) -> Tensor | float:
+        """How many steps each entry adds up, and so how often it holds a layer's bias."""
+        return step_numbers(len(self.centre), self.centre) if self.cumulative else 1.0
+
+    def per_step(self) -> "Interval":
+        """Bounds on the single steps."""
+        if not self.cumulative:
+            return self
+        lower, upper = self.lower - _earlier(self.upper), self.upper - _earlier(self.lower)
+        return Interval.between(lower.clamp(*self.span), upper.clamp(*self.span), span=self.span)
+
+    def running(self, steps: int) -> "Interval":
+        """Bounds on the sums up to each of the `steps`."""
+        if self.cumulative and len(self.centre) == steps:
+            return self
+        centre, radius = (t.expand(steps, *t.shape[1:]).cumsum(0) for t in (self.centre, self.radius))
+        return replace(self, centre=centre, radius=radius, cumulative=True)
+
+    def total(self, steps: int) -> "Interval":
+        """Bounds on the sum of all `steps`, as a constant."""
+        if len(self.centre) == 1:
+            return Interval(self.centre * steps, self.radius * steps)
+        if self.cumulative:
+            return Interval(self.centre[-1:], self.radius[-1:])
+        return Interval(self.centre.sum(0, keepdim=True), self.radius.sum(0, keepdim=True))
+
+    def size(self) -> Tensor:
+        """A bound on |x| at each step, or on its running sum. Rounding errors are proportional to it."""
+        steps = self.per_step()
+        size = steps.centre.abs() + steps.radius
+        return size.cumsum(0) if self.cumulative else size
+
+
+def step_numbers(steps: int, like: Tensor) -> Tensor:
+    """1, 2, ... T, to broadcast against `like`: [T, ...]."""
+    return torch.arange(1, steps + 1, dtype=like.dtype, device=like.device).view(-1, *[1] * (like.ndim - 1))
+
+
+def _earlier(sums: Tensor) -> Tensor:
+    return torch.cat([torch.zeros_like(sums[:1]), sums[:-1]])

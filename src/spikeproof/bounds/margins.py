@@ -1,0 +1,83 @@
+"""Pushing bounds through a graph, to the least lead that the true class can have."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from spikeproof.bounds.arithmetic import LARGEST, Arithmetic
+from spikeproof.bounds.interval import Interval
+from spikeproof.bounds.rules import bound, roundings
+from spikeproof.bounds.sparse import Sparse, bound_sparse
+from spikeproof.models.graph import Graph, layers
+
+
+def intervals(graph: Graph, inputs: Interval | Sparse, arithmetic: Arithmetic) -> Iterator[Interval]:
+    """Bounds on each node's output, in the graph's order."""
+    last_reader = {source: number for number, node in enumerate(graph.nodes) for source in node.inputs}
+    alive = {0: inputs}
+    yield _box(inputs)
+    for number, node in enumerate(graph.nodes[1:], 1):
+        given = [alive[source] for source in node.inputs]
+        if len(given) == 1 and isinstance(given[0], Sparse):
+            alive[number] = bound_sparse(node.layer, arithmetic, given[0])
+        else:
+            alive[number] = bound(node.layer, arithmetic, *map(_box, given))
+        yield _box(alive[number])
+        alive = {kept: x for kept, x in alive.items() if last_reader.get(kept, 0) > number}
+
+
+def lowest_margins(graph: Graph, inputs: Interval | Sparse, y: Tensor, arithmetic: Arithmetic) -> Tensor:
+    """[N, classes]: a lower bound on the true class's logit minus each logit. It is 0 at the true class.
+
+    Where the logits come from a linear head, the two rows of weights are subtracted before they are bounded,
+    so that what both classes have in common cancels. A sample that could overflow gets −∞.
+    """
+    body, head, total = _split_head(graph, isinstance(inputs, Sparse))
+    moderate = torch.ones_like(y, dtype=torch.bool)
+    for x in intervals(body, inputs, arithmetic):
+        if arithmetic.unit:
+            moderate &= (x.centre.abs() + x.radius).transpose(0, 1).flatten(1).amax(1) < LARGEST
+    if head is None:
+        x = arithmetic.widen(x, 0)
+        margins = x.lower[0].gather(1, y[:, None]) - x.upper[0]
+    else:
+        margins = _head_margins(head, total, x, y, arithmetic)
+    if arithmetic.unit:
+        margins = margins.where(moderate[:, None] & (margins.abs() < LARGEST), -torch.inf)
+    return margins.scatter(1, y[:, None], 0.0)
+
+
+def _box(x: Interval | Sparse) -> Interval:
+    return x.box() if isinstance(x, Sparse) else x
+
+
+def _split_head(graph: Graph, sparse: bool) -> tuple[Graph, layers.Linear | None, layers.Total]:
+    """The graph up to a last linear layer, that layer, and the sum over time that follows it."""
+    nodes, total = graph.nodes, layers.Total(1, mean=False)
+    if isinstance(nodes[-1].layer, layers.Total):
+        nodes, total = nodes[:-1], nodes[-1].layer
+    # A head that reads the input itself spends an l0 budget as a first layer does.
+    hidden = any(isinstance(node.layer, layers.Conv | layers.Linear) for node in nodes[:-1])
+    if isinstance(nodes[-1].layer, layers.Linear) and (hidden or not sparse):
+        return replace(graph, nodes=nodes[:-1]), nodes[-1].layer, total
+    return graph, None, total
+
+
+def _head_margins(
+    head: layers.Linear, total: layers.Total, x: Interval, y: Tensor, arithmetic: Arithmetic
+) -> Tensor:
+    weight, steps = head.weight, total.steps
+    bias = weight.new_zeros(len(weight)) if head.bias is None else head.bias
+    sums = x.total(steps)
+    logits = sums.centre[0] @ weight.T + steps * bias
+    differences = (weight.index_select(0, y)[:, None] - weight).abs()
+    spread = (differences @ sums.radius[0, :, :, None])[..., 0]
+    margins = logits.gather(1, y[:, None]) - logits - spread
+    if arithmetic.unit:
+        # The model rounds each logit on its own, so these errors do not cancel.
+        size = arithmetic.error(x.running(steps).size()[-1], roundings(head) + steps + 2)
+        errors = size @ weight.abs().T + steps * arithmetic.error(bias.abs(), roundings(head) + steps + 2)
+        margins = margins - errors - errors.gather(1, y[:, None])
+    return margins / steps if total.mean else margins
