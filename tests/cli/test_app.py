@@ -1,11 +1,11 @@
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
 import spikeproof
-from spikeproof.cli.app import COMMANDS
 
 
 def python(*arguments, **environment):
@@ -17,7 +17,8 @@ def python(*arguments, **environment):
 
 def test_help_names_every_command_without_importing_torch():
     done = python("-X", "importtime", "-m", "spikeproof", "--help")
-    assert all(name in done.stdout for name in COMMANDS)
+    listed = set(re.findall(r"^\W+(\w+)  ", done.stdout, re.MULTILINE))
+    assert listed >= {"demo", "train", "audit", "diagnose", "predict", "report", "study", "data", "list"}
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported and "torch" not in imported
 
@@ -30,7 +31,10 @@ def test_output_survives_a_stream_that_cannot_carry_greek():
 def test_list_has_what_the_manual_promises(cli):
     names = cli("list", "--json").json
     assert list(names) == ["models", "defenses", "attacks", "data", "recipes", "studies"]
-    assert (len(names["models"]), len(names["defenses"])) == (14, 20)
+    assert {"spiking-convnet", "spiking-vgg11", "sew-resnet18", "resnet20", "vit-s"} <= set(names["models"])
+    assert {"none", "stod", "ctrw", "at", "hire", "trades", "adv-bnn"} <= set(names["defenses"])
+    assert {"fgsm", "pgd7", "sa-pgd", "square", "sda"} <= set(names["attacks"])
+    assert not [name for name in names["studies"] if name.startswith("_")]
     assert {"robust", "robust-twin", "stod-imagenet"} <= set(names["recipes"])
     assert "stod-table1" in names["studies"] and "fashion-mini" in names["data"]
 

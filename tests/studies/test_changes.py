@@ -100,3 +100,10 @@ def test_a_column_is_what_its_name_says():
     Path("columns.toml").write_text(f'extends = "mine.toml"\ncolumns = {columns}')
     attacks = [column.attack for column in read_definition("columns.toml", "small").columns]
     assert attacks == [None, "pgd7", "fgsm", "apgd-ce", None, None]
+
+
+def test_a_row_finds_its_published_figure_however_its_accent_was_typed():
+    text = 'extends = "mine.toml"\nsource = "s"\nrows = ["Cafe\u0301"]\npublished.left."Caf\u00e9" = [1, 2]'
+    Path("accents.toml").write_text(text, encoding="utf-8")
+    accented = read_definition("accents.toml", "small")
+    assert accented.published["left"][accented.rows[0].name] == [1, 2]

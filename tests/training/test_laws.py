@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import spikeproof
-from spikeproof.nn.random import seeded_draws
+from spikeproof.nn.random import random_layers, seeded_draws
 from spikeproof.training import logbook, loop
 from tests.training import tiny
 from tests.training.cases import CASES, settings_of
@@ -58,6 +58,10 @@ def test_no_state_is_kept_between_calls(case):
 def test_it_can_be_audited(case):
     settings, run, _ = case
     x, y = settings["data"]["x_test"][::3], settings["data"]["y_test"][::3]
-    result = spikeproof.audit(spikeproof.load(run), x, y, eps=0.1, attacks="fgsm")
-    assert result.samples == len(y)
-    assert result.randomized or result.robust.accuracy <= result.clean.accuracy
+    model = spikeproof.load(run)
+    result = spikeproof.audit(model, x, y, eps=0.1, attacks="fgsm")
+    assert (result.samples, result.randomized) == (len(y), bool(random_layers(model)))
+    if not result.randomized:
+        worst, labels = torch.as_tensor(result.adversarial.x), torch.as_tensor(result.adversarial.y)
+        for reported, inputs, truth in ((result.clean, x, y), (result.robust, worst, labels)):
+            assert reported.accuracy == (model(inputs).argmax(1) == truth).sum().item() / len(y)

@@ -3,11 +3,13 @@
 import itertools
 import math
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from spikeproof.attacks.catalog import ATTACKS
 from spikeproof.auditing.steps import split_attacks
@@ -25,6 +27,8 @@ MAX_CELLS = 10_000
 CLEAN_WORDS = {"clean", "natural", "benign", "standard", "original", "unattacked", "no", "none", "attack"}
 CLEAN_WORDS |= {"accuracy", "acc", "test", "top", "top1", "1"}
 
+# An accent is the same whether it was typed as one character or as two.
+RowName = Annotated[str, AfterValidator(partial(unicodedata.normalize, "NFC"))]
 Percentage = Annotated[float, Field(ge=0, le=100)] | Literal["-"]
 
 
@@ -76,7 +80,7 @@ class Column(Settings):
 
 
 class Row(Part):
-    name: str
+    name: RowName
     """The row's heading."""
     target: str | None = None
     """A run folder or `file.py:factory` to audit, in place of training."""
@@ -140,7 +144,7 @@ class Study(Part):
     """Add three columns for the STOD authors' attacks on normalized, clipped images: ε = 0, FGSM and PGD-7."""
     rows: list[Row] = Field(min_length=1)
     """The models."""
-    published: dict[str, dict[str, list[Percentage]]] = Field(default_factory=dict)
+    published: dict[str, dict[RowName, list[Percentage]]] = Field(default_factory=dict)
     """For each data set and row, one percentage for each column (skipped ones too), or `"-"`."""
 
     @model_validator(mode="after")
