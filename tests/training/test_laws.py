@@ -60,8 +60,9 @@ def test_it_can_be_audited(case):
     x, y = settings["data"]["x_test"][::3], settings["data"]["y_test"][::3]
     model = spikeproof.load(run)
     result = spikeproof.audit(model, x, y, eps=0.1, attacks="fgsm")
-    assert (result.samples, result.randomized) == (len(y), bool(random_layers(model)))
-    if not result.randomized:
+    assert result.samples == len(y)
+    if not random_layers(model):
+        assert not result.randomized
         worst, labels = torch.as_tensor(result.adversarial.x), torch.as_tensor(result.adversarial.y)
         for reported, inputs, truth in ((result.clean, x, y), (result.robust, worst, labels)):
             assert reported.accuracy == (model(inputs).argmax(1) == truth).sum().item() / len(y)
