@@ -222,3 +222,12 @@ def test_one_held_draw_as_the_batch_shrinks(name, norm):
     model, x, y, threat = case(name, norm)
     noisy = Mapped(model, lambda logits: logits + 0.1 * torch.randn_like(logits))
     assert allowed(name, run(name, noisy, x, y, threat, Access(draws=1, held=True), **short(name)), x, threat)
+
+
+@pytest.mark.parametrize(("name", "norm"), [pair for pair in PAIRS if pair[1] in ("linf", "l2")])
+@pytest.mark.parametrize(("low", "high"), [(-3.0, 5.0), (-torch.inf, torch.inf), (-torch.inf, 5.0)])
+def test_signals_keep_to_a_range_of_their_own(name, norm, low, high):
+    model, x, threat = linear((3, 20)), inputs((3, 20), low=-3, high=5), Threat(norm, 0.5, low, high)
+    x_adv = run(name, model, x, labels(model, x), threat, **short(name))
+    assert allowed(name, x_adv, x, threat)
+    assert not x_adv.equal(x) and (x_adv[x == -3] < -2).float().mean() > 0.3

@@ -86,15 +86,15 @@ def _capped_margin(logits: Tensor, y: Tensor, cap: float) -> Tensor:
 
 
 def _to_free(x: Tensor, threat: Threat) -> Tensor:
-    if math.isinf(threat.high):
+    if math.isinf(threat.high - threat.low):
         return x.clone()
     return ((2 * (x - threat.low) / (threat.high - threat.low) - 1) * INSIDE).atanh()
 
 
 def _from_free(free: Tensor, threat: Threat) -> tuple[Tensor, Tensor | float]:
-    """x′ = (tanh w + 1)/2, scaled to the range, and dx′/dw. Counts have no ceiling, so w is clamped instead."""
-    if math.isinf(threat.high):
-        return free.clamp_(min=threat.low).clone(), 1.0
+    """x′ = (tanh w + 1)/2, scaled to the range, and dx′/dw. In an open range, w is clamped instead."""
+    if math.isinf(threat.high - threat.low):
+        return free.clamp_(threat.low, threat.high).clone(), 1.0
     half, squashed = (threat.high - threat.low) / 2, free.tanh()
     return (threat.low + half * (squashed + 1)).clamp_(threat.low, threat.high), half * (
         1 - squashed.square()
