@@ -106,14 +106,16 @@ def as_graph(blocks: Sequence[Block]) -> Graph:
         return len(nodes) - 1
 
     for block in blocks:
-        total = None
+        total, bias = None, block.bias
         for term in block.terms:
             last = ends[term.source]
             for node in term.path:
                 last = add(node, node.layer, last)
+            if term.path and isinstance(weights := nodes[last].layer, WEIGHTED):
+                nodes[last], bias = replace(nodes[last], layer=replace(weights, bias=bias)), None
             total = last if total is None else add(nodes[last], layers.Add(), total, last)
-        if total is not None and block.bias is not None:
-            total = add(nodes[total], layers.Affine(shift=_spread(block.bias, len(block.shape))), total)
+        if total is not None and bias is not None:
+            total = add(nodes[total], layers.Affine(shift=_spread(bias, len(block.shape))), total)
         if block.layer is not None:
             nodes.append(
                 Node(block.name, block.layer, () if total is None else (total,), block.steps, block.shape)
