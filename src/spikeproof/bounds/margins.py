@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from spikeproof.bounds import integer  # noqa: F401 (adds its rules to `bound`)
 from spikeproof.bounds.arithmetic import LARGEST, Arithmetic
 from spikeproof.bounds.interval import Interval
 from spikeproof.bounds.rules import bound, roundings
@@ -34,6 +35,10 @@ def lowest_margins(graph: Graph, inputs: Interval | Sparse, y: Tensor, arithmeti
     Where the logits come from a linear head, the two rows of weights are subtracted before they are bounded,
     so that what both classes have in common cancels. A sample that could overflow gets −∞.
     """
+    last = graph.nodes[-1].layer
+    if not arithmetic.unit and isinstance(last, layers.Affine) and _is_positive_factor(last):
+        # An integer network scales its logits last, so that a tie between two of them stays exact.
+        return lowest_margins(replace(graph, nodes=graph.nodes[:-1]), inputs, y, arithmetic) * last.scale
     body, head, total = _split_head(graph, isinstance(inputs, Sparse))
     moderate = torch.ones_like(y, dtype=torch.bool)
     for x in intervals(body, inputs, arithmetic):
@@ -47,6 +52,12 @@ def lowest_margins(graph: Graph, inputs: Interval | Sparse, y: Tensor, arithmeti
     if arithmetic.unit:
         margins = margins.where(moderate[:, None] & (margins.abs() < LARGEST), -torch.inf)
     return margins.scatter(1, y[:, None], 0.0)
+
+
+def _is_positive_factor(layer: layers.Affine) -> bool:
+    return (
+        isinstance(layer.scale, float) and isinstance(layer.shift, float) and layer.scale > 0 == layer.shift
+    )
 
 
 def _box(x: Interval | Sparse) -> Interval:

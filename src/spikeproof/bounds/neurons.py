@@ -9,6 +9,8 @@ from spikeproof.bounds.arithmetic import EXACT, Arithmetic
 from spikeproof.nn.step import Neuron, heaviside
 
 Firing = Callable[[Tensor], Tensor]
+# From the two ends of the membrane and of the current, to those of the next membrane.
+Charging = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def counts_spikes(neuron: Neuron) -> bool:
@@ -32,7 +34,12 @@ def spike_counts(charge: Tensor, neuron: Neuron, fire: Firing = heaviside) -> Te
 
 
 def membrane_bounds(
-    lower: Tensor, upper: Tensor, neuron: Neuron, arithmetic: Arithmetic = EXACT, fire: Firing = heaviside
+    lower: Tensor,
+    upper: Tensor,
+    neuron: Neuron,
+    arithmetic: Arithmetic = EXACT,
+    fire: Firing = heaviside,
+    charge: Charging | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Where any neuron must fire and where it may, for currents between `lower` and `upper`: [T, ...].
 
@@ -46,7 +53,10 @@ def membrane_bounds(
         if arithmetic.unit:
             size = low.abs().maximum(high.abs()) + least.abs().maximum(most.abs()) + threshold
             slack = arithmetic.error(size, 8)
-        low, high = neuron.leak * low + least - slack, neuron.leak * high + most + slack
+        if charge:
+            low, high = charge(low, high, least, most)
+        else:
+            low, high = neuron.leak * low + least - slack, neuron.leak * high + most + slack
         must.append(fire(low - threshold))
         may.append(fire(high - threshold))
         fires, silent = low >= threshold, high < threshold

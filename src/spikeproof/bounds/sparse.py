@@ -13,6 +13,7 @@ from spikeproof.bounds.arithmetic import Arithmetic
 from spikeproof.bounds.interval import Interval
 from spikeproof.bounds.rules import AFFINE_ROUNDINGS, bound, roundings
 from spikeproof.models.graph import layers
+from spikeproof.models.graph.integer import Round
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,9 @@ class Sparse:
 def bound_sparse(layer: layers.Layer, arithmetic: Arithmetic, x: Sparse) -> Sparse | Interval:
     if isinstance(layer, layers.Reshape | layers.Select):
         return replace(x, base=bound(layer, arithmetic, x.base), down=layer(x.down), up=layer(x.up))
+    if isinstance(layer, Round):
+        base, box = bound(layer, arithmetic, x.base), bound(layer, arithmetic, x.box())
+        return replace(x, base=base, down=base.lower - box.lower, up=box.upper - base.upper)
     if isinstance(layer, layers.Affine):
         down, up = x.down * layer.scale, x.up * layer.scale
         base = bound(layer, arithmetic, _with_rounding_of_changes(x, arithmetic, AFFINE_ROUNDINGS))
