@@ -9,9 +9,18 @@ from pathlib import Path
 import pytest
 import torch
 
+from spikeproof.auditing.foreign.loading import load_model
 from spikeproof.errors import InputError
 from tests.auditing.foreign.hand_made import OneStep, Sequence
-from tests.auditing.foreign.kit import STEPS, adapted, assert_same_gradient, counts, gradient_of, through
+from tests.auditing.foreign.kit import (
+    STEPS,
+    Unrolled,
+    adapted,
+    assert_same_gradient,
+    counts,
+    gradient_of,
+    through,
+)
 from tests.auditing.foreign.laws import BY_STEP, WHOLE, Case, Laws, X
 
 neuron = pytest.importorskip("spikingjelly.activation_based.neuron")
@@ -85,6 +94,26 @@ def test_a_whole_neuron_in_one_function_is_out_of_reach_even_while_it_is_silent(
     with adapted(model, **WHOLE) as adapter:
         assert counts(adapter) == (2, 0, 2)
         assert adapter.spiking_layers().unreached[0].startswith("one (DSRLIFFunction): it is flat")
+
+
+@pytest.mark.skipif(not IS_OLD, reason="SpikingJelly 2 has no backends")
+@pytest.mark.parametrize(
+    "node",
+    [
+        "activation_based.neuron.LIFNode(2.0, False, step_mode='m', backend='cupy')",
+        "clock_driven.neuron.MultiStepLIFNode(2.0, False, backend='cupy')",
+    ],
+)
+def test_cupy_neurons_run_on_the_pytorch_backend_and_a_note_says_so(node, tmp_path):
+    (tmp_path / "net.py").write_text(
+        f"import spikingjelly.{node.partition('.')[0]}.neuron\nfrom {Sequence.__module__} import Sequence\n"
+        f"def build():\n    return Sequence(lambda: spikingjelly.{node})\n"
+    )
+    model = load_model(f"{tmp_path / 'net.py'}:build").model
+    with adapted(model, **WHOLE) as adapter:
+        assert "The 2 neurons with backend='cupy' ran on SpikingJelly's PyTorch" in adapter.notes[0]
+        assert_same_gradient(through(adapter, X, "arctan:3")[1], gradient_of(Unrolled(), X)[1])
+    assert model.one.backend == "cupy"
 
 
 def test_the_poisson_encoder_passes_a_gradient_straight_through():

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from spikeproof.auditing.adapter import Adapter
 from spikeproof.auditing.foreign.fitting import Misfit, Trial, fit_driver
+from spikeproof.auditing.foreign.libraries import runnable_backends
 from spikeproof.auditing.foreign.loading import unwrapped
 from spikeproof.auditing.foreign.options import ForeignOptions
 from spikeproof.auditing.foreign.passes import Passes
@@ -36,7 +37,7 @@ class ForeignAdapter(Adapter):
 
     @contextmanager
     def prepared(self, x: Tensor, batch_size: int = 64, classes: int | None = None) -> Iterator[None]:
-        with super().prepared(x):
+        with super().prepared(x), runnable_backends(self.model, x.device) as fallbacks:
             state, same_draw = FreshState(self.model), partial(self.draw, 0)
             trial = Trial(self.model, x, state, same_draw, batch_size)
             try:
@@ -46,7 +47,7 @@ class ForeignAdapter(Adapter):
                 raise InputError(f"{misfit} {flags}") from misfit.__cause__
             self._passes = Passes(driver, state)
             self._study = study = Study(self._passes, x, same_draw)
-            self.notes, self.carried = driver.notes + study.notes, study.carried
+            self.notes, self.carried = fallbacks + driver.notes + study.notes, study.carried
             self.fixed_batch = driver.fixed_batch
             with state.settle():
                 yield

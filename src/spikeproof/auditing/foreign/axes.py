@@ -18,6 +18,8 @@ class SampleAxis:
         """As [T, N, ...]. All axes before the samples' count as time, and T is 1 if there are none."""
         if self.time_second:
             return tensor.transpose(0, 1)
+        if self.samples_first and self.axis:  # [T, N·F], as parallel neurons flatten it.
+            return tensor.unflatten(self.axis, (-1, self.folded)).flatten(0, self.axis - 1)
         if self.samples_first:
             tensor = tensor.unflatten(self.axis, (-1, self.folded)).transpose(self.axis, self.axis + 1)
         else:
@@ -28,7 +30,7 @@ class SampleAxis:
         """The inverse of `time_first`."""
         if self.time_second:
             return tensor.transpose(0, 1)
-        if self.samples_first:
+        if self.samples_first and not self.axis:
             tensor = tensor.unflatten(0, (-1, self.folded)).transpose(1, 2)
         return tensor.reshape(like.shape)
 

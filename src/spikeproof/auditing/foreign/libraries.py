@@ -1,14 +1,19 @@
-"""What is particular to SpikingJelly, snnTorch and Norse. Neurons are known by their attributes, not imported."""
+"""What is particular to SpikingJelly, snnTorch, Norse and Sinabs. None of them is ever imported."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from spikeproof.auditing.foreign.watcher import replaced, tensors_in
+from spikeproof.errors import InputError
 
+GPU_BACKENDS = ("cupy", "triton")
 NORSE_BASES = {"SNN": True, "SNNRecurrent": True, "SNNCell": False, "SNNRecurrentCell": False}
 
 
@@ -21,7 +26,8 @@ class Dynamics(NamedTuple):
 
 
 def is_neuron(module: nn.Module) -> bool:
-    return _is_spikingjelly(module) or hasattr(module, "spike_grad") or _norse_base(module) is not None
+    known = _is_spikingjelly(module) or _is_sinabs(module) or _norse_base(module) is not None
+    return known or hasattr(module, "spike_grad")
 
 
 def current_of(neuron: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
@@ -35,6 +41,11 @@ def takes_sequence(neuron: nn.Module) -> bool:
     if base := _norse_base(neuron):
         return NORSE_BASES[base]
     return getattr(neuron, "step_mode", "s") == "m"
+
+
+def takes_samples_first(neuron: nn.Module) -> bool:
+    """Whether one call takes [N, T, ...]. Sinabs' Squeeze layers take [N·T, ...] instead."""
+    return _is_sinabs(neuron) and not hasattr(neuron, "squeeze_forward")
 
 
 def takes_one_step(neuron: nn.Module) -> bool:
@@ -77,8 +88,8 @@ def exposed(neurons: Iterable[nn.Module]) -> Iterator[None]:
         for neuron in neurons:
             attributes = vars(neuron)
             surrogate = neuron._modules.get("surrogate_function")
-            if "_backend" in attributes:
-                undo.enter_context(replaced(attributes, "_backend", "torch"))
+            if name := _backend_attribute(neuron):
+                undo.enter_context(replaced(attributes, name, "torch"))
             elif surrogate is not None and attributes.get("_neuron_precision") is None:
                 undo.enter_context(replaced(neuron._modules, "surrogate_function", _Unfused(surrogate)))
             # Neurons that normalize their membrane or learn online do other things in training mode.
@@ -92,6 +103,69 @@ def exposed(neurons: Iterable[nn.Module]) -> Iterator[None]:
                     replaced(attributes, "neuronal_charge_no_decay_input_reset0", _charge_as_in_eval)
                 )
         yield
+
+
+@contextmanager
+def summing_pools(model: nn.Module) -> Iterator[None]:
+    """PyTorch's LP pooling, which is Sinabs' sum pooling, passes no gradient to a window without spikes."""
+    with ExitStack() as undo:
+        for pool in model.modules():
+            if isinstance(pool, nn.LPPool2d) and pool.norm_type == 1:
+                undo.enter_context(replaced(vars(pool), "forward", partial(_sum_pool, pool)))
+        yield
+
+
+@contextmanager
+def runnable_backends(model: nn.Module, device: torch.device) -> Iterator[list[str]]:
+    """Switch neurons whose GPU backend cannot run here to PyTorch's. Gives a note for each such backend."""
+    switched: list[str] = []
+    with ExitStack() as undo:
+        for neuron in hiding_spikes(model):
+            name = _backend_attribute(neuron)
+            backend = vars(neuron).get(name)
+            if backend in GPU_BACKENDS and not (device.type == "cuda" and backend in sys.modules):
+                undo.enter_context(replaced(vars(neuron), name, "torch"))
+                switched.append(backend)
+        yield [
+            f"The {switched.count(backend)} neurons with backend='{backend}' ran on SpikingJelly's PyTorch "
+            f"backend, since {backend} needs to be installed and to have a GPU."
+            for backend in dict.fromkeys(switched)
+        ]
+
+
+def built_without_cupy(build: Callable[[], nn.Module]) -> nn.Module:
+    """SpikingJelly 0.0.0.0.14 refuses to build a CuPy neuron without CuPy. If it does, try without that check."""
+    try:
+        return build()
+    except InputError as error:
+        if "spikingjelly.clock_driven" in str(error) or "argument 'backend'" in str(error):
+            raise InputError(f"{error} It may be written for SpikingJelly 0.0.0.0.14.") from error.__cause__
+        if "CuPy is not installed" not in str(error):
+            raise
+    with ExitStack() as undo:
+        for table in [vars(found) for name, found in sys.modules.items() if name.startswith("spikingjelly.")]:
+            for name in table.keys() & {"check_backend", "check_backend_library"}:
+                check = table[name]
+                undo.enter_context(
+                    replaced(table, name, lambda kind, check=check: kind == "cupy" or check(kind))
+                )
+        return build()
+
+
+def _sum_pool(pool: nn.LPPool2d, x: Tensor) -> Tensor:
+    size = pool.kernel_size
+    area = size * size if isinstance(size, int) else size[0] * size[1]
+    return nn.functional.avg_pool2d(x, size, pool.stride or size, 0, pool.ceil_mode) * area
+
+
+def _backend_attribute(neuron: nn.Module) -> str:
+    """`backend` is a property in `activation_based`, a plain attribute in `clock_driven`, and gone in 2.0."""
+    return next((name for name in ("_backend", "backend") if name in vars(neuron)), "")
+
+
+def _is_sinabs(module: nn.Module) -> bool:
+    """Its leaky integrators have no spike function."""
+    return getattr(module, "spike_fn", None) is not None and hasattr(module, "reset_states")
 
 
 class _Unfused(nn.Module):

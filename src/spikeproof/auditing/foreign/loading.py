@@ -2,12 +2,14 @@
 
 import inspect
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from spikeproof import seeds, usercode
+from spikeproof.auditing.foreign.libraries import built_without_cupy
 from spikeproof.auditing.foreign.options import ForeignOptions
 from spikeproof.errors import InputError
 from spikeproof.records.checkpoints import Checkpoint
@@ -27,7 +29,7 @@ def load_model(reference: str, weights: Path | None = None, options: ForeignOpti
     checkpoint = None if weights is None else Checkpoint(weights)
     # Seeded, so that whatever the weights leave out is the same when an audit resumes.
     with seeds.global_seed(0):
-        model = unwrapped(_build(reference, options.arguments))
+        model = unwrapped(built_without_cupy(partial(_build, reference, options.arguments)))
     if checkpoint is None:
         return Loaded(model, [NO_WEIGHTS] if list(model.parameters()) else [])
     sets = checkpoint.sets_for([tuple(weight.shape) for weight in model.parameters()])

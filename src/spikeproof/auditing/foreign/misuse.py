@@ -2,8 +2,8 @@
 
 from torch import nn
 
-from spikeproof.auditing.foreign.axes import SampleAxis
-from spikeproof.auditing.foreign.libraries import takes_one_step, takes_sequence
+from spikeproof.auditing.foreign.axes import MORE, SampleAxis
+from spikeproof.auditing.foreign.libraries import takes_one_step, takes_samples_first, takes_sequence
 from spikeproof.auditing.foreign.options import ForeignOptions
 from spikeproof.auditing.foreign.plan import Plan
 from spikeproof.auditing.foreign.steps import two_valued
@@ -26,6 +26,13 @@ def check_time_axis(model: nn.Module, fewer: Survey, more: Survey, options: Fore
             raise InputError(
                 f"{name or 'The model'} takes [T, N, ...], but is given the samples on its first axis and would "
                 "take them for time steps. Give --layout TN, and --steps T for still images."
+            )
+        current = calls[0][0]
+        mislaid = len(twin[0][0]) == len(current) and twin[0][0].shape != current.shape
+        if takes_samples_first(modules[name]) and (mislaid or current.ndim < 3):
+            raise InputError(
+                f"{name or 'The model'} takes [N, T, ...], but is given {list(current.shape)} for {MORE} samples. "
+                "Give --layout NT, and --steps T for still images."
             )
     once = [takes_one_step(modules[name]) and len(calls) == 1 for name, calls in more.neuron_calls.items()]
     if once and all(once) and options.loop is None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from spikeproof.auditing.foreign.driver import Driver
 from spikeproof.auditing.foreign.flats import Guesses
-from spikeproof.auditing.foreign.libraries import exposed
+from spikeproof.auditing.foreign.libraries import exposed, summing_pools
 from spikeproof.auditing.foreign.naming import Binding, diverting
 from spikeproof.auditing.foreign.resets import switched_off
 from spikeproof.auditing.foreign.rewiring import Rewiring
@@ -43,7 +43,13 @@ class Passes:
 
     @contextmanager
     def _opened(self) -> Iterator[None]:
-        with self.state.one_pass(), exposed(self.exposed_neurons), diverting(self.named_steps), _eager():
+        with (
+            self.state.one_pass(),
+            exposed(self.exposed_neurons),
+            summing_pools(self.model),
+            diverting(self.named_steps),
+            _eager(),
+        ):
             yield
 
 
