@@ -155,3 +155,42 @@ def test_the_factory_gets_its_arguments():
 def test_a_factory_that_gives_no_model_is_explained(name, arguments, message):
     with pytest.raises(InputError, match=message):
         load_model(f"{HERE}:{name}", None, ForeignOptions(arguments=arguments))
+
+
+OTHERS = {key: torch.ones_like(tensor) for key, tensor in WEIGHTS.items()}
+
+
+@pytest.mark.parametrize(
+    ("stored", "rival"),
+    [
+        ({"model": WEIGHTS, "model_ema": OTHERS}, "model_ema"),
+        ({"state_dict": prefixed("module."), "swa": {"n": 3, "net": OTHERS}}, "swa.net"),
+        ({"net": WEIGHTS, "ema": {"decay": 0.9, "shadow": list(OTHERS.values())}}, "ema.shadow"),
+        (whole_training_state(), None),
+        ({"model": WEIGHTS, "critic": nn.Linear(2, 2).state_dict()}, None),
+    ],
+)
+def test_a_second_set_of_weights_is_noted_whatever_its_name(stored, rival, tmp_path):
+    torch.save(stored, tmp_path / "w.pt")
+    model, notes = load_model(f"{HERE}:build", tmp_path / "w.pt")
+    assert (model[0].weight == 7).all() and [rival in note for note in notes] == [True] * bool(rival)
+
+
+@pytest.mark.parametrize(
+    ("stored", "key"),
+    [
+        ({"student": OTHERS, "teacher": WEIGHTS}, "teacher"),
+        ([OTHERS, WEIGHTS], "1"),
+        (
+            {"state_dict": prefixed("ema.module.") | {f"net.{k}": t for k, t in OTHERS.items()}},
+            "state_dict.ema",
+        ),
+    ],
+)
+def test_one_of_two_equal_sets_must_be_chosen_by_its_key(stored, key, tmp_path):
+    torch.save(stored, path := tmp_path / "w.pt")
+    with pytest.raises(InputError, match=f"{key}.*--weights-key"):
+        load_model(f"{HERE}:build", path)
+    assert (load_model(f"{HERE}:build", path, ForeignOptions(weights_key=key)).model[0].weight == 7).all()
+    with pytest.raises(InputError, match="Unknown key"):
+        load_model(f"{HERE}:build", path, ForeignOptions(weights_key=key + "s"))
