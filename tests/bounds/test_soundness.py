@@ -20,7 +20,7 @@ from spikeproof.models.graph import layers, walk
 from spikeproof.nn import LIF
 from spikeproof.nn.backend import reference_kernels
 from spikeproof.nn.step import spike_train
-from tests.bounds.networks import NEURONS, Stack, bounds, dense, grid, margins, sparse_changes
+from tests.bounds.networks import NEURONS, Stack, bounds, dense, grid, margins, retimings, sparse_changes
 
 LABEL = torch.tensor([1])
 
@@ -63,6 +63,12 @@ def test_one_neuron_under_every_sequence_of_currents(name):
 def test_exhaustive_search_under_linf(name):
     x = torch.tensor([0.05, 0.5, 0.7])
     assert any([assert_holds(dense(3, name, seed, steps=4), x, *grid(x, 0.12, 13)) for seed in range(4)])  # noqa: C419
+
+
+@pytest.mark.parametrize("name", NEURONS)
+def test_exhaustive_search_under_shift(name):
+    x = torch.tensor([[1.0, 0, 0], [0, 2, 0], [0, 0, 0], [1, 0, 1], [0, 1, 0]])
+    assert all(assert_holds(dense(3, name, seed), x, *retimings(x, 1 + seed)) for seed in range(2))
 
 
 @pytest.mark.parametrize("name", NEURONS)

@@ -51,3 +51,19 @@ def test_training_sees_the_bounds_of_the_model_that_it_leaves(neuron, monkeypatc
 def test_a_model_without_bounds_is_refused(tmp_path):
     with pytest.raises(spikeproof.InputError, match=r"ibp needs bounds for every layer.*random at inference"):
         tiny.train(tmp_path, defense="ibp", encoder="rate")
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"defense": "ibp", "norm": "l2"}, "and not l2"),
+        ({"defense": "ibp", "norm": "l0"}, "may take any count"),
+        ({"defense": "at", "norm": "l0"}, "no attack to train with"),
+        ({"defense": "hire", "norm": "shift"}, "adds noise"),
+        ({"defense": "ibp", "norm": "shift", "data": tiny.images()}, "holds none"),
+    ],
+)
+def test_a_threat_that_cannot_be_trained_against_is_refused(settings, reason, tmp_path):
+    with pytest.raises(spikeproof.InputError, match=reason):
+        tiny.train(tmp_path / "run", **{"data": tiny.frames(), "eps": 1, **settings})
+    assert not (tmp_path / "run").exists()

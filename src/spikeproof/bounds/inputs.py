@@ -5,11 +5,12 @@ import math
 import torch
 from torch import Tensor
 
+from spikeproof.attacks.shifts import cumulative_range
 from spikeproof.attacks.threat import Threat
 from spikeproof.bounds.interval import Interval
 from spikeproof.bounds.neurons import counts_spikes
 from spikeproof.bounds.sparse import Sparse
-from spikeproof.models.graph import Graph, NotUnderstood, layers
+from spikeproof.models.graph import Graph, NotUnderstood
 
 
 def require_bounded(threat: Threat) -> None:
@@ -44,24 +45,16 @@ def allowed_inputs(graph: Graph, x: Tensor, threat: Threat, slack: Tensor | floa
             room.relu() * (threat.eps / max(budget, 1)) for room in (sequence - span[0], span[1] - sequence)
         )
         return Sparse(Interval(sequence, torch.zeros_like(sequence)), down, up, budget, cumulative)
-    if graph.nodes[0].layer.settings() != layers.Input(frames=True).settings():
+    if not graph.nodes[0].layer.settings()["frames"]:
         raise NotUnderstood("Under shift the model must take the axis after the batch as its time steps.")
-    counts = _shifted_counts(sequence, threat.eps)
+    counts = _shifted_counts(x, threat.eps)
     return counts if cumulative else counts.per_step()
 
 
-def _shifted_counts(events: Tensor, reach: float) -> Interval:
-    """If each event moves by at most k frames, the count up to t lies between the clean ones up to t ∓ k.
-
-    No event leaves the recording, so the last count is exact. Training raises k gradually: a k between two
-    whole numbers gives bounds between theirs.
-    """
-    steps, whole = len(events), min(int(reach), len(events))
-    counts = torch.cat([torch.zeros_like(events[:1]), events.cumsum(0)])
-    numbers = torch.arange(1, steps + 1, device=events.device)
-
-    def moved(direction: int) -> Tensor:
-        near, far = (counts[(numbers + direction * k).clamp(0, steps)] for k in (whole, whole + 1))
-        return torch.cat([near.lerp(far, reach % 1)[:-1], counts[-1:]])
-
-    return Interval.between(moved(-1), moved(1), True, (0.0, math.inf))
+def _shifted_counts(frames: Tensor, reach: float) -> Interval:
+    """Training raises the reach gradually: one between two whole numbers gives bounds between theirs."""
+    ends = zip(
+        cumulative_range(frames, math.floor(reach)), cumulative_range(frames, math.ceil(reach)), strict=True
+    )
+    least, most = (near.lerp(far, reach % 1).transpose(0, 1) for near, far in ends)
+    return Interval.between(least, most, True, (0.0, math.inf))

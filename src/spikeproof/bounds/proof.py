@@ -21,8 +21,9 @@ from spikeproof.records.settings import validate
 # A batch's largest tensor has about this many entries.
 BATCH_ENTRIES = 1 << 21
 PROBED_SAMPLES = 4
-# Bounds that are this many times as wide as the logits lie apart, on every probed sample, are given up.
-HOPELESS = 10.0
+# No sample is certified by bounds wider than its logits lie apart. This much wider on every probed sample,
+# and the others are not tried.
+HOPELESS = 1.5
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,8 @@ class _Prover:
     @staticmethod
     def of(model: nn.Module, x: Tensor, y: Tensor, threat: Threat) -> "_Prover":
         require_bounded(threat)
+        if threat.norm == "shift" and (x.ndim < 3 or not torch.equal(x, x.round().abs())):
+            raise NotUnderstood("Under shift the inputs must be whole counts of events, [N, T, ...].")
         floats = (t for t in model.parameters() if t.is_floating_point())
         like = next(floats, x if x.is_floating_point() else x[:1].float())
         if like.dtype not in (torch.float32, torch.float64) or torch.is_autocast_enabled(like.device.type):
@@ -120,7 +123,7 @@ class _Prover:
     def require_hope(self, x: Tensor, y: Tensor) -> None:
         lowest, clean = self._margins(x, y)
         widths = (clean - lowest).amax(1) / (clean.amax(1) - clean.amin(1))
-        if not (widths < HOPELESS).any() and not (lowest > 0).any():
+        if not (widths < HOPELESS).any():
             raise NotUnderstood(
                 f"On {len(x)} samples the bounds were over {HOPELESS:g} times as wide as the logits lie apart, so "
                 "no more were tried. Bounds are tight on networks that were trained with the defense ibp."

@@ -11,6 +11,7 @@ from pydantic import Field, field_validator
 from torch import Tensor, nn
 
 from spikeproof.attacks.pgd import perturb
+from spikeproof.attacks.threat import Threat
 from spikeproof.defenses.base import Defense, Step, Traits
 from spikeproof.errors import InputError
 from spikeproof.models.classifier import is_spiking
@@ -57,6 +58,10 @@ class InnerAttack(Traits):
 
     def own_budgets(self) -> list[float]:
         return [] if self.eps is None else [self.eps]
+
+    def check_threat(self, name: str, threat: Threat) -> None:
+        if threat.norm == "l0":
+            raise InputError(f"{name} has no attack to train with under l0. Use the defense ibp.")
 
     def check_users_model(self, name: str, model: nn.Module, x: Tensor) -> None:
         if self.surrogate and not is_spiking(model):

@@ -87,6 +87,9 @@ class Traits(Settings):
         """Each ε that it uses in place of the recipe's. They are checked as that one is."""
         return []
 
+    def check_threat(self, name: str, threat: Threat) -> None:
+        """Refuse the recipe's norm and ε, if the defense called `name` cannot train against them."""
+
     def check_users_model(self, name: str, model: nn.Module, x: Tensor) -> None:
         """Refuse a model that is not built in, if the defense called `name` would not work on it. x: two samples."""
 

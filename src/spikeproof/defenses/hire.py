@@ -9,6 +9,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from spikeproof.attacks.threat import COUNTED, Threat
 from spikeproof.defenses.base import Defense, Descend, Step, require_spiking
 from spikeproof.defenses.variants import Variant, replace_neurons
 from spikeproof.errors import InputError
@@ -60,6 +61,10 @@ class Hire(Defense):
         ("stod", "dlif", "feel", "hosnn"),
         "hire trains on part of the time steps, and the other needs them all",
     )
+
+    def check_threat(self, name: str, threat: Threat) -> None:
+        if threat.norm in COUNTED:
+            raise InputError(f"{name} adds noise, which {threat.norm} does not allow. Use the defense ibp.")
 
     def modify(self, model: nn.Module) -> None:
         steps = require_spiking(model, "hire").shape_after("encoder")[0]

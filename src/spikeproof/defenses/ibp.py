@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 from pydantic import Field, PrivateAttr
 from torch import Tensor, nn
 
+from spikeproof.attacks.threat import Threat
+from spikeproof.bounds.inputs import require_bounded
 from spikeproof.bounds.training import training_margins
 from spikeproof.defenses.base import Defense, Descend, Preparation, Step
 from spikeproof.errors import InputError
@@ -26,8 +28,8 @@ class IntervalTraining(Defense):
     warmup: float = Field(0.4, ge=0, le=1)
     """The fraction of the run over which that budget grows from zero."""
     rates: float = Field(0.0, ge=0, le=1)
-    """The first fraction of the run, in which firing rates stand in for spikes and a batch costs one time step.
-    It suits images, and not data whose timing matters.
+    """The first fraction of a run on images, in which firing rates stand in for spikes. A batch then costs one
+    time step. Event frames are always bounded as spikes, since their timing matters.
     """
     l1: float = Field(0.0, ge=0, le=LARGEST)
     """The weight of a penalty on the absolute values of the weights, which narrows the bounds."""
@@ -52,16 +54,19 @@ class IntervalTraining(Defense):
         ),
     }
 
+    def check_threat(self, name: str, threat: Threat) -> None:
+        require_bounded(threat)
+
     def prepare(self, model: nn.Module, preparation: Preparation) -> None:
         self._graph(model, next(preparation.batches())[0])
 
     def update(self, step: Step, descend: Descend) -> None:
         ramp = min(1.0, step.progress / self.warmup) ** 1.5 if self.warmup else 1.0
+        walked = self._graph(step.model, step.x)
+        rates = step.progress < self.rates and walked.nodes[0].steps == 1
         given = {field.name: getattr(step, field.name) for field in fields(Step)}
         given["threat"] = replace(step.threat, eps=step.threat.eps * self.relative_eps * ramp)
-        descend(
-            _BoundedStep(**given, walked=self._graph(step.model, step.x), rates=step.progress < self.rates)
-        )
+        descend(_BoundedStep(**given, walked=walked, rates=rates))
 
     def loss(self, step: Step, loss: Tensor) -> Tensor:
         if not self.l1:

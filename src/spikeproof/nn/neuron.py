@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from spikeproof.errors import InputError, unknown
 from spikeproof.nn import rates
 from spikeproof.nn.backend import kernel_takes
-from spikeproof.nn.gradients import GradientRun, SpikeGradient, SpikingLayer
+from spikeproof.nn.gradients import BPTR, HART, RGA, TRIANGLE, GradientRun, SpikeGradient, SpikingLayer
 from spikeproof.nn.kernels import fused
 from spikeproof.nn.kernels.planning import neuron_plan
 from spikeproof.nn.step import Neuron, lif_step
 from spikeproof.nn.surrogates import spike
 
 # The rule for a pass that only scores, which must not move an attack's statistics.
-_SCORING = SpikeGradient("triangle", 1.0)
+_SCORING = TRIANGLE()
 
 
 class Trace(NamedTuple):
@@ -103,14 +103,14 @@ class LIF(SpikingLayer):
 
     def fire(self, currents: Tensor) -> Tensor:
         """The spikes for currents that have passed `drive`, with the gradient of the rule in force."""
-        name = self.gradient.name
-        if name == "hart":
+        rule = self.gradient.rule
+        if rule is HART:
             currents = rates.averaging_gradient(currents)
-        if name not in ("bptr", "rga"):
+        if rule not in (BPTR, RGA):
             return self._spikes(currents)
         with torch.no_grad():
             spikes = self._spikes(currents)
-        if name == "bptr":
+        if rule is BPTR:
             return rates.with_gradient_of(spikes, currents * rates.bptr_gain(spikes))
         leak = sum(self.leak_at(step) for step in range(len(currents))) / len(currents)
         return rates.with_gradient_of(spikes, currents * rates.rga_gain(currents, leak, self.threshold))
@@ -125,7 +125,7 @@ class LIF(SpikingLayer):
     def fusable(self) -> bool:
         # PDSG's slope needs the whole batch's membranes, which the kernels never store.
         plain = inherits(self, LIF, "start", "leak_at", "threshold_at")
-        return plain and not isinstance(self.threshold, Tensor) and self.gradient.name != "pdsg"
+        return plain and not isinstance(self.threshold, Tensor) and not self.gradient.rule.batch_dependent
 
     def plan(self, like: Tensor, *inputs: Tensor, jitter: Tensor | None = None) -> fused.Plan:
         """One call for a kernel, with membranes shaped as `like` that are computed from `inputs`."""

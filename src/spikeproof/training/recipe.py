@@ -41,8 +41,8 @@ class Recipe(ModelSettings):
     """Whether a conversion fits each channel's range. If not, it copies the weights."""
     seed: int = Field(0, ge=0, lt=1 << 63)
     """The seed of the starting weights and of every random choice in training."""
-    norm: Literal["linf", "l2"] = "linf"
-    """The norm of the attacks in training, and the audit's default."""
+    norm: Literal["linf", "l2", "l0", "shift"] = "linf"
+    """The threat to train against, and the audit's default. `l0` and `shift` need counts of events."""
     eps: Number = Field(8 / 255, ge=0, le=LARGEST)
     """Their budget, in the input's units. It is 0.1 for the MNIST family, and must be given under `l2`."""
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from spikeproof import usercode
-from spikeproof.attacks.threat import Threat, parse_eps
+from spikeproof.attacks.threat import COUNTED, Threat, parse_eps
 from spikeproof.data import sources
 from spikeproof.data.dataset import Dataset
 from spikeproof.data.hashing import file_digest
@@ -129,7 +129,12 @@ def resolve(
     parse_eps([recipe.eps, *inner], recipe.norm, dataset.form.range != (0, 1))
     if dataset.events:
         recipe.steps = _one_step_per_frame({**written, **overrides}.get("steps"), dataset)
-    return Request(recipe, dataset, code)
+    if recipe.norm in COUNTED and dataset.form.kind not in ("frames", "spikes"):
+        raise InputError(f"{recipe.norm} changes events, and {dataset.name} holds none. Use linf or l2.")
+    request = Request(recipe, dataset, code)
+    for name, defense in defenses.items():
+        defense.check_threat(name, request.threat)
+    return request
 
 
 def loader_for(out: Path, overwrite: bool) -> Callable[[Any, DataOptions], Dataset]:

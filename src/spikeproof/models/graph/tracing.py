@@ -153,7 +153,11 @@ class _Tracer(TorchFunctionMode):
                 stack.enter_context(module.register_forward_hook(self._leave, with_kwargs=True))
             stack.enter_context(reference_kernels())
             stack.enter_context(self)
-            logits = self.model(self.x)
+            try:
+                logits = self.model(self.x)
+            except RuntimeError as error:
+                shape = list(self.x.shape)
+                raise NotUnderstood(f"The model cannot be run on a batch of shape {shape}: {error}") from None
         view = self._view(logits) if isinstance(logits, Tensor) and logits.ndim == 2 else None
         if isinstance(view, View):
             with self._blaming("its output"):
