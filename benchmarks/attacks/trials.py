@@ -17,7 +17,7 @@ from spikeproof import progress, seeds
 from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import Threat
 from spikeproof.auditing.adapter import Adapter
-from spikeproof.auditing.steps import parse_step
+from spikeproof.auditing.steps import parse_attack
 from spikeproof.data.hashing import digest
 from spikeproof.records.atomic import write_json
 
@@ -80,8 +80,8 @@ def trial(task: Task, attack: str, norm: str = "linf") -> Trial:
 
 
 def _measure(task: Task, attack: str, threat: Threat) -> dict:
-    step, adapter = parse_step(attack, threat.norm), Adapter(task.model)
-    access, rows = Access(step.route.gradient, batch_size=BATCH_SIZE), correct(task, task.x).nonzero()[:, 0]
+    step, adapter = parse_attack(attack, threat.norm), Adapter(task.model)
+    access, rows = Access(step.route, batch_size=BATCH_SIZE), correct(task, task.x).nonzero()[:, 0]
     x_adv, passes = task.x.clone(), torch.zeros(len(task.x))
     with adapter.prepared(task.x):
         # Loads the kernels, which is no part of the attack's time.

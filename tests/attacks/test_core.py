@@ -9,19 +9,21 @@ from spikeproof.attacks.choice import SURROGATES, ChoosingTarget
 from spikeproof.attacks.estimate import EstimatingTarget
 from spikeproof.attacks.losses import cross_entropy, margin
 from spikeproof.attacks.pgd import perturb
+from spikeproof.attacks.route import Route
 from spikeproof.attacks.sa_pgd import checkpoints
 from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import Threat, parse_eps
 from spikeproof.attacks.trace import Trace
 from spikeproof.auditing.adapter import Adapter
+from spikeproof.nn.gradients import ASSG
 from tests.auditing.toys import blobs, exactly_robust, linear, trained
 
 X, Y = blobs(12, 1)
 THREAT = Threat("linf", 0.1)
 
 
-def slope(model, x=X, y=Y, kind=Target, **access):
-    return kind(Adapter(model), x, y, THREAT, Access(**access)).gradient(x, partial(cross_entropy, y=y))
+def slope(model, x=X, y=Y, kind=Target, **route):
+    return kind(Adapter(model), x, y, THREAT, Access(Route(**route))).gradient(x, partial(cross_entropy, y=y))
 
 
 @pytest.mark.parametrize("text", ["8/255,0.5", "0.5 8/255", "[8/255, 0.5, 0.5]", [0.5, "8/255"]])
@@ -72,7 +74,7 @@ def test_a_detached_reset_changes_the_gradient_alone_and_only_for_the_call():
 
 def test_adaptive_statistics_follow_their_samples_through_a_refill():
     def last_gradient(*passes):
-        target = Target(Adapter(trained(True)), X, Y, THREAT, Access("assg"))
+        target = Target(Adapter(trained(True)), X, Y, THREAT, Access(Route(ASSG())))
         for rows in map(torch.tensor, passes):
             gradient = target.gradient(X[rows], partial(margin, y=Y[rows]), rows).gradient
         return gradient

@@ -10,9 +10,10 @@ from torch import nn
 
 from spikeproof.attacks.catalog import ATTACKS
 from spikeproof.attacks.losses import margin
+from spikeproof.attacks.route import Route
 from spikeproof.attacks.target import Access
 from spikeproof.attacks.threat import Threat
-from spikeproof.nn.gradients import RULES
+from spikeproof.nn.gradients import ASSG, RULES
 from tests.attacks import bench
 from tests.attacks.bench import FRAMES, IMAGE, Mapped, inputs, labels, launch, linear, run, short, threat_for
 
@@ -138,7 +139,7 @@ def test_dead_gradients_are_counted_and_do_no_harm(name, factor):
 def test_a_samples_result_is_the_same_alone_and_in_a_batch(name, norm):
     # Double precision, so that the order of a sum cannot turn a spike or a sign.
     model, x, y, threat = case(name, norm, make=bench.spiking)
-    model, x, access = model.double(), x[:3].double(), Access(gradient="assg")
+    model, x, access = model.double(), x[:3].double(), Access(Route(ASSG()))
     together = run(name, model, x, y[:3], threat, access, **short(name))
     alone = [run(name, model, x[[i]], y[[i]], threat, access, [i], **short(name)) for i in range(3)]
     torch.testing.assert_close(torch.cat(alone), together, atol=1e-5, rtol=0)
@@ -149,7 +150,7 @@ def test_refilling_changes_no_result(name):
     model, x, y, threat = case(name, make=bench.spiking)
     model, x, threat = model.double(), x.double(), Threat("linf", 0.004)
     whole, pieces = (
-        run(name, model, x, y, threat, Access(gradient="assg", batch_size=size), **short(name))
+        run(name, model, x, y, threat, Access(Route(ASSG()), batch_size=size), **short(name))
         for size in (6, 2)
     )
     assert 0 < (labels(model, whole) != y).sum() < len(x)
@@ -192,7 +193,10 @@ def test_every_spike_gradient_plugs_in(name):
         watched[0].register_forward_hook(watch)
         settings = {**short(name), **({"steps": 2} if "steps" in short(name) else {})}
         assert allowed(
-            name, run(name, watched, x[:2], y[:2], threat, Access(rule), **settings), x[:2], threat
+            name,
+            run(name, watched, x[:2], y[:2], threat, Access(Route(RULES[rule]())), **settings),
+            x[:2],
+            threat,
         )
         assert gradients[0].any()
         assert not any(gradients[0].equal(other) for other in seen), rule

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from spikeproof.attacks.route import Route
 from spikeproof.attacks.target import Access
+from spikeproof.nn.gradients import PDSG
 from tests.attacks.bench import (
     FRAMES,
     best_lead,
@@ -25,7 +27,7 @@ both = pytest.mark.parametrize("name", ["sda", "spikefool"])
 def test_a_spiking_model_falls_to_whole_counts_no_larger_than_its_own(name, largest):
     model, x = spiking(FRAMES), inputs(FRAMES).clamp_max(largest)
     y = labels(model, x)
-    x_adv = run(name, model, x, y, threat_for("l0", FRAMES, 40), Access("pdsg"))
+    x_adv = run(name, model, x, y, threat_for("l0", FRAMES, 40), Access(Route(PDSG())))
     assert (labels(model, x_adv) != y).all()
     assert set(x_adv.unique().tolist()) == set(range(largest + 1))
     assert ((x_adv != x).flatten(1).sum(1) <= 40).all()

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 import spikeproof
+from spikeproof.attacks.route import Route
 from spikeproof.attacks.sa_pgd import sa_pgd
 from spikeproof.attacks.sda import sda
 from spikeproof.auditing.levels import LEVELS
 from spikeproof.auditing.runner import Runner
-from spikeproof.auditing.steps import Route
 from tests.auditing.toys import EPS, Tricked, blobs, check, linear, through_numpy, trained
 
 X, Y = blobs(100, 1)

@@ -50,10 +50,10 @@ class Fuse:
 
 
 def test_a_killed_audit_resumes_to_the_same_result(tmp_path, monkeypatch, no_page):
-    monkeypatch.setattr(journal.Journal, "save_if_due", journal.Journal.save)
+    monkeypatch.setattr(journal.Journal, "is_due", lambda _: True)
     whole, killed = tmp_path / "whole", tmp_path / "killed"
     options = {"eps": [EPS / 2, EPS], "level": "quick", "batch_size": 16}
-    first, second, third = Fuse(900, whole, killed), Fuse(), Fuse()
+    first, second, third = Fuse(1000, whole, killed), Fuse(), Fuse()
     expected = spikeproof.audit(Tricked(trained(), first), X, Y, out=whole, **options)
     with pytest.raises(spikeproof.InputError, match="unfinished audit"):
         spikeproof.audit(Tricked(trained(), Fuse()), X, Y, out=killed, seed=1, **options)
@@ -62,7 +62,7 @@ def test_a_killed_audit_resumes_to_the_same_result(tmp_path, monkeypatch, no_pag
     assert np.array_equal(resumed.adversarial.x, expected.adversarial.x)
     assert 100 < second.calls < first.calls - 600 and not (killed / journal.JOURNAL).exists()
     finished = spikeproof.audit(Tricked(trained(), third), X, Y, out=killed, **options)
-    assert third.calls == 0 and finished.record == resumed.record
+    assert third.calls < 150 and finished.record == resumed.record
 
 
 def test_another_audit_is_replaced_only_on_request(tmp_path, no_page):

@@ -10,10 +10,12 @@ import torch
 from torch import nn
 
 import spikeproof
+from spikeproof.attacks.route import Route
 from spikeproof.attacks.sa_pgd import sa_pgd
 from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import Threat
 from spikeproof.auditing.adapter import Adapter
+from spikeproof.nn.gradients import ASSG
 from tests.auditing.toys import EPS, Tricked, blobs, trained
 
 X, Y = blobs(24, 1)
@@ -80,7 +82,7 @@ def test_memory_is_flat_across_steps():
     model.register_forward_pre_hook(live_bytes)
     threat = Threat("linf", EPS)
     gc.collect()
-    sa_pgd(Target(Adapter(model), X, Y, threat, Access("assg", transfer=True)), X, Y, threat, steps=50)
+    sa_pgd(Target(Adapter(model), X, Y, threat, Access(Route(ASSG()), transfer=True)), X, Y, threat, steps=50)
     assert 0 < sizes[49] <= sizes[4]
 
 
@@ -111,7 +113,7 @@ def test_tied_logits_go_to_the_lower_class():
         ({"eps": []}, "0 values"),
         ({"x": 4 * X - 2}, "normalized"),
         ({"x": X[:, :, :5]}, r"\[\d+, 1, 5, 6\]"),
-        ({"y": Y[:-1]}, "24 samples and y has 23"),
+        ({"y": Y[:-1]}, "24 samples but y has 23"),
         ({"y": Y + 1}, "labels go up to 4"),
         ({"model": "model.pt"}, "nn.Module"),
         ({"model": Tricked(trained(), after=lambda z: z[:, :1])}, "one number per sample|single|one logit"),

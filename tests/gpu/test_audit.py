@@ -4,8 +4,10 @@ import torch
 
 import spikeproof
 from spikeproof.attacks.catalog import ATTACKS
+from spikeproof.attacks.route import Route
 from spikeproof.attacks.target import Access
 from spikeproof.auditing.result import AuditResult
+from spikeproof.nn.gradients import ASSG
 from tests.attacks import bench
 from tests.training import tiny
 from tests.training.cases import settings_of
@@ -17,7 +19,7 @@ def test_every_attack_proposes_what_it_does_on_the_cpu(name):
     for norm in ATTACKS[name].norms:
         shape = bench.FRAMES if norm == "l0" else bench.IMAGE
         model, x = bench.spiking(shape).double(), bench.inputs(shape).double()
-        y, rest = bench.labels(model, x), (bench.threat_for(norm, shape), Access("assg"))
+        y, rest = bench.labels(model, x), (bench.threat_for(norm, shape), Access(Route(ASSG())))
         expected = bench.run(name, model, x, y, *rest, **bench.short(name))
         found = bench.run(name, model.cuda(), x.cuda(), y.cuda(), *rest, **bench.short(name))
         assert torch.isclose(found.cpu(), expected, atol=1e-4, rtol=0).float().mean() > 0.95

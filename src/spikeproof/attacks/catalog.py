@@ -19,6 +19,7 @@ from spikeproof.attacks.sampling import random_search
 from spikeproof.attacks.sda import sda
 from spikeproof.attacks.spikefool import spikefool
 from spikeproof.attacks.square import square
+from spikeproof.nn.gradients import ASSG, PDSG, SpikeGradient
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Attack:
     norms: tuple[str, ...] = ("linf", "l2")
     bounded: bool = True  # An unbounded attack ignores ε, runs under any norm and is reported apart.
     queries: bool = False  # It reads logits and never asks for a gradient.
-    gradient: str | None = None  # Its default spike gradient, in place of the model's own.
+    gradient: SpikeGradient | None = None  # Its default spike gradient, in place of the model's own.
     refills: bool = False  # It takes more samples than `target.batch_size` and works through them.
     note: Callable[[int], str | None] | None = None  # A remark for the report, given the class count.
 
@@ -42,7 +43,7 @@ ATTACKS: dict[str, Attack] = {
     "pgd20": Attack(partial(pgd, steps=20)),
     "mi-fgsm": Attack(mi_fgsm),
     "cw20": Attack(partial(pgd, steps=20, loss="cw")),
-    "sa-pgd": Attack(sa_pgd, gradient="assg:0.85", refills=True),
+    "sa-pgd": Attack(sa_pgd, gradient=ASSG(), refills=True),
     "random": Attack(random_search, norms=("linf", "l2", "l0"), queries=True),
     "apgd-ce": Attack(apgd_ce, refills=True),
     "apgd-dlr": Attack(apgd_dlr, refills=True, note=partial(dlr.substitute_note, needed=dlr.CLASSES)),
@@ -54,6 +55,6 @@ ATTACKS: dict[str, Attack] = {
     "pixle": Attack(pixle, bounded=False, queries=True),
     "deepfool": Attack(deepfool, bounded=False),
     "cw-l2": Attack(cw_l2, bounded=False),
-    "sda": Attack(sda, norms=("l0",), gradient="pdsg"),
+    "sda": Attack(sda, norms=("l0",), gradient=PDSG()),
     "spikefool": Attack(spikefool, norms=("l0",)),
 }

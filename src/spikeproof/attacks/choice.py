@@ -5,8 +5,9 @@ from torch import Tensor
 
 from spikeproof.attacks.retime import one_step
 from spikeproof.attacks.target import Loss, Slope, Target
+from spikeproof.nn.gradients import ARCTAN, SIGMOID, TRIANGLE
 
-SURROGATES = ("triangle:1", "sigmoid:4", "arctan:4", "arctan:12")
+SURROGATES = (TRIANGLE(1.0), SIGMOID(4.0), ARCTAN(4.0), ARCTAN(12.0))
 TRIAL_STEP = 0.25
 
 

@@ -9,16 +9,17 @@ Wherever a method takes `rows`, they are the positions in the attack's `x` of th
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from spikeproof import seeds
+from spikeproof.attacks.route import Route
 from spikeproof.attacks.threat import Threat
 from spikeproof.attacks.trace import Trace
-from spikeproof.nn.gradients import GradientRun, parse_gradient
+from spikeproof.nn.gradients import GradientRun, SpikeGradient
 
 Loss = Callable[[Tensor], Tensor]
 
@@ -43,13 +44,11 @@ class Slope(NamedTuple):
 class Access:
     """How an attack reaches the model."""
 
-    gradient: str | None = None  # The spikes' backward pass; None keeps the model's own.
-    straight_through: bool = False
+    route: Route = field(default_factory=Route)
     draws: int = 0  # Draws averaged in each call; 0 for a model without randomness.
     held: bool = False  # Every call sees the same draw.
     transfer: bool = False  # The network only stands in for the one that will score.
     batch_size: int = 64
-    detach_reset: bool = False  # No gradient passes through a neuron's reset.
 
 
 class Target:
@@ -67,7 +66,7 @@ class Target:
         self._network, self._x, self._threat, self._access = network, x, threat, access or Access()
         self._seeds = list(range(len(x)) if sample_seeds is None else sample_seeds)
         self._generators: dict[int, torch.Generator] = {}
-        self._runs: dict[str, tuple[GradientRun, Tensor]] = {}
+        self._runs: dict[SpikeGradient, tuple[GradientRun, Tensor]] = {}
         self._all_rows = torch.arange(len(x), device=x.device)
         self._calls = 0
         self.batch_size = self._access.batch_size
@@ -109,14 +108,16 @@ class Target:
         return noise.to(self._x.device)
 
     def _slope(self, x: Tensor, loss: Loss, rows: Tensor) -> Slope:
-        return self._backpropagate(x, loss, rows, self._access.gradient)
+        return self._backpropagate(x, loss, rows, self._access.route.spike_gradient)
 
-    def _backpropagate(self, x: Tensor, loss: Loss, rows: Tensor, spike_gradient: str | None) -> Slope:
+    def _backpropagate(
+        self, x: Tensor, loss: Loss, rows: Tensor, spike_gradient: SpikeGradient | None
+    ) -> Slope:
         run = self._run(spike_gradient, rows) if spike_gradient else None
-        through = self._network.straight_through if self._access.straight_through else nullcontext
+        through = self._network.straight_through if self._access.route.straight_through else nullcontext
         draws = max(self._access.draws, 1)
         total: list[Tensor] = []
-        resets = self._network.detached_resets if self._access.detach_reset else nullcontext
+        resets = self._network.detached_resets if self._access.route.detach_reset else nullcontext
         with torch.enable_grad(), resets(), self._network.swapped(run) if run else nullcontext():
             for draw in range(draws):
                 if run:
@@ -141,10 +142,10 @@ class Target:
                 return self._network.forward(self._x.index_copy(0, rows, x))[rows].float()
             return self._network.forward(x).float()
 
-    def _run(self, spike_gradient: str, rows: Tensor) -> GradientRun:
+    def _run(self, spike_gradient: SpikeGradient, rows: Tensor) -> GradientRun:
         """The spike gradient's statistics, lined up with `rows`."""
         rows = self._all_rows if self._access.held else rows
-        run, before = self._runs.get(spike_gradient) or (GradientRun(parse_gradient(spike_gradient)), rows)
+        run, before = self._runs.get(spike_gradient) or (GradientRun(spike_gradient), rows)
         if not torch.equal(before, rows):
             same = rows[:, None] == before
             stays = same.any(1)

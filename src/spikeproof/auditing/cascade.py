@@ -1,74 +1,59 @@
-"""The whole course of an audit at one ε: named attacks, the literature's, the level's, and the checks."""
+"""What runs at one ε, in order: named attacks, the literature's, the level's own, and the checks."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 
 from spikeproof.auditing import escalation, masking, randomized, tuning
-from spikeproof.auditing.campaign import Campaign
+from spikeproof.auditing.campaign import Cascade
+from spikeproof.auditing.case import Plan
 from spikeproof.auditing.levels import Stage
-from spikeproof.auditing.steps import Step, built_in
-from spikeproof.records.audit import Accuracy, Check, DrawsPoint
+from spikeproof.auditing.steps import AttackSpec, built_in
+from spikeproof.records.audit import Check
 
 LITERATURE = ("fgsm", "pgd7")
 
-
-@dataclass
-class Course:
-    """What a campaign found, beyond its attacks' records."""
-
-    checks: list[Check] = field(default_factory=list)
-    protocols: dict[str, Accuracy] = field(default_factory=dict)
-    ladder: list[DrawsPoint] = field(default_factory=list)
+Task = Callable[[Cascade], object]
 
 
-def run_named(campaign: Campaign, steps: Sequence[Step]) -> None:
-    for step in steps:
-        campaign.run(step, campaign.ledger.everyone, "named")
+def literature(plan: Plan) -> list[AttackSpec]:
+    """The attacks of the papers' tables: with the model's own gradient and, if it is randomized, on one draw."""
+    applies = plan.level and plan.threats[0].norm != "l0"
+    return [replace(built_in(name), protocol="redraw") for name in LITERATURE if applies]
 
 
-def run_level(campaign: Campaign) -> Course:
-    course, level, sparse = Course(), campaign.level, campaign.threat.norm == "l0"
-    campaign.history.clear()
+def schedule(plan: Plan, cascade: Cascade) -> Iterator[Task]:
+    everyone, level = cascade.worst.everyone, cascade.level
+    for spec in plan.named:
+        yield partial(Cascade.run, spec=spec, rows=everyone, role="named")
+    for spec in literature(plan):
+        yield partial(Cascade.run, spec=spec, rows=everyone, role="literature")
+    if not plan.level:
+        yield _checking(escalation.check_named_attacks)
+        return
+    sparse = cascade.threat.norm == "l0"
     if sparse:
-        campaign.routes = tuning.sparse_routes(campaign)
-        _run_stages(campaign, level.sparse_stages)
-        if draws := campaign.runner.draws.attack:
-            campaign.notes.append(
-                f"Gradients were averaged over {draws} draws. Under l0, more were not tried."
-            )
-    elif campaign.findings.randomized:
-        _run_literature(campaign)
-        course.protocols = randomized.run_protocols(campaign)
-        campaign.routes = tuning.tune(campaign)
-        course.ladder, check = randomized.climb_ladder(campaign)
-        course.checks.append(check)
-        _run_stages(campaign, level.random_stages)
+        yield tuning.use_sparse_routes
+        yield from _stages(level.sparse_stages)
+    elif cascade.findings.randomized:
+        yield from (randomized.run_protocols, tuning.tune, _checking(randomized.climb_ladder))
+        yield from _stages(level.random_stages)
     else:
-        _run_literature(campaign)
-        campaign.routes = tuning.tune(campaign)
-        _run_stages(campaign, level.stages)
-        campaign.routes = tuning.refine(campaign)
-        _run_stages(campaign, level.long_stages)
-    course.checks += _run_checks(campaign, sparse)
-    return course
-
-
-def _run_literature(campaign: Campaign) -> None:
-    """With the model's own gradient and, if it is randomized, against one draw."""
-    for name in LITERATURE:
-        campaign.run(replace(built_in(name), protocol="redraw"), campaign.ledger.everyone, "literature")
-
-
-def _run_stages(campaign: Campaign, stages: Sequence[Stage]) -> None:
-    for stage in stages:
-        campaign.run_stage(stage)
-
-
-def _run_checks(campaign: Campaign, sparse: bool) -> list[Check]:
-    checks = [escalation.check_gradients]
-    if not (sparse or campaign.findings.randomized):
-        checks.append(escalation.check_convergence)
-    checks += [masking.check_larger_budget, masking.check_unbounded, masking.check_random_sampling]
+        yield from (tuning.tune, *_stages(level.stages), tuning.refine, *_stages(level.long_stages))
+    yield _checking(escalation.check_gradients)
+    if not (sparse or cascade.findings.randomized):
+        yield _checking(escalation.check_convergence)
+    yield from map(
+        _checking, (masking.check_larger_budget, masking.check_unbounded, masking.check_random_sampling)
+    )
     if not sparse:
-        checks += [masking.check_single_step, masking.check_black_box]
-    return escalation.escalate(campaign, [check(campaign) for check in checks])
+        yield from map(_checking, (masking.check_single_step, masking.check_black_box))
+    yield escalation.fall_back
+
+
+def _stages(stages: Sequence[Stage]) -> list[Task]:
+    return [partial(Cascade.run_stage, stage=stage) for stage in stages]
+
+
+def _checking(check: Callable[[Cascade], Check]) -> Task:
+    return lambda cascade: cascade.add_check(check(cascade))

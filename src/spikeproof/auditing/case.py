@@ -2,25 +2,42 @@
 
 import math
 import re
-from dataclasses import dataclass, field, replace
-from importlib.metadata import version
+from collections import namedtuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from spikeproof import usercode
 from spikeproof.attacks.catalog import Attack
+from spikeproof.attacks.route import read_gradient
 from spikeproof.attacks.threat import NORMS, Threat, parse_eps
 from spikeproof.auditing.adapter import Adapter
 from spikeproof.auditing.levels import LEVELS
 from spikeproof.auditing.options import DEFAULT_EPS, AuditOptions
-from spikeproof.auditing.runner import Samples
-from spikeproof.auditing.steps import Step, parse_step, read_gradient, split_attacks, split_settings
-from spikeproof.data.arrays import FRAME_AXES
+from spikeproof.auditing.steps import AttackSpec, parse_attack, split_attacks
+from spikeproof.data.arrays import FRAME_AXES, Range
+from spikeproof.data.dataset import Dataset
 from spikeproof.data.hashing import digest
+from spikeproof.data.sampling import balanced_indices
 from spikeproof.errors import InputError, look_up, unknown
 from spikeproof.records.audit import Subject
+
+# Stored audits are recognized by a hash of these, so they stay as they are whatever else changes.
+_FINGERPRINT_VERSION = "0.1.0"
+_FINGERPRINT_OPTIONS = {"norm", "gradient", "seed", "batch_size", "draws"}
+_StoredThreat = namedtuple("Threat", "norm eps low high")  # type: ignore[name-match]
+
+
+class Samples(NamedTuple):
+    """On the CPU. `places` gives each one's place in the test set."""
+
+    x: Tensor
+    y: Tensor
+    places: Tensor
 
 
 @dataclass(frozen=True)
@@ -30,7 +47,7 @@ class Plan:
     options: AuditOptions
     threats: list[Threat]
     level: str | None
-    named: list[Step]
+    named: list[AttackSpec]
 
 
 @dataclass(frozen=True)
@@ -40,70 +57,102 @@ class Case:
     plan: Plan
     subject: Subject
     source: Adapter | None = None
+    notes: Sequence[str] = ()
     run: Path | None = None
-    notes: list[str] = field(default_factory=list)
+    built_in: bool = False  # It is a stored run, and no code of the user's takes part.
 
     def fingerprint(self) -> str:
-        """Equal for two audits that will give the same result."""
-        plan, samples = self.plan, self.samples
+        """Equal for two audits of the same weights and samples with the same options.
+
+        It cannot see all the code that a model runs, which is why a stored audit is also replayed.
+        """
+        plan = self.plan
         models = [model_hash(adapter.model) for adapter in (self.adapter, self.source) if adapter]
-        supplied = [step.proposals for step in plan.named if step.proposals is not None]
-        code = [code_hash(split_settings(step.name)[0]) for step in plan.named]
-        choices = plan.options.model_dump(exclude={"samples", "level", "attacks"})
+        supplied = [spec.proposals for spec in plan.named if spec.proposals is not None]
+        code = [code_hash(spec.name) for spec in plan.named]
         described = (
-            plan.threats,
+            [stored_threat(threat) for threat in plan.threats],
             plan.level,
-            [step.name for step in plan.named],
-            choices,
+            [spec.label for spec in plan.named],
+            plan.options.model_dump(include=_FINGERPRINT_OPTIONS),
             self.subject.settings,
         )
-        return digest(
-            version("spikeproof"), models, code, described, samples.x, samples.y, samples.index, *supplied
-        )
+        return digest(_FINGERPRINT_VERSION, models, code, described, *self.samples, *supplied)
 
 
-def make_plan(options: AuditOptions, eps: Any, x: Tensor, default_eps: float | None = None) -> Plan:
-    norm, events = options.norm, x.ndim == FRAME_AXES
+def stored_threat(threat: Threat) -> object:
+    return _StoredThreat(threat.norm, threat.eps, threat.low, threat.high)
+
+
+def build_case(
+    adapter: Adapter,
+    dataset: Dataset,
+    options: AuditOptions,
+    subject: Subject,
+    *,
+    eps: Any,
+    source: Adapter | None,
+    supplied: tuple[Tensor, Tensor | None] | None,
+    notes: Sequence[str] = (),
+    run: Path | None = None,
+    built_in: bool = False,
+) -> Case:
+    """Choose the samples and plan the attacks. `supplied` holds a user's own inputs, and their places."""
+    test, form = dataset.test, dataset.form
+    places = balanced_indices(test.labels, options.samples, options.seed)
+    batches = test.batches(places.split(options.batch_size))
+    samples = Samples(torch.cat([x.cpu() for x, _ in batches]), test.labels[places], places)
+    plan = make_plan(options, eps, samples.x, form.range)
+    if supplied is not None:
+        plan = _with_supplied(plan, samples, *supplied, len(test))
+    described = {"events": dataset.events, "kind": form.kind, "scaled": form.scaled}
+    subject = subject.model_copy(update={**described, "classes": subject.classes or dataset.classes})
+    built_in = built_in and not any(usercode.is_reference(spec.name) for spec in plan.named)
+    return Case(adapter, samples, plan, subject, source, (*notes, *dataset.notes), run, built_in)
+
+
+def make_plan(options: AuditOptions, eps: Any, x: Tensor, limits: Range | None = None) -> Plan:
+    """`limits` are the least and the greatest value that an input may hold."""
+    norm = options.norm
+    low, high = limits or (0.0, math.inf if x.ndim == FRAME_AXES else 1.0)
     if norm not in NORMS:
         raise unknown("norm", norm, NORMS)
     if norm == "l0" and eps is None:
         raise InputError("Under l0, ε is the number of entries that may change. Give it, as in --eps 200.")
     if norm == "l0" and not torch.equal(x, x.round()):
         raise InputError("l0 adds and removes events, but these inputs are not whole counts. Use linf or l2.")
-    defaults = (value for value in (eps, default_eps, DEFAULT_EPS) if value is not None)
-    budgets = parse_eps(next(defaults), norm, events)
-    threats = [Threat(norm, budget, high=math.inf if events else 1.0) for budget in budgets]
+    budgets = parse_eps(DEFAULT_EPS if eps is None else eps, norm, events=high - low > 1)
     read_gradient(options.gradient)
-    named = [parse_step(text, norm, options.gradient) for text in split_attacks(options.attacks)]
+    named = [parse_attack(text, norm, options.gradient) for text in split_attacks(options.attacks)]
     if options.gradient and not named:
         raise InputError("--gradient is for the attacks named by --attacks. A level finds its own gradient.")
     level = options.level or (None if named else "standard")
     look_up("level", level or "standard", LEVELS)
-    return Plan(options, threats, level, named)
+    return Plan(options, [Threat(norm, budget, low, high) for budget in budgets], level, named)
 
 
-def with_supplied(plan: Plan, samples: Samples, x_adv: Tensor, index: Tensor | None, total: int) -> Plan:
+def _with_supplied(plan: Plan, samples: Samples, x_adv: Tensor, index: Tensor | None, total: int) -> Plan:
     """Add a user's adversarial inputs. `index` gives their places among the `total` test samples."""
     if x_adv.shape[1:] != samples.x.shape[1:]:
         raise InputError(
             f"The adversarial inputs have shape {list(x_adv.shape[1:])}, and the data {list(samples.x.shape[1:])}."
         )
     if index is None and len(x_adv) in (total, len(samples.x)):
-        index = torch.arange(total) if len(x_adv) == total else samples.index
+        index = torch.arange(total) if len(x_adv) == total else samples.places
     if index is None or len(index) != len(x_adv) or index.max() >= total:
         raise InputError(
             f"There are {len(x_adv)} adversarial inputs for {total} test samples. Give one for each, or an "
             f"array `index` with each one's place in the test set, from 0 to {total - 1}."
         )
-    place = torch.full((total,), -1).index_copy(0, index, torch.arange(len(index)))[samples.index]
+    place = torch.full((total,), -1).index_copy(0, index, torch.arange(len(index)))[samples.places]
     if (place < 0).all():
         raise InputError(
             "No adversarial input belongs to an audited sample. Raise --samples to take them in."
         )
     proposals = samples.x.clone()
     proposals[place >= 0] = x_adv[place[place >= 0]]
-    step = Step("supplied", Attack(torch.clone, NORMS, queries=True), proposals=proposals)
-    return replace(plan, named=[*plan.named, step])
+    spec = AttackSpec("supplied", Attack(torch.clone, NORMS, queries=True), proposals=proposals)
+    return replace(plan, named=[*plan.named, spec])
 
 
 def model_hash(model: nn.Module) -> str:

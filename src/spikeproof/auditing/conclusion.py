@@ -1,21 +1,21 @@
-"""Turning the campaigns at each ε into the audit's record."""
+"""Turning what the cascade found at each ε into the audit's record."""
 
 from collections.abc import Iterator
 from importlib.metadata import version
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from spikeproof.attacks.route import Method, Route
 from spikeproof.attacks.threat import Threat
-from spikeproof.auditing import randomized
-from spikeproof.auditing.campaign import Campaign
-from spikeproof.auditing.cascade import LITERATURE, Course
+from spikeproof.auditing.campaign import Cascade, Entry
+from spikeproof.auditing.cascade import LITERATURE
 from spikeproof.auditing.case import Case
 from spikeproof.auditing.options import DEFAULT_EPS
 from spikeproof.auditing.preflight import Findings, attacked_ties
 from spikeproof.auditing.runner import Runner
-from spikeproof.auditing.scoring import mean, wilson
+from spikeproof.auditing.scoring import mean, resubmissions, wilson
 from spikeproof.data.hashing import digest
 from spikeproof.devices import ranks
 from spikeproof.records.audit import (
@@ -25,59 +25,54 @@ from spikeproof.records.audit import (
     Check,
     ClassAccuracy,
     CurvePoint,
+    Protocols,
     ThreatRecord,
+    UnboundedRecord,
 )
 
 
-class Ended(NamedTuple):
-    campaign: Campaign
-    course: Course
-    correct: Tensor  # [N], after the campaign.
+class Ending(NamedTuple):
+    """How the samples stood after the cascade at one ε. Only the largest ε has predictions."""
+
+    cascade: Cascade
+    correct: Tensor
+    prediction: Tensor = torch.zeros(0)
 
 
 def conclude(
-    case: Case, runner: Runner, findings: Findings, campaigns: list[Ended]
+    case: Case, runner: Runner, findings: Findings, endings: list[Ending]
 ) -> tuple[AuditRecord, Adversarial]:
-    samples, plan, adapter = case.samples, case.plan, case.adapter
-    curve = _curve(campaigns, findings, runner.draws.scoring)
-    last = campaigns[-1].campaign
-    checks = findings.checks + _merged_checks(campaigns)
+    samples, plan, adapter, clean = case.samples, case.plan, case.adapter, runner.worst.clean
+    curve = _curve(endings, runner.worker.draws.scoring)
+    last, correct, prediction = endings[-1]
+    checks = findings.checks + _merged_checks([ending.cascade for ending in endings])
+    ties, tie_notes = attacked_ties(runner.worker.model, findings, runner.worst.inputs.x, samples.y)
+    notes = [*case.notes, *adapter.notes, *findings.notes, *tie_notes]
+    notes += [note for ending in endings for note in ending.cascade.notes]
     autocast = torch.is_autocast_enabled(adapter.device.type)
-    precision = torch.get_autocast_dtype(adapter.device.type) if autocast else runner.model.dtype
+    precision = torch.get_autocast_dtype(adapter.device.type) if autocast else runner.worker.model.dtype
     classes = case.subject.classes + [str(k) for k in range(len(case.subject.classes), findings.classes)]
     described = {
         "shape": tuple(samples.x.shape[1:]),
         "data_hash": digest(samples.x, samples.y),
         "classes": classes,
     }
-    ties, tie_notes = attacked_ties(runner.model, findings, runner.journal.worst, samples.y)
     record = AuditRecord(
         samples=len(samples.y),
         threat=ThreatRecord.model_validate({"norm": last.threat.norm, "eps": last.threat.eps}),
         randomized=findings.randomized,
         trusted=not any(check.in_doubt for check in checks),
-        clean=wilson(runner.clean.correct),
+        clean=wilson(clean.correct),
         **{key: getattr(curve[-1], key) for key in ("robust", "literature", "attacks", "protocols")},
         checks=checks,
         ties=ties,
-        per_class=_per_class(samples.y, runner.clean.correct, campaigns[-1].correct),
+        per_class=_per_class(samples.y, clean.correct, correct),
         curve=curve,
-        unbounded=last.unbounded,
+        unbounded=[_unbounded(entry, last) for entry in last.entries if not entry.spec.attack.bounded],
         subject=case.subject.model_copy(update=described),
         spiking_layers=findings.layers,
         gradient=str(last.routes[0]) if plan.level and findings.layers.swapped else None,
-        notes=list(
-            dict.fromkeys(
-                [
-                    *case.notes,
-                    *adapter.notes,
-                    *findings.notes,
-                    *tie_notes,
-                    *(note for ended in campaigns for note in ended.campaign.notes),
-                    *_oddities(last.threat),
-                ]
-            )
-        ),
+        notes=list(dict.fromkeys([*notes, *_oddities(last.threat)])),
         level=plan.level,
         seed=plan.options.seed,
         version=version("spikeproof"),
@@ -85,11 +80,9 @@ def conclude(
         device=str(adapter.device),
         precision=str(precision).removeprefix("torch."),
         ranks=ranks(),
-        sample_ids=samples.index.tolist(),
+        sample_ids=samples.places.tolist(),
     )
-    worst = runner.journal.worst
-    prediction = runner.score(worst, last.threat).prediction
-    arrays = (worst, samples.y, samples.index, samples.x, prediction, runner.clean.prediction)
+    arrays = (runner.worst.inputs.x, samples.y, samples.places, samples.x, prediction, clean.prediction)
     return record, Adversarial(*(tensor.numpy() for tensor in arrays))
 
 
@@ -103,41 +96,85 @@ def _per_class(y: Tensor, clean: Tensor, robust: Tensor) -> list[ClassAccuracy]:
     ]
 
 
-def _curve(campaigns: list[Ended], findings: Findings, draws: int) -> list[CurvePoint]:
-    points, lowest, final = [], None, campaigns[-1].correct
-    for campaign, course, correct in campaigns:
-        if findings.randomized:
+def _curve(endings: list[Ending], draws: int) -> list[CurvePoint]:
+    """`draws` are those that scored each input, and 0 for a model without randomness."""
+    points, lowest, final = [], None, endings[-1].correct
+    for cascade, correct, _ in endings:
+        protocols = None
+        if draws:
             # Inputs for a smaller ε are allowed here too, so they stand in if they happened to score lower.
             correct = lowest = correct if lowest is None else min(correct, lowest, key=mean)
+            left = resubmissions(correct, draws)
+            protocols = Protocols(
+                **cascade.protocols,
+                averaged=wilson(correct),
+                resubmissions=left,
+                draws=cascade.ladder,
+                scoring_draws=draws,
+            )
         else:
             # A sample has fallen only if its saved input also fools the model in the final scoring.
             correct = correct.maximum(final)
-        literature = _literature(campaign)
-        protocols = randomized.summarize(correct, draws, course.protocols, course.ladder) if draws else None
-        point = {"literature": literature, "attacks": campaign.records, "protocols": protocols}
+        attacks = [
+            AttackRecord(**_line(entry, cascade)) for entry in cascade.entries if entry.spec.attack.bounded
+        ]
+        literature = _literature(attacks, bool(draws))
         points.append(
-            CurvePoint.model_validate({"eps": campaign.threat.eps, "robust": wilson(correct), **point})
+            CurvePoint(
+                eps=cascade.threat.eps,
+                robust=wilson(correct),
+                literature=literature,
+                attacks=attacks,
+                protocols=protocols,
+            )
         )
     return points
 
 
-def _literature(campaign: Campaign) -> dict[str, float]:
+def _line(entry: Entry, cascade: Cascade) -> dict[str, Any]:
+    spec, outcome, role, broken, plain = entry
+    whole = plain and len(outcome.rows) == len(cascade.worst.everyone)
+    swaps = cascade.findings.layers.swapped or spec.source or spec.route.gradient is Method.ESTIMATE
+    route = spec.route if swaps else spec.route._replace(gradient=None)
+    return {
+        "name": spec.label,
+        "attacked": len(outcome.rows),
+        "broken": int(broken.sum()),
+        "added": int((broken & (outcome.before > 0.5)).sum()) if spec.attack.bounded else 0,
+        "forward": round(float(outcome.forward.sum())),
+        "backward": round(float(outcome.backward.sum())),
+        "seconds": round(float(outcome.seconds.sum()), 4),
+        "accuracy": mean(cascade.alone(outcome, spec.protocol == "known")) if whole else None,
+        "role": role,
+        "gradient": None if route == Route() or spec.attack.queries else str(route),
+        "rejected": int(outcome.rejected.sum()),
+    }
+
+
+def _unbounded(entry: Entry, cascade: Cascade) -> UnboundedRecord:
+    norms = ("linf", "l2", "l0") if entry.broken.any() else ()
+    sizes = {f"median_{norm}": float(getattr(entry.outcome, norm)[entry.broken].median()) for norm in norms}
+    return UnboundedRecord.model_validate(_line(entry, cascade) | sizes)
+
+
+def _literature(attacks: list[AttackRecord], randomized: bool) -> dict[str, float]:
     """A named fgsm or pgd7 counts if it ran as the papers run it."""
 
-    def as_published(record: AttackRecord) -> bool:
-        plain = record.name in LITERATURE and not (record.gradient or campaign.findings.randomized)
-        return plain or record.role == "literature"
+    def as_published(attack: AttackRecord) -> bool:
+        return attack.role == "literature" or (
+            attack.name in LITERATURE and not (attack.gradient or randomized)
+        )
 
-    return {r.name: r.accuracy for r in campaign.records if r.accuracy is not None and as_published(r)}
+    return {a.name: a.accuracy for a in attacks if a.accuracy is not None and as_published(a)}
 
 
-def _merged_checks(campaigns: list[Ended]) -> list[Check]:
+def _merged_checks(cascades: list[Cascade]) -> list[Check]:
     """The checks at the largest ε, except where one left doubt at a smaller ε."""
-    checks = {check.name: check for check in campaigns[-1].course.checks}
-    for campaign, course, _ in campaigns[:-1]:
-        for check in course.checks:
-            if check.in_doubt and not checks[check.name].in_doubt:
-                detail = f"At ε = {campaign.threat.eps:.4g}: {check.detail}"
+    checks = {check.name: check for check in cascades[-1].checks}
+    for cascade in cascades[:-1]:
+        for check in cascade.checks:
+            if check.in_doubt and not (check.name in checks and checks[check.name].in_doubt):
+                detail = f"At ε = {cascade.threat.eps:.4g}: {check.detail}"
                 checks[check.name] = check.model_copy(update={"detail": detail})
     return list(checks.values())
 

@@ -9,24 +9,25 @@ import torch
 from spikeproof import progress
 from spikeproof.attacks.threat import Threat
 from spikeproof.auditing.adapter import Adapter
-from spikeproof.auditing.campaign import Campaign
-from spikeproof.auditing.cascade import Course, run_level, run_named
+from spikeproof.auditing.campaign import Cascade
+from spikeproof.auditing.cascade import schedule
 from spikeproof.auditing.case import Case, model_hash
-from spikeproof.auditing.conclusion import Ended, conclude
-from spikeproof.auditing.escalation import check_named_attacks
-from spikeproof.auditing.folder import holds_finished
+from spikeproof.auditing.conclusion import Ending, conclude
+from spikeproof.auditing.folder import ADVICE, holds_finished
 from spikeproof.auditing.journal import Journal
 from spikeproof.auditing.levels import LEVELS
 from spikeproof.auditing.preflight import Findings, inspect_model, inspect_predictions, spread
 from spikeproof.auditing.refusals import refuse_misfits
+from spikeproof.auditing.replay import ANSWERS, Replay, take_answers
 from spikeproof.auditing.result import AuditResult
-from spikeproof.auditing.runner import Draws, Runner
+from spikeproof.auditing.runner import Runner
 from spikeproof.auditing.scoring import mean
 from spikeproof.auditing.state import Snapshot
+from spikeproof.auditing.worker import Draws, Worker
 from spikeproof.auditing.wrapped import Wrapped, first_tensor
 from spikeproof.devices import repeatable_convolutions
 from spikeproof.models.twin import relu_twin
-from spikeproof.records.folders import working_in
+from spikeproof.records.folders import HoldsOtherWork, working_in
 from spikeproof.training.ranks import on_first_rank
 
 PREFLIGHT_SAMPLES = 16
@@ -36,26 +37,51 @@ Sources = dict[str, tuple[Wrapped, Findings]]
 
 def conduct(case: Case, out: Path | None = None, overwrite: bool = False) -> AuditResult:
     """With `out`, the audit is saved there, resumes from there, and is not run again once it is finished."""
-    fingerprint = case.fingerprint()
-    if out is not None and on_first_rank(lambda: holds_finished(out, fingerprint, overwrite)):
-        progress.say(f"{out} already holds this audit.")
-        return AuditResult.read(out)
-    started = time.perf_counter()
+    fingerprint, started = case.fingerprint(), time.perf_counter()
+    finished = out is not None and on_first_rank(lambda: holds_finished(out, fingerprint, overwrite))
     with repeatable_convolutions(full_precision=True), ExitStack() as lock:
         with torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
             model, findings, sources = _inspect(case, stack)
+            worker = _worker(case, model, findings, sources)
+            if out is not None and finished:
+                return _read_back(out, case, worker, findings)
             if out is not None:
                 on_first_rank(lambda: lock.enter_context(working_in(out)))
-            runner = _runner(case, model, findings, sources, Journal(case.samples.x, out, fingerprint))
-            stack.callback(runner.journal.save)
-            campaigns = [_attack(case, runner, findings, threat) for threat in case.plan.threats]
-            record, adversarial = conclude(case, runner, findings, campaigns)
+            journal = on_first_rank(lambda: _journal(out, fingerprint, case, worker, findings, overwrite))
+            runner = Runner(worker, journal)
+            stack.callback(runner.save)
+            endings = [_attack(case, runner, findings, threat) for threat in case.plan.threats]
+            record, adversarial = conclude(case, runner, findings, endings)
+            answers = take_answers(worker, case, runner.worst.inputs.x)
         record.fingerprint, record.seconds = fingerprint, round(time.perf_counter() - started, 3)
         record.subject.model_hash = model_hash(case.adapter.model)
-        result = AuditResult(record, adversarial, case.run)
+        result = AuditResult(record, adversarial, case.run, answers)
         if out is not None:
             on_first_rank(lambda: result.save(out, overwrite=True))
     return result
+
+
+def _read_back(out: Path, case: Case, worker: Worker, findings: Findings) -> AuditResult:
+    result = AuditResult.read(out)
+    if change := on_first_rank(lambda: Replay(worker, case, findings, result._answers).finished(result)):
+        raise HoldsOtherWork(f"{out} holds an audit of another model. {change} {ADVICE}")
+    progress.say(f"{out} already holds this audit.")
+    return result
+
+
+def _journal(
+    out: Path | None, fingerprint: str, case: Case, worker: Worker, findings: Findings, overwrite: bool
+) -> Journal:
+    """The work that `out` holds of this audit, if the model still bears it out."""
+    journal = Journal.read(out, fingerprint)
+    if journal.resumed:
+        change = Replay(worker, case, findings, journal.pieces.get(ANSWERS, {})).unfinished(journal)
+        if change and not overwrite:
+            raise HoldsOtherWork(f"{out} holds an unfinished audit of another model. {change} {ADVICE}")
+        journal = Journal(out, fingerprint) if change else journal
+    if out is not None and ANSWERS not in journal.pieces:
+        journal.pieces[ANSWERS] = take_answers(worker, case)
+    return journal
 
 
 def _inspect(case: Case, stack: ExitStack) -> tuple[Wrapped, Findings, Sources]:
@@ -63,7 +89,7 @@ def _inspect(case: Case, stack: ExitStack) -> tuple[Wrapped, Findings, Sources]:
     samples, options = case.samples, case.plan.options
     device = first_tensor(case.adapter.model).device
     few = spread(len(samples.y), min(PREFLIGHT_SAMPLES, options.batch_size))
-    classes = len(case.subject.classes) or int(samples.y.max()) + 1
+    classes = len(case.subject.classes)
 
     def inspected(adapter: Adapter) -> tuple[Wrapped, Findings]:
         x, y = samples.x[few].to(device), samples.y[few].to(device)
@@ -86,22 +112,25 @@ def _inspect(case: Case, stack: ExitStack) -> tuple[Wrapped, Findings, Sources]:
     return model, findings, sources
 
 
-def _runner(case: Case, model: Wrapped, findings: Findings, sources: Sources, journal: Journal) -> Runner:
+def _worker(case: Case, model: Wrapped, findings: Findings, sources: Sources) -> Worker:
     options, level = case.plan.options, LEVELS[case.plan.level or "standard"]
     draws = Draws(options.draws or level.ladder[-1], level.choosing_draws, level.scoring_draws)
-    stand_ins = {name: (source, found.randomized) for name, (source, found) in sources.items()}
+    others = {name: (source, found.randomized) for name, (source, found) in sources.items()}
     used = draws if findings.randomized else Draws()
-    return Runner(model, stand_ins, case.samples, journal, used, options.seed, findings.batch_size)
+    return Worker(model, others, case.samples, used, options.seed, findings.batch_size)
 
 
-def _attack(case: Case, runner: Runner, findings: Findings, threat: Threat) -> Ended:
-    """The campaign at one ε, which starts from the survivors of the one before."""
-    plan = case.plan
-    campaign = Campaign(runner, threat, LEVELS[plan.level or "standard"], findings)
-    clean = mean(runner.clean.correct)
+def _attack(case: Case, runner: Runner, findings: Findings, threat: Threat) -> Ending:
+    plan, worst = case.plan, runner.worst
+    cascade = Cascade(runner, threat, LEVELS[plan.level or "standard"], findings)
+    clean = mean(worst.clean.correct)
     progress.say(f"Auditing {case.subject.model} at {threat.norm} ε = {threat.eps:.4g}: {clean:.1%} clean")
-    run_named(campaign, plan.named)
-    course = run_level(campaign) if plan.level else Course([check_named_attacks(campaign)])
-    if findings.randomized or threat is plan.threats[-1]:
-        return Ended(campaign, course, runner.score(runner.journal.worst, threat).correct)
-    return Ended(campaign, course, runner.ledger.correct.clone())
+    for task in schedule(plan, cascade):
+        task(cascade)
+    if threat is plan.threats[-1]:
+        final = runner.score(worst.inputs.x)
+        return Ending(cascade, final.correct, final.prediction)
+    return Ending(
+        cascade,
+        runner.score(worst.inputs.x, threat).correct if findings.randomized else worst.correct.clone(),
+    )

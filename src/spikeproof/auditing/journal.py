@@ -5,6 +5,8 @@ here each result that it already has.
 """
 
 import time
+from collections import namedtuple
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -12,9 +14,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
 
+from spikeproof.attacks.threat import Threat
+from spikeproof.auditing.case import stored_threat
+from spikeproof.auditing.ledger import WorstInputs
+from spikeproof.auditing.steps import AttackSpec
+from spikeproof.auditing.worker import Piece
+from spikeproof.data.hashing import digest
 from spikeproof.devices import rank, ranks
 from spikeproof.records.atomic import write_bytes
-from spikeproof.training.ranks import on_first_rank
 
 FORMAT = 1
 JOURNAL = "progress.safetensors"
@@ -22,49 +29,71 @@ LEAST_SECONDS_BETWEEN_SAVES = 2.0
 # Saving takes at most this share of the time.
 SAVING_SHARE = 0.02
 
-Piece = dict[str, Tensor]
+# Its printed form is part of every stored key, so it must stay as it is whatever becomes of `Route`.
+_StoredRoute = namedtuple("Route", "gradient straight_through detach_reset")  # type: ignore[name-match]
 
 
+def attack_key(spec: AttackSpec, threat: Threat, counts: bool, rows: Tensor) -> str:
+    gradient, straight_through, detach_reset = spec.route
+    route = _StoredRoute(gradient and str(gradient), straight_through, detach_reset)
+    draws = spec.draws or spec.default_draws
+    return digest((spec.label, route, spec.source, spec.protocol, draws, stored_threat(threat), counts), rows)
+
+
+def scoring_key(of: Threat | str, rows: Tensor) -> str:
+    return digest(stored_threat(of) if isinstance(of, Threat) else of, rows)
+
+
+@dataclass
 class Journal:
-    """`worst` holds the worst input so far for each sample. Without a folder nothing is stored."""
+    """Without a `folder` nothing is stored."""
 
-    def __init__(self, x: Tensor, folder: Path | None = None, fingerprint: str = "") -> None:
-        self._path, self._fingerprint = folder and folder / JOURNAL, fingerprint
-        stored = on_first_rank(lambda: _read(folder, fingerprint))
-        self.worst = stored.pop("worst", x).clone()
-        # Pieces are cut for the number of ranks that began the audit, so that any number can finish it.
-        self.shares = int(stored.pop("shares", ranks()))
-        self.pieces: dict[str, Piece] = {}
+    folder: Path | None
+    fingerprint: str
+    pieces: dict[str, Piece] = field(default_factory=dict)
+    resumed: WorstInputs | None = None
+    # Pieces are cut for the number of ranks that began the audit, so that any number can finish it.
+    shares: int = field(default_factory=ranks)
+    _due: float = 0.0
+
+    @classmethod
+    def read(cls, folder: Path | None, fingerprint: str) -> "Journal":
+        """What `folder` holds of this audit. Where the inputs' danger was not stored, it is NaN."""
+        if folder is None or fingerprint_in(folder) != fingerprint:
+            return cls(folder, fingerprint)
+        stored = {name: tensor.clone() for name, tensor in load_file(folder / JOURNAL).items()}
+        worst = stored.pop("worst")
+        journal = cls(folder, fingerprint, shares=int(stored.pop("shares")))
+        journal.resumed = WorstInputs(worst, stored.pop("danger", torch.full((len(worst),), torch.nan)))
         for name, tensor in stored.items():
-            key, _, field = name.partition(".")
-            self.pieces.setdefault(key, {})[field] = tensor.clone()
-        self.save()
+            key, _, entry = name.partition(".")
+            journal.pieces.setdefault(key, {})[entry] = tensor
+        return journal
 
-    def save(self) -> None:
+    def save(self, worst: WorstInputs) -> None:
         started = time.monotonic()
-        if self._path is not None and rank() == 0:
+        if self.folder is not None and rank() == 0:
             tensors = {
-                f"{key}.{field}": tensor.clone()
+                f"{key}.{entry}": tensor.clone()
                 for key, piece in self.pieces.items()
-                for field, tensor in piece.items()
+                for entry, tensor in piece.items()
             }
-            metadata = {"format": str(FORMAT), "fingerprint": self._fingerprint}
-            tensors |= {"worst": self.worst.contiguous(), "shares": torch.tensor(self.shares)}
-            write_bytes(self._path, save(tensors, metadata))
+            tensors |= {
+                "worst": worst.x.contiguous(),
+                "danger": worst.danger,
+                "shares": torch.tensor(self.shares),
+            }
+            metadata = {"format": str(FORMAT), "fingerprint": self.fingerprint}
+            write_bytes(self.folder / JOURNAL, save(tensors, metadata))
         ended = time.monotonic()
         self._due = ended + max(LEAST_SECONDS_BETWEEN_SAVES, (ended - started) / SAVING_SHARE)
 
-    def save_if_due(self) -> None:
-        if time.monotonic() >= self._due:
-            self.save()
-
-
-def _read(folder: Path | None, fingerprint: str) -> dict[str, Tensor]:
-    return load_file(folder / JOURNAL) if folder and fingerprint_in(folder) == fingerprint else {}
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
 
 
 def fingerprint_in(folder: Path) -> str | None:
-    """The fingerprint of the unfinished audit in `folder`. A damaged journal counts as none."""
+    """The fingerprint of the unfinished audit in `folder`, if it holds one."""
     try:
         with safe_open(folder / JOURNAL, "pt") as stored:
             metadata = stored.metadata() or {}

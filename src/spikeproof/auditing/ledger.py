@@ -1,4 +1,4 @@
-"""The per-sample worst case over every attack so far."""
+"""Each sample's worst case over every attack so far."""
 
 from typing import NamedTuple
 
@@ -6,60 +6,55 @@ import torch
 from torch import Tensor
 
 from spikeproof import seeds
+from spikeproof.auditing.scoring import Score
 
 
-class Outcome(NamedTuple):
-    """What one step did to the samples `rows`. Each is [n]."""
+class WorstInputs(NamedTuple):
+    """For each sample, the worst input so far and its danger."""
 
-    rows: Tensor
-    before: Tensor  # The ledger's `correct` before the step.
-    danger_before: Tensor
-    correct: Tensor
+    x: Tensor
     danger: Tensor
-    known: Tensor  # Correct under the draw that the attack saw.
-    rejected: Tensor
-    dead_share: Tensor
-    late_gain: Tensor
-    linf: Tensor
-    l2: Tensor
-    l0: Tensor
-    forward: Tensor  # Costs are spread evenly over the samples that shared them.
-    backward: Tensor
-    seconds: Tensor
-
-    @property
-    def fell(self) -> int:
-        """Samples that stood until this step. On a randomized model: that lost more than half their draws."""
-        return int((self.before - self.correct > 0.5).sum())
 
 
-class Ledger:
-    def __init__(self, correct: Tensor, danger: Tensor, randomized: bool, shuffle_seed: int) -> None:
-        self.clean, self.clean_danger = correct, danger
-        self.correct = correct.clone()
+class WorstCase:
+    """`correct` and `danger`, each [N], follow the audit's course. `everyone` are the rows worth attacking.
+
+    The `inputs` of a resumed audit are ahead of that course until it has caught up, so they keep a danger of
+    their own.
+    """
+
+    def __init__(
+        self, x: Tensor, clean: Score, randomized: bool, seed: int, resumed: WorstInputs | None
+    ) -> None:
+        self.clean = clean
+        self.correct = clean.correct.clone()
         # A randomized model's clean input would be kept for a few unlucky draws, so it does not compete.
-        self.danger = torch.full_like(danger, -torch.inf) if randomized else danger.clone()
-        self.everyone = torch.arange(len(correct)) if randomized else correct.nonzero()[:, 0]
-        self._shuffle = torch.randperm(len(correct), generator=seeds.generator(shuffle_seed, "probe"))
+        self.danger = torch.full_like(clean.danger, -torch.inf) if randomized else clean.danger.clone()
+        self.inputs = resumed or WorstInputs(x.clone(), self.danger.clone())
+        self.everyone = torch.arange(len(x)) if randomized else clean.correct.nonzero()[:, 0]
+        self._shuffle = torch.randperm(len(x), generator=seeds.generator(seed, "probe"))
 
-    def offer(self, rows: Tensor, correct: Tensor, danger: Tensor) -> Tensor:
-        """Take each result that is worse than the sample's worst so far, and say which those were."""
+    def offer(self, rows: Tensor, correct: Tensor, danger: Tensor, x: Tensor | None) -> None:
+        """Take each result that is worse than the sample's worst so far. A stored result comes without `x`."""
         worse = danger > self.danger[rows]
         self.correct[rows[worse]], self.danger[rows[worse]] = correct[worse], danger[worse]
-        return worse
+        if x is not None:
+            worse = danger > self.inputs.danger[rows]
+            self.inputs.x[rows[worse]], self.inputs.danger[rows[worse]] = x[worse], danger[worse]
 
     def survivors(self, near: float | None = None) -> Tensor:
         """With `near`, only those whose margin is less than that share of what the attacks took from it."""
         rows = self.correct.nonzero()[:, 0]
         if near is None or not len(rows):
             return rows
-        taken = (self.danger - self.clean_danger)[rows]
+        taken = (self.danger - self.clean.danger)[rows]
         return rows[-self.danger[rows] <= near * taken.clamp_min(taken.median())]
+
+    def sure_survivors(self, count: int | None = None) -> Tensor:
+        """Survivors that are right on most draws."""
+        rows = self.survivors()
+        return self.some(rows[self.correct[rows] > 0.5], count)
 
     def some(self, rows: Tensor, count: int | None) -> Tensor:
         """A seeded random choice of `count` of `rows`, or all for None."""
         return rows[self._shuffle[rows].argsort()[:count].sort().values]
-
-    def sure_survivors(self, count: int | None = None) -> Tensor:
-        """Survivors that are right on most draws."""
-        return self.some((self.correct > 0.5).nonzero()[:, 0], count)

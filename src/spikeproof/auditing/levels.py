@@ -2,23 +2,36 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Any
 
-BEST, SECOND = "best", "second"
-# The best gradient that needs no steps to adapt, for short runs.
-FIXED = "fixed"
-# The best gradient with its sharpness multiplied. Without spikes such a stage is one more random start.
-SHARPENED = {"sharper": 1.3, "softer": 1 / 1.3}
+from spikeproof.attacks.route import Gradient, Method
+from spikeproof.auditing.steps import Source
+from spikeproof.nn.gradients import ASSG, BPTR, HART, PDSG, RGA
+
+
+class Tuned(Enum):
+    """A stage's gradient, in terms of what the tuning found."""
+
+    BEST = auto()
+    SECOND = auto()  # The best of another kind.
+    FIXED = auto()  # The best that needs no steps to adapt, for short runs.
+    SHARPER = auto()  # Without spikes, this and the next are one more random start.
+    SOFTER = auto()
+
+
+BEST, SECOND, FIXED, SHARPER, SOFTER = Tuned
+OWN = None
 
 
 @dataclass(frozen=True)
 class Stage:
     attack: str
     settings: Mapping[str, Any] = field(default_factory=dict)
-    near: float | None = None  # Only survivors this near to falling; see `Ledger.survivors`.
-    gradient: str = BEST  # Given by name, the stage runs only if the model has spikes that take it.
+    near: float | None = None  # Only survivors this near to falling; see `WorstCase.survivors`.
+    gradient: Tuned | Gradient = BEST  # Any other needs spikes that take it, or the stage is left out.
     warm: bool = False
-    source: str | None = None
+    source: Source | None = None
     draws: int | None = None  # Per gradient, in place of the level's.
 
 
@@ -30,7 +43,7 @@ class Level:
     random_stages: tuple[Stage, ...]  # For a randomized model, after the ladder of draws.
     tuning_samples: int
     tuning_steps: int
-    tuning_gradients: tuple[str, ...]
+    tuning_gradients: tuple[Gradient, ...]
     probe_samples: int | None  # None: every survivor.
     probe_queries: int
     fallback_queries: int
@@ -40,7 +53,9 @@ class Level:
     scoring_draws: int
 
 
-def _climb(steps: int, near: float | None = None, gradient: str = BEST, **settings: Any) -> Stage:
+def _climb(
+    steps: int, near: float | None = None, gradient: Tuned | Gradient = BEST, **settings: Any
+) -> Stage:
     return Stage("sa-pgd", {"steps": steps, **settings}, near, gradient)
 
 
@@ -48,11 +63,13 @@ def _sweep(ranks: range, steps: int, near: float | None = None) -> list[Stage]:
     return [_climb(steps, near, FIXED if near is None else BEST, toward=rank) for rank in ranks]
 
 
-def _polish(steps: int, near: float | None, gradient: str = BEST, relative_step: float = 0.5) -> Stage:
+def _polish(
+    steps: int, near: float | None, gradient: Tuned | Gradient = BEST, relative_step: float = 0.5
+) -> Stage:
     return Stage("sa-pgd", {"steps": steps, "relative_step": relative_step}, near, gradient, warm=True)
 
 
-def _transfer(source: str, steps: int, near: float | None = None) -> Stage:
+def _transfer(source: Source, steps: int, near: float | None = None) -> Stage:
     return Stage("sa-pgd", {"steps": steps}, near, source=source)
 
 
@@ -67,18 +84,18 @@ def _cheap_sweep(steps: int, draws: int) -> list[Stage]:
 
 def _long_on_one_draw(steps: int) -> list[Stage]:
     """Where noise is faint, a spiking network still falls to many steps rather than to many draws."""
-    return [replace(stage, draws=1) for stage in (_climb(steps), _polish(steps, None, "sharper"))]
+    return [replace(stage, draws=1) for stage in (_climb(steps), _polish(steps, None, SHARPER))]
 
 
 _SHORT_SPIKEFOOL = Stage("spikefool", {"rounds": 5, "steps": 10, "targets": 3})
 
 QUICK = Level(
     stages=(_climb(30), *_sweep(range(1, 4), 6), *_sweep(range(4, 10), 2), _transfer("source", 20)),
-    long_stages=(_polish(60, 0.4), _polish(100, 0.15, "sharper")),
+    long_stages=(_polish(60, 0.4), _polish(100, 0.15, SHARPER)),
     sparse_stages=(
         _SHORT_SPIKEFOOL,
         Stage("sda", {"queries": 1000}),
-        Stage("sda", {"queries": 1000}, gradient="model"),
+        Stage("sda", {"queries": 1000}, gradient=OWN),
     ),
     random_stages=(
         *_cheap_sweep(12, 1),
@@ -88,7 +105,7 @@ QUICK = Level(
     ),
     tuning_samples=10,
     tuning_steps=20,
-    tuning_gradients=("assg:0.93",),
+    tuning_gradients=(ASSG(0.93),),
     probe_samples=8,
     probe_queries=200,
     fallback_queries=1000,
@@ -104,17 +121,17 @@ STANDARD = Level(
         _polish(100, 0.6),
         *_sweep(range(1, 4), 100, 0.3),
         _climb(100, 0.25, SECOND),
-        _polish(200, 0.25, "sharper"),
+        _polish(200, 0.25, SHARPER),
         Stage("apgd-ce", near=0.25),
         _transfer("twin", 20, 0.25),
         _climb(300, 0.15),
-        _polish(200, 0.08, "softer", 0.25),
+        _polish(200, 0.08, SOFTER, 0.25),
     ),
     sparse_stages=(
         _SHORT_SPIKEFOOL,
         Stage("sda"),
         Stage("sda", gradient=SECOND),
-        Stage("sda", gradient="model"),
+        Stage("sda", gradient=OWN),
     ),
     random_stages=(
         *_cheap_sweep(30, 2),
@@ -125,7 +142,7 @@ STANDARD = Level(
     ),
     tuning_samples=16,
     tuning_steps=30,
-    tuning_gradients=("model", "assg:0.93"),
+    tuning_gradients=(OWN, ASSG(0.93)),
     probe_samples=10,
     probe_queries=1000,
     fallback_queries=5000,
@@ -143,7 +160,7 @@ THOROUGH = Level(
         *_sweep(range(1, 10), 100),
         *(
             _climb(100, 0.5, gradient)
-            for gradient in (SECOND, "model", "choice", "pdsg", "hart:1", "rga", "bptr")
+            for gradient in (SECOND, OWN, Method.CHOICE, PDSG(), HART(), RGA(), BPTR())
         ),
         Stage("apgd-ce"),
         Stage("apgd-dlr"),
@@ -164,7 +181,7 @@ THOROUGH = Level(
     ),
     tuning_samples=40,
     tuning_steps=60,
-    tuning_gradients=("model", "assg:0.7", "assg:0.78", "assg:0.85", "assg:0.9", "assg:0.95", "pdsg"),
+    tuning_gradients=(OWN, *map(ASSG, (0.7, 0.78, 0.85, 0.9, 0.95)), PDSG()),
     probe_samples=None,
     probe_queries=5000,
     fallback_queries=10000,

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from spikeproof.attacks.threat import Threat
-from spikeproof.auditing.campaign import Campaign
+from spikeproof.auditing.campaign import Cascade
 from spikeproof.auditing.escalation import negligible, notable, verdict
-from spikeproof.auditing.ledger import Outcome
-from spikeproof.auditing.steps import Step, built_in
+from spikeproof.auditing.runner import Outcome
+from spikeproof.auditing.steps import AttackSpec, built_in
 from spikeproof.records.audit import Check
 
 BUDGET_SAMPLES, BUDGET_STEPS, BUDGET_FACTOR = 8, 10, 4
@@ -20,47 +20,45 @@ NEAR = 0.3
 MASKED = "Gradients mislead on this model. Remove the step that hides them, or attack it with --source."
 
 
-def check_single_step(campaign: Campaign) -> Check:
+def check_single_step(cascade: Cascade) -> Check:
     """(1) One step must not do better than many."""
-    (_, single), *others = campaign.history
-    iterative = campaign.ledger.clean.clone()
-    for step, outcome in others:
-        if not (step.attack.queries or step.source):
-            iterative = iterative.minimum(campaign.alone(outcome))
+    (_, single), *others = cascade.history
+    iterative = cascade.worst.clean.correct.clone()
+    for spec, outcome in others:
+        if spec.follows_own_gradients:
+            iterative = iterative.minimum(cascade.alone(outcome))
     # The cascade skipped the samples that one step broke, so the iterative attacks have yet to show it.
-    unproven = (iterative - campaign.alone(single) > 0.5).nonzero()[:, 0]
+    unproven = (iterative - cascade.alone(single) > 0.5).nonzero()[:, 0]
     if len(unproven):
-        again = campaign.run(replace(campaign.climb(30), name="sa-pgd where fgsm won"), unproven, "probe")
-        iterative = iterative.minimum(campaign.alone(again))
-    one, many = float(campaign.alone(single).sum()), float(iterative.sum())
+        again = cascade.run(replace(cascade.climb(30), title="sa-pgd where fgsm won"), unproven, "probe")
+        iterative = iterative.minimum(cascade.alone(again))
+    one, many = float(cascade.alone(single).sum()), float(iterative.sum())
     detail = f"FGSM leaves {one:.0f} samples and the iterative attacks leave {many:.0f}."
-    return verdict("single-step", many - one <= negligible(campaign), detail, MASKED)
+    return verdict("single-step", many - one <= negligible(cascade), detail, MASKED)
 
 
-def check_black_box(campaign: Campaign) -> Check:
+def check_black_box(cascade: Cascade) -> Check:
     """(2) Queries and transfer must not break much that the gradient attacks left."""
-    transferred = sum(outcome.fell for step, outcome in campaign.history if step.source)
-    queries = campaign.level.probe_queries // (4 if campaign.findings.randomized else 1)
-    fell, detail = _probe(campaign, built_in("square", queries=queries), "Square")
-    if any(step.source for step, _ in campaign.history):
+    transferred = sum(outcome.fell for spec, outcome in cascade.history if spec.source)
+    queries = cascade.level.probe_queries // (4 if cascade.findings.randomized else 1)
+    fell, detail = _probe(cascade, built_in("square", queries=queries), "Square")
+    if any(spec.source for spec, _ in cascade.history):
         detail += f" Transfer broke {transferred}."
-    return verdict("black-box", fell + transferred <= notable(campaign), detail, MASKED)
+    return verdict("black-box", fell + transferred <= notable(cascade), detail, MASKED)
 
 
-def check_random_sampling(campaign: Campaign) -> Check:
+def check_random_sampling(cascade: Cascade) -> Check:
     """(5) Random inputs must not break what the gradient attacks left."""
-    fell, detail = _probe(campaign, built_in("random", queries=RANDOM_QUERIES), "Random sampling")
-    return verdict("random-sampling", fell <= negligible(campaign), detail, MASKED)
+    fell, detail = _probe(cascade, built_in("random", queries=RANDOM_QUERIES), "Random sampling")
+    return verdict("random-sampling", fell <= negligible(cascade), detail, MASKED)
 
 
-def check_larger_budget(campaign: Campaign) -> Check:
+def check_larger_budget(cascade: Cascade) -> Check:
     """(3) The same attack must get further with a larger ε."""
-    threat = campaign.threat
-    larger = replace(
-        threat, eps=max(BUDGET_FACTOR * threat.eps, _whole_range(campaign, threat.norm).eps / 16)
-    )
-    step = campaign.short_attack(BUDGET_STEPS)
-    small, large = (_trial(campaign, step, budget) for budget in (threat, larger))
+    threat = cascade.threat
+    larger = replace(threat, eps=max(BUDGET_FACTOR * threat.eps, _whole_range(cascade, threat.norm).eps / 16))
+    spec = cascade.short_attack(BUDGET_STEPS)
+    small, large = (_trial(cascade, spec, budget) for budget in (threat, larger))
     passed = (
         large.correct.sum() < small.correct.sum().clamp_min(0.5) or large.danger.sum() > small.danger.sum()
     )
@@ -71,13 +69,13 @@ def check_larger_budget(campaign: Campaign) -> Check:
     return verdict("larger-budget", bool(passed) or not len(small.rows), detail, MASKED)
 
 
-def check_unbounded(campaign: Campaign) -> Check:
+def check_unbounded(cascade: Cascade) -> Check:
     """(4) With the whole input range to move in, the attack must break every sample."""
-    threat = _whole_range(campaign, "linf")
-    outcome = _trial(campaign, campaign.climb(BUDGET_STEPS), threat)
+    threat = _whole_range(cascade, "linf")
+    outcome = _trial(cascade, cascade.climb(BUDGET_STEPS), threat)
     left = outcome.rows[outcome.correct > 0.5]
-    for toward in range(min(campaign.findings.classes, 4)):
-        again = _trial(campaign, campaign.climb(50, toward=toward), threat, left)
+    for toward in range(min(cascade.findings.classes, 4)):
+        again = _trial(cascade, cascade.climb(50, toward=toward), threat, left)
         left = left[again.correct > 0.5]
     broken = len(outcome.rows) - len(left)
     detail = f"With no bound but the input range, the attack breaks {broken} of {len(outcome.rows)} samples."
@@ -85,34 +83,34 @@ def check_unbounded(campaign: Campaign) -> Check:
     return verdict("unbounded", not len(left), detail, remedy)
 
 
-def _probe(campaign: Campaign, step: Step, title: str) -> tuple[int, str]:
+def _probe(cascade: Cascade, spec: AttackSpec, title: str) -> tuple[int, str]:
     """Attack a few survivors; if any fall, those near to falling; and if many do, the rest."""
-    ledger, step = campaign.ledger, replace(step, draws=2)
-    tried = ledger.sure_survivors(campaign.level.probe_samples)
-    fell = first = campaign.run(step, tried, "probe").fell
-    if first and not campaign.findings.randomized:
-        rows = ledger.survivors(NEAR)
+    worst, spec = cascade.worst, replace(spec, default_draws=2)
+    tried = worst.sure_survivors(cascade.level.probe_samples)
+    fell = first = cascade.run(spec, tried, "probe").fell
+    if first and not cascade.findings.randomized:
+        rows = worst.survivors(NEAR)
         rows = rows[~torch.isin(rows, tried)]
-        fell, tried = fell + campaign.run(step, rows, "escalation").fell, torch.cat([tried, rows])
-    if first > 1 or fell > negligible(campaign):
-        rows = ledger.sure_survivors()
+        fell, tried = fell + cascade.run(spec, rows, "escalation").fell, torch.cat([tried, rows])
+    if first > 1 or fell > negligible(cascade):
+        rows = worst.sure_survivors()
         rows = rows[~torch.isin(rows, tried)]
-        fell, tried = fell + campaign.run(step, rows, "escalation").fell, torch.cat([tried, rows])
-    return fell, f"{title}, with {step.settings['queries']} queries, broke {fell} of {len(tried)} survivors."
+        fell, tried = fell + cascade.run(spec, rows, "escalation").fell, torch.cat([tried, rows])
+    return fell, f"{title}, with {spec.settings['queries']} queries, broke {fell} of {len(tried)} survivors."
 
 
-def _trial(campaign: Campaign, step: Step, threat: Threat, rows: Tensor | None = None) -> Outcome:
+def _trial(cascade: Cascade, spec: AttackSpec, threat: Threat, rows: Tensor | None = None) -> Outcome:
     """An attack under another budget. It starts at the clean input, so that only the gradient gets credit."""
-    ledger = campaign.ledger
+    worst = cascade.worst
     if rows is None:
-        rows = ledger.sure_survivors(BUDGET_SAMPLES)
-        rows = rows if len(rows) else ledger.some((ledger.clean > 0.5).nonzero()[:, 0], BUDGET_SAMPLES)
-    step = step if threat.norm == "l0" else replace(step, start="clean")
-    return campaign.runner.run(step, rows, threat, counts=False)
+        rows = worst.sure_survivors(BUDGET_SAMPLES)
+        rows = rows if len(rows) else worst.some((worst.clean.correct > 0.5).nonzero()[:, 0], BUDGET_SAMPLES)
+    spec = spec if threat.norm == "l0" else replace(spec, start="clean")
+    return cascade.run_aside(spec, rows, threat)
 
 
-def _whole_range(campaign: Campaign, norm: str) -> Threat:
-    x, threat = campaign.runner.samples.x, campaign.threat
+def _whole_range(cascade: Cascade, norm: str) -> Threat:
+    x, threat = cascade.samples.x, cascade.threat
     span = threat.high if math.isfinite(threat.high) else max(float(x.max()), 1.0)
     eps = {"linf": span, "l2": span * math.sqrt(x[0].numel()), "l0": 16}[norm]
     return replace(threat, norm=norm, eps=eps)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from spikeproof.attacks.losses import margin
+from spikeproof.attacks.route import Route
 from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import Threat
 from spikeproof.auditing.batches import check_batches, logits_of
@@ -22,13 +23,12 @@ from spikeproof.auditing.predictions import (
     tied,
 )
 from spikeproof.auditing.state import Snapshot
-from spikeproof.auditing.steps import Route
 from spikeproof.auditing.wrapped import Wrapped, before_squashing, logarithm, watch_squashing
 from spikeproof.errors import InputError
-from spikeproof.nn.gradients import RULES, GradientRun
+from spikeproof.nn.gradients import ASSG, RULES, GradientRun, Rule
 from spikeproof.records.audit import Check, SpikingLayers, Ties
 
-DEFAULT_GRADIENT = "assg:0.85"
+DEFAULT_GRADIENT = ASSG()
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Findings:
     randomized: bool
     holdable: bool  # Whether seeding fixes the model's draw.
     layers: SpikingLayers
-    refused_rules: list[str]  # Spike gradients that its neurons cannot take.
+    refused_rules: list[Rule]  # Spike gradients that its neurons cannot take.
     routes: list[Route]  # The plain route, and then straight-through if that changes the gradient.
     dead_share: float  # Of clean inputs without a gradient on the plain route.
     checks: list[Check]
@@ -56,7 +56,7 @@ def inspect_model(model: Wrapped, x: Tensor, y: Tensor, snapshot: Snapshot) -> F
     routes, dead_share = _find_routes(model, x, y.clamp_max(logits.shape[1] - 1), randomized, repeatable)
     layers = model.adapter.spiking_layers()
     checks.append(_check_layers(layers))
-    refused = [rule for rule in RULES if not _takes(model, rule)]
+    refused = [rule for rule in RULES.values() if not _takes(model, rule)]
     return Findings(logits.shape[1], randomized, repeatable, layers, refused, routes, dead_share, checks)
 
 
@@ -155,16 +155,18 @@ def _find_routes(
     rule = DEFAULT_GRADIENT if model.adapter.spiking_layers().swapped else None
     gradients, dead = [], []
     for through in (False, True):
-        target = Target(model, x, y, Threat("linf", 0), Access(rule, through, int(randomized), held=True))
+        target = Target(
+            model, x, y, Threat("linf", 0), Access(Route(rule, through), int(randomized), held=True)
+        )
         gradients.append(target.gradient(x, partial(margin, y=y)).gradient)
         dead.append(float(target.trace.dead_share().mean()))
     matters = differ(*gradients) if repeatable else dead[1] < dead[0]
     return [Route(rule), Route(rule, True)][: 1 + matters], dead[0]
 
 
-def _takes(model: Wrapped, rule: str) -> bool:
+def _takes(model: Wrapped, rule: Rule) -> bool:
     try:
-        with model.swapped(GradientRun(rule)):
+        with model.swapped(GradientRun(rule())):
             return True
     except InputError:
         return False

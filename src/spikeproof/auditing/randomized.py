@@ -2,53 +2,49 @@
 
 from dataclasses import replace
 
-from torch import Tensor
-
-from spikeproof.auditing.campaign import Campaign
-from spikeproof.auditing.scoring import resubmissions, wilson
+from spikeproof.auditing.campaign import Cascade
+from spikeproof.auditing.scoring import wilson
 from spikeproof.auditing.steps import built_in
-from spikeproof.records.audit import Accuracy, Check, DrawsPoint, Protocols
+from spikeproof.records.audit import Check, DrawsPoint, Role
 
 DRAWS_FACTOR, MOST_EXTRA_RUNGS = 4, 2
 # The error from n draws falls about as 1/n, so after a drop this small about a third of it is left.
 CONVERGED_DROP = 0.03
 
 
-def run_protocols(campaign: Campaign) -> dict[str, Accuracy]:
+def run_protocols(cascade: Cascade) -> None:
     """PGD-20, as the CTRW paper runs it. One held draw gives both "known" and "redraw"."""
-    step, everyone = built_in("pgd20"), campaign.ledger.everyone
-    found = {}
-    if campaign.findings.holdable:
-        held = campaign.run(replace(step, protocol="redraw"), everyone, "literature")
-        found = {"known": wilson(held.known), "redraw": wilson(held.correct)}
-    fresh = campaign.run(replace(step, name="pgd20(protocol=fresh)", protocol="fresh"), everyone, "protocol")
-    return {**found, "fresh": wilson(fresh.correct)}
+    spec, everyone = built_in("pgd20"), cascade.worst.everyone
+    if cascade.findings.holdable:
+        held = cascade.run(replace(spec, protocol="redraw"), everyone, "literature")
+        cascade.add_protocol("known", wilson(held.known))
+        cascade.add_protocol("redraw", wilson(held.correct))
+    fresh = cascade.run(replace(spec, protocol="fresh"), everyone, "protocol")
+    cascade.add_protocol("fresh", wilson(fresh.correct))
 
 
-def climb_ladder(campaign: Campaign) -> tuple[list[DrawsPoint], Check]:
+def climb_ladder(cascade: Cascade) -> Check:
     """The same attack with more and more draws. If it still gains at the top, later stages get more too."""
-    runner, top = campaign.runner, campaign.runner.draws.attack
-    rungs = [draws for draws in campaign.level.ladder if 2 * draws <= top] + [top]
-    standing, points = campaign.ledger.everyone, list[DrawsPoint]()
+    rungs = [draws for draws in cascade.level.ladder if 2 * draws <= cascade.draws] + [cascade.draws]
+    standing, points = cascade.worst.everyone, cascade.ladder
 
-    def climb(draws: int, role: str) -> None:
+    def climb(draws: int, role: Role) -> None:
         """A sample that a lower rung made wrong on every draw stays counted as wrong."""
         nonlocal standing
-        step = campaign.climb(campaign.level.ladder_steps)
-        step = replace(step, name=f"{step.name[:-1]},draws={draws})", draws=draws)
-        correct = campaign.run(step, standing, role).correct
-        points.append(DrawsPoint(draws=draws, accuracy=float(correct.sum()) / len(campaign.ledger.everyone)))
+        spec = replace(cascade.climb(cascade.level.ladder_steps), draws=draws)
+        correct = cascade.run(spec, standing, role).correct
+        cascade.add_rung(DrawsPoint(draws=draws, accuracy=float(correct.sum()) / len(cascade.worst.everyone)))
         standing = standing[correct > 0]
 
     for draws in rungs:
         climb(draws, "cascade")
-    passed, detail = _converged(points), _describe(points)
+    detail = _describe(points)
+    if _converged(points):
+        return Check(name="draws", passed=True, detail=detail)
     while not _converged(points) and len(points) < len(rungs) + MOST_EXTRA_RUNGS:
         climb(DRAWS_FACTOR * points[-1].draws, "escalation")
-    if passed:
-        return points, Check(name="draws", passed=True, detail=detail)
-    runner.draws = replace(runner.draws, attack=points[-1].draws)
-    return points, Check(
+    cascade.use_draws(points[-1].draws)
+    return Check(
         name="draws",
         passed=False,
         detail=detail,
@@ -56,11 +52,6 @@ def climb_ladder(campaign: Campaign) -> tuple[list[DrawsPoint], Check]:
         resolved=_converged(points),
         remedy=f"Run the audit again with --draws {DRAWS_FACTOR * points[-1].draws}.",
     )
-
-
-def summarize(correct: Tensor, draws: int, named: dict[str, Accuracy], points: list[DrawsPoint]) -> Protocols:
-    left = resubmissions(correct, draws)
-    return Protocols(**named, averaged=wilson(correct), resubmissions=left, draws=points, scoring_draws=draws)
 
 
 def _converged(points: list[DrawsPoint]) -> bool:

@@ -18,17 +18,17 @@ def refuse_misfits(case: Case, findings: Findings, sources: Mapping[str, Finding
             f"The source model has {sources['source'].classes} classes and the audited one {findings.classes}. "
             "Give a source that was trained on the same classes."
         )
-    for step in case.plan.named:
-        if step.source and step.source not in sources:
-            raise InputError(f"The attack {step.name} {MISSING_SOURCE[step.source]}")
-        found = sources[step.source] if step.source else findings
-        if step.route.rule in found.refused_rules:
+    for spec in case.plan.named:
+        if spec.source and spec.source not in sources:
+            raise InputError(f"The attack {spec.label} {MISSING_SOURCE[spec.source]}")
+        found = sources[spec.source] if spec.source else findings
+        if spec.route.rule in found.refused_rules:
             raise InputError(
-                f"The attack {step.name} uses {step.route.gradient}, which needs all of a neuron's steps at "
+                f"The attack {spec.label} uses {spec.route.gradient}, which needs all of a neuron's steps at "
                 "once, and this model's neurons do not offer that. Use a surrogate, pdsg or assg."
             )
-        if step.held and not found.holdable:
+        if spec.held and not found.holdable:
             raise InputError(
-                f"The attack {step.name} must hold one draw, but seeding does not fix this model's noise. "
+                f"The attack {spec.label} must hold one draw, but seeding does not fix this model's noise. "
                 "Draw from PyTorch's global generator, or use protocol=fresh."
             )

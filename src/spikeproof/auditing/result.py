@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
-from spikeproof.auditing.folder import holds_finished
+from spikeproof.auditing.folder import ADVICE, holds_finished
 from spikeproof.auditing.journal import JOURNAL
+from spikeproof.auditing.worker import Piece
 from spikeproof.records.atomic import replacing, write_json
 from spikeproof.records.audit import (
     ADVERSARIAL,
@@ -18,6 +20,10 @@ from spikeproof.records.audit import (
     read_adversarial,
     read_audit,
 )
+from spikeproof.records.folders import HoldsOtherWork
+
+# Marks the arrays of adversarial.npz that only a later replay reads.
+FOR_REPLAY = "replay_"
 
 
 class AuditResult:
@@ -26,8 +32,14 @@ class AuditResult:
     `adversarial` holds the arrays of adversarial.npz, and `folder` is where the result was last saved.
     """
 
-    def __init__(self, record: AuditRecord, adversarial: Adversarial, run: Path | None = None) -> None:
-        self.record, self.adversarial, self._run = record, adversarial, run
+    def __init__(
+        self,
+        record: AuditRecord,
+        adversarial: Adversarial,
+        run: Path | None = None,
+        answers: Piece | None = None,
+    ) -> None:
+        self.record, self.adversarial, self._run, self._answers = record, adversarial, run, answers or {}
         self.folder: Path | None = None
 
     def __getattr__(self, key: str) -> Any:
@@ -43,7 +55,11 @@ class AuditResult:
     def read(cls, folder: Path) -> "AuditResult":
         record = read_audit(folder)
         run = None if record.subject.run is None else (folder / record.subject.run).resolve()
-        result = cls(record, read_adversarial(folder), run)
+        adversarial = read_adversarial(folder)
+        with np.load(folder / ADVERSARIAL) as arrays:
+            names = [name for name in arrays if name.startswith(FOR_REPLAY)]
+            answers = {name.removeprefix(FOR_REPLAY): torch.from_numpy(arrays[name]) for name in names}
+        result = cls(record, adversarial, run, answers)
         result.folder = folder
         return result
 
@@ -52,10 +68,14 @@ class AuditResult:
         from spikeproof.reporting.page import write_report  # Loads matplotlib, which is slow.
 
         folder = Path(folder).expanduser()
-        holds_finished(folder, self.record.fingerprint, overwrite)
+        if holds_finished(folder, self.record.fingerprint, overwrite) and not self._same_as(
+            self.read(folder)
+        ):
+            raise HoldsOtherWork(f"{folder} holds an audit of this model as it was before. {ADVICE}")
         self.record.subject.run = _relative(self._run, folder)
         with replacing(folder / ADVERSARIAL) as scratch, scratch.open("wb") as file:
-            np.savez(file, **self.adversarial._asdict())
+            answers = {FOR_REPLAY + name: values.numpy() for name, values in self._answers.items()}
+            np.savez(file, **self.adversarial._asdict(), **answers)
             # Killed from here on, the folder must not pair an old record with new inputs.
             (folder / AUDIT).unlink(missing_ok=True)
         write_json(folder / AUDIT, self.record.model_dump(mode="json"))
@@ -63,6 +83,9 @@ class AuditResult:
         write_report([folder], folder / REPORT)
         (folder / JOURNAL).unlink(missing_ok=True)
         self.folder = folder
+
+    def _same_as(self, other: "AuditResult") -> bool:
+        return (self.record.clean, self.record.robust) == (other.record.clean, other.record.robust)
 
 
 def _relative(run: Path | None, folder: Path) -> str | None:

@@ -1,190 +1,118 @@
-"""Running one step on some samples: in pieces, across ranks, and judged on the model as deployed."""
+"""Running an attack on many samples: in pieces, across ranks, and never doing a stored piece again."""
 
 import math
-import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from spikeproof import progress, seeds
-from spikeproof.attacks.target import Access, Target
-from spikeproof.attacks.threat import NORMS, ROUNDING, Threat
-from spikeproof.auditing.journal import Journal, Piece
-from spikeproof.auditing.ledger import Ledger, Outcome
-from spikeproof.auditing.scoring import Score, score
-from spikeproof.auditing.steps import TARGETS, Step
-from spikeproof.auditing.wrapped import Wrapped
-from spikeproof.data.hashing import digest
+from spikeproof import progress
+from spikeproof.attacks.threat import Threat
+from spikeproof.auditing.journal import Journal, attack_key, scoring_key
+from spikeproof.auditing.ledger import WorstCase
+from spikeproof.auditing.scoring import Score
+from spikeproof.auditing.steps import AttackSpec
+from spikeproof.auditing.worker import Piece, Worker, joined
 from spikeproof.devices import rank, ranks
-from spikeproof.errors import InputError
 from spikeproof.training.ranks import from_every_rank
 
 BATCHES_PER_REFILLED_PIECE = 4
 
 
-@dataclass(frozen=True)
-class Samples:
-    """On the CPU. `index` gives each one's place in the test set."""
+class Outcome(NamedTuple):
+    """What one attack did to the samples `rows`. Each is [n]."""
 
-    x: Tensor
-    y: Tensor
-    index: Tensor
+    rows: Tensor
+    before: Tensor  # The worst case's `correct` before the attack.
+    danger_before: Tensor
+    correct: Tensor
+    danger: Tensor
+    known: Tensor  # Correct under the draw that the attack saw.
+    rejected: Tensor
+    dead_share: Tensor
+    late_gain: Tensor
+    linf: Tensor
+    l2: Tensor
+    l0: Tensor
+    forward: Tensor  # Costs are spread evenly over the samples that shared them.
+    backward: Tensor
+    seconds: Tensor
 
-
-@dataclass(frozen=True)
-class Draws:
-    """How many draws each purpose takes. All are 0 for a model without randomness."""
-
-    attack: int = 0
-    choosing: int = 0
-    scoring: int = 0
+    @property
+    def fell(self) -> int:
+        """Samples that stood until this attack. On a randomized model: that lost more than half their draws."""
+        return int((self.before - self.correct > 0.5).sum())
 
 
 class Runner:
-    def __init__(
-        self,
-        model: Wrapped,
-        sources: Mapping[str, tuple[Wrapped, bool]],
-        samples: Samples,
-        journal: Journal,
-        draws: Draws,
-        seed: int,
-        batch_size: int,
-    ) -> None:
-        """`sources` holds each stand-in model, and whether it is randomized."""
-        self.model, self.sources, self.samples, self.journal = model, sources, samples, journal
-        self.draws, self._seed, self._batch_size = draws, seed, batch_size
-        self._device = model.adapter.device
-        self.clean = self.score(samples.x, "clean")
-        self.ledger = Ledger(self.clean.correct, self.clean.danger, bool(draws.attack), seed)
+    """Scores the clean inputs, and from then on keeps the worst case and the journal up to date."""
 
-    def score(self, x: Tensor, label: object) -> Score:
-        """Score one input per sample, on draws that no attack and no choice between attacks has seen."""
+    def __init__(self, worker: Worker, journal: Journal) -> None:
+        self.worker, self._journal = worker, journal
+        x, randomized = worker.samples.x, bool(worker.draws.attack)
+        self.worst = WorstCase(x, self.score(x, "clean"), randomized, worker.seed, journal.resumed)
+        self.save()
 
-        def work(rows: Tensor) -> Piece:
-            seed = seeds.derive(self._seed, "scoring", int(rows[0]))
-            return score(self.model, *self._batch(x, rows), self.draws.scoring, seed)._asdict()
+    def save(self) -> None:
+        self._journal.save(self.worst.inputs)
 
-        pieces = self._pieces("scoring", label, torch.arange(len(x)), self._batch_size, work)
-        return Score(**_joined([piece for _, piece in pieces]))
+    def use_draws(self, draws: int) -> None:
+        """From now on, average each gradient over that many."""
+        self.worker = replace(self.worker, draws=self.worker.draws._replace(attack=draws))
 
-    def run(self, step: Step, rows: Tensor, threat: Threat, counts: bool = True) -> Outcome:
-        """Attack the samples `rows`. A bounded attack's results enter the ledger if it `counts`."""
-        before, danger_before, parts = self.ledger.correct[rows], self.ledger.danger[rows], []
-        label = (step.name, step.route, step.source, step.protocol, step.draws, threat, counts)
-        work = partial(self._attack, step, threat)
-        for part, piece in self._pieces(step.name, label, rows, self._piece_size(step, len(rows)), work):
+    def score(self, x: Tensor, of: Threat | str | None = None) -> Score:
+        """Score one input for each sample. The result is stored only if `of` says which inputs they are."""
+        parts = torch.arange(len(x)).split(self.worker.batch_size)
+        key = partial(scoring_key, of) if of else None
+        pieces = self._pieces("scoring", key, parts, partial(self.worker.score, x))
+        return Score(**joined([piece for _, piece in pieces]))
+
+    def run(self, spec: AttackSpec, rows: Tensor, threat: Threat, counts: bool = True) -> Outcome:
+        """Attack the samples `rows`. A bounded attack's results enter the worst case if it `counts`."""
+        worst, pieces = self.worst, []
+        before = worst.correct[rows], worst.danger[rows]
+        parts = rows.split(self._piece_size(spec, len(rows))) if len(rows) else ()
+        work = partial(self.worker.attack, spec, threat, worst=worst.inputs.x)
+        for part, piece in self._pieces(spec.label, partial(attack_key, spec, threat, counts), parts, work):
             x_adv = piece.pop("x", None)
-            if counts and step.attack.bounded:
-                worse = self.ledger.offer(part, piece["correct"], piece["danger"])
-                if x_adv is not None:
-                    self.journal.worst[part[worse]] = x_adv[worse]
-            parts.append(piece)
-        return Outcome(
-            rows, before, danger_before, **(_joined(parts) or dict.fromkeys(Outcome._fields[3:], before))
-        )
+            if counts and spec.attack.bounded:
+                worst.offer(part, piece["correct"], piece["danger"], x_adv)
+            pieces.append(piece)
+            if self._journal.is_due():
+                self.save()
+        return Outcome(rows, *before, **(joined(pieces) or dict.fromkeys(Outcome._fields[3:], before[0])))
 
     def _pieces(
-        self, title: str, label: object, rows: Tensor, size: int, work: Callable[[Tensor], Piece]
+        self,
+        title: str,
+        key: Callable[[Tensor], str] | None,
+        parts: tuple[Tensor, ...],
+        work: Callable[[Tensor], Piece],
     ) -> Iterator[tuple[Tensor, Piece]]:
         """Each rank works on one piece of a round, and every rank gets all of the round's results."""
-        parts = rows.split(size) if len(rows) else ()
-        with progress.track(title, len(rows)) as advance:
+        stored = self._journal.pieces if key else {}
+        with progress.track(title, sum(map(len, parts))) as advance:
             for first in range(0, len(parts), ranks()):
-                round_ = {digest(label, part): part for part in parts[first : first + ranks()]}
-                missing = [key for key in round_ if key not in self.journal.pieces]
-                mine = {key: work(round_[key]) for key in missing[rank() :: ranks()]}
-                fresh = {key: piece for done in from_every_rank(mine) for key, piece in done.items()}
-                for key, part in round_.items():
-                    piece = fresh.get(key) or self.journal.pieces[key]
+                round_ = {
+                    key(part) if key else str(int(part[0])): part for part in parts[first : first + ranks()]
+                }
+                missing = [name for name in round_ if name not in stored]
+                mine = {name: work(round_[name]) for name in missing[rank() :: ranks()]}
+                fresh = {name: piece for done in from_every_rank(mine) for name, piece in done.items()}
+                for name, part in round_.items():
+                    piece = fresh.get(name) or stored[name]
                     yield part, piece
-                    self.journal.pieces[key] = piece
+                    # Only now, so that the journal never holds a result whose inputs it lacks.
+                    stored[name] = piece
                     advance(len(part))
-                self.journal.save_if_due()
 
-    def _piece_size(self, step: Step, count: int) -> int:
+    def _piece_size(self, spec: AttackSpec, count: int) -> int:
+        worker, rule = self.worker, spec.route.rule
         # Where results depend on the batch, the pieces must be the same for any number of ranks.
-        if (
-            not step.attack.refills
-            or self._access(step).draws
-            or self.draws.attack
-            or step.route.gradient == "pdsg"
-        ):
-            return self._batch_size
-        return max(
-            1, min(BATCHES_PER_REFILLED_PIECE * self._batch_size, math.ceil(count / self.journal.shares))
-        )
-
-    def _access(self, step: Step) -> Access:
-        randomized = self.sources[step.source][1] if step.source else bool(self.draws.attack)
-        draws = (step.draws or self.draws.attack or 8) if step.protocol == "averaged" else 1
-        return Access(
-            gradient=None if step.route.gradient in TARGETS else step.route.gradient,
-            straight_through=step.route.straight_through,
-            detach_reset=step.route.detach_reset,
-            draws=draws * randomized,
-            held=step.held and randomized,
-            transfer=bool(step.source or self.model.unsquash),
-            batch_size=self._batch_size,
-        )
-
-    def _attack(self, step: Step, threat: Threat, rows: Tensor) -> Piece:
-        started = time.perf_counter()
-        x, y = self._batch(self.samples.x, rows)
-        network = self.sources[step.source][0] if step.source else self.model
-        streams = [seeds.derive(self._seed, step.name, index) for index in self.samples.index[rows].tolist()]
-        access = self._access(step)
-        target = TARGETS.get(step.route.gradient or "", Target)(network, x, y, threat, access, streams)
-        start = [self.journal.worst[rows].to(x) if step.start == "worst" else x.clone()] if step.start else []
-        if step.proposals is not None:
-            proposal = step.proposals[rows].to(self._device)
-        else:
-            with network.draw(streams[0]):
-                proposal = step.attack.function(target, x.clone(), y.clone(), threat, *start, **step.settings)
-        x_adv, rejected = _vet(step, proposal, x, threat)
-        seed = seeds.derive(self._seed, "choosing", streams[0])
-        batches = zip(x_adv.split(self._batch_size), y.split(self._batch_size), strict=True)
-        judged = _joined(
-            [score(self.model, *batch, self.draws.choosing, seed)._asdict() for batch in batches]
-        )
-        knows = access.held and not step.source
-        piece = {
-            "x": x_adv,
-            "correct": judged["correct"],
-            "danger": judged["danger"],
-            "known": (target.logits(x_adv).argmax(1) == y).cpu().double() if knows else judged["correct"],
-            "rejected": rejected,
-            "dead_share": target.trace.dead_share(),
-            "late_gain": target.trace.late_gain(),
-            **{norm: Threat(norm, 0).size(x_adv - x) for norm in NORMS},
-        }
-        costs = {"forward": target.trace.forward, "backward": target.trace.backward}
-        for name, cost in {**costs, "seconds": time.perf_counter() - started}.items():
-            piece[name] = torch.full((len(x),), cost / len(x), dtype=torch.float64)
-        return {name: values.cpu() for name, values in piece.items()}
-
-    def _batch(self, x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-        return x[rows].to(self._device), self.samples.y[rows].to(self._device)
-
-
-def _vet(step: Step, proposal: object, x: Tensor, threat: Threat) -> tuple[Tensor, Tensor]:
-    """The proposals, with the clean input in place of each that the threat does not allow; and which those are."""
-    if not isinstance(proposal, Tensor) or proposal.shape != x.shape:
-        found = list(proposal.shape) if isinstance(proposal, Tensor) else f"a {type(proposal).__name__}"
-        raise InputError(
-            f"The attack {step.name} returned {found}. Expected a tensor of shape {list(x.shape)}."
-        )
-    x_adv = proposal.detach().to(x)
-    in_range = x_adv.clamp(threat.low, threat.high)
-    x_adv = torch.where((in_range - x_adv).abs() <= ROUNDING, in_range, x_adv)
-    limits = threat if step.attack.bounded else Threat("linf", math.inf, threat.low, threat.high)
-    rejected = ~limits.contains(x_adv, x)
-    x_adv[rejected] = x[rejected]
-    return x_adv, rejected
-
-
-def _joined(pieces: list[Piece]) -> Piece:
-    return {name: torch.cat([piece[name] for piece in pieces]) for name in (pieces[0] if pieces else ())}
+        by_batch = worker.draws.attack or worker.access(spec).draws or (rule and rule.batch_dependent)
+        if by_batch or not spec.attack.refills:
+            return worker.batch_size
+        return min(BATCHES_PER_REFILLED_PIECE * worker.batch_size, math.ceil(count / self._journal.shares))

@@ -4,23 +4,21 @@ import re
 from collections.abc import Mapping
 from contextlib import nullcontext
 from datetime import timedelta
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from spikeproof import usercode
-from spikeproof.auditing.case import Case, make_plan, with_supplied
+from spikeproof import progress, usercode
+from spikeproof.auditing.case import Case, build_case
 from spikeproof.auditing.engine import conduct
 from spikeproof.auditing.options import split_options
 from spikeproof.auditing.result import AuditResult
-from spikeproof.auditing.runner import Samples
 from spikeproof.auditing.supplied import read_supplied
 from spikeproof.auditing.targets import NO_FLAGS, adapter_for, labelled_for, open_data, open_target
-from spikeproof.data.sampling import balanced_indices
 from spikeproof.devices import choose_device, joined_ranks
 from spikeproof.errors import InputError, is_out_of_memory
 from spikeproof.records.audit import Subject
+from spikeproof.records.folders import HoldsOtherWork
 from spikeproof.records.run import weights_hash
 from spikeproof.reporting.entries import DEFAULT_PARENT
 
@@ -53,42 +51,42 @@ def audit_run(
     where = choose_device(device)
     opened = open_target(target, weights, wrapping, settings or {}, code)
     dataset = open_data(opened, data, settings or {}, split)
-    adapter = adapter_for(opened.model.to(where), wrapping)
-    if not (opened.run or wrapping.population):
+    run, adapter = opened.run, adapter_for(opened.model.to(where), wrapping)
+    if not (run or wrapping.population):
         with usercode.search_path(str(target)):
             dataset = labelled_for(adapter, dataset, chosen.batch_size)
-    test = dataset.test
-    index = balanced_indices(test.labels, chosen.samples, chosen.seed)
-    batches = test.batches(index.split(chosen.batch_size))
-    samples = Samples(torch.cat([x.cpu() for x, _ in batches]), test.labels[index], index)
-    recipe = opened.run.recipe if opened.run else None
-    if recipe and options.get("norm") is None:
-        chosen.norm = recipe.norm
-    plan = make_plan(chosen, eps, samples.x, recipe.eps if recipe and recipe.norm == chosen.norm else None)
-    if adversarial is not None:
-        plan = with_supplied(plan, samples, *read_supplied(adversarial), len(test))
+    if run and options.get("norm") is None:
+        chosen.norm = run.recipe.norm
+    if run and eps is None and run.recipe.norm == chosen.norm:
+        eps = run.recipe.eps
     subject = Subject(
         model=label or opened.label,
-        weights_hash=weights_hash(opened.run.folder) if opened.run else None,
+        weights_hash=weights_hash(run.folder) if run else None,
         data=dataset.name,
         split=dataset.split_name,
         split_hash=dataset.split_hash,
-        classes=opened.run.facts.classes if opened.run else dataset.classes,
-        events=dataset.events,
+        classes=run.facts.classes if run else [],
         settings=opened.settings,
     )
-    stand_in = None
-    if source is not None:
-        stand_in = adapter_for(open_target(source, None, NO_FLAGS, {}, code).model.to(where), NO_FLAGS)
-    run_folder = opened.run.folder if opened.run else None
-    case = Case(adapter, samples, plan, subject, stand_in, run_folder, [*opened.notes, *dataset.notes])
+    transfer_from = None if source is None else open_target(source, None, NO_FLAGS, {}, code)
+    case = build_case(
+        adapter,
+        dataset,
+        chosen,
+        subject,
+        eps=eps,
+        source=transfer_from and adapter_for(transfer_from.model.to(where), NO_FLAGS),
+        supplied=adversarial and read_supplied(adversarial, dataset.options),
+        notes=opened.notes,
+        run=run.folder if run else None,
+        built_in=not code and all(each.run for each in (opened, transfer_from) if each),
+    )
     # A user's model may import its helpers only when it runs.
-    with (
-        joined_ranks(where, LONGEST_WAIT),
-        nullcontext() if opened.run else usercode.search_path(str(target)),
-    ):
+    with joined_ranks(where, LONGEST_WAIT), nullcontext() if run else usercode.search_path(str(target)):
         try:
-            return conduct(case, Path(out) if out is not None else _default_folder(target, case), overwrite)
+            if out is not None:
+                return conduct(case, Path(out), overwrite)
+            return _conduct_in_own_folder(case, target, overwrite)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -98,6 +96,14 @@ def audit_run(
             ) from None
 
 
-def _default_folder(target: str | Path, case: Case) -> Path:
+def _conduct_in_own_folder(case: Case, target: str | Path, overwrite: bool) -> AuditResult:
+    """An audit of the model as it was before an edit keeps its folder, and this one takes the next."""
     name = re.sub(r"[^\w-]+", "-", Path(target).resolve().name).strip("-")[:60]
-    return DEFAULT_PARENT / f"{name}-{case.fingerprint()[:8]}"
+    first = folder = DEFAULT_PARENT / f"{name}-{case.fingerprint()[:8]}"
+    numbers = count(2)
+    while True:
+        try:
+            return conduct(case, folder, overwrite)
+        except HoldsOtherWork:
+            progress.say(f"{folder} holds an audit of this model as it was before.")
+            folder = first.with_name(f"{first.name}-{next(numbers)}")

@@ -1,13 +1,12 @@
 """One attack with everything that fixes how it runs, and reading that from `name(key=value, ...)`."""
 
 import inspect
-import math
 import re
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import wraps
-from typing import Any, Literal, NamedTuple, get_type_hints
+from typing import Any, Literal, get_type_hints
 
 import torch
 from pydantic import Field, create_model
@@ -17,67 +16,63 @@ from spikeproof import usercode
 from spikeproof.attacks.catalog import ATTACKS, Attack
 from spikeproof.attacks.choice import ChoosingTarget
 from spikeproof.attacks.estimate import EstimatingTarget
+from spikeproof.attacks.route import Gradient, Method, Route, read_gradient
+from spikeproof.attacks.target import Target
 from spikeproof.attacks.threat import HUGE, NORMS
-from spikeproof.errors import InputError, look_up, unknown
-from spikeproof.nn.gradients import RULES, parse_gradient
+from spikeproof.errors import InputError, look_up
 from spikeproof.records.settings import Settings, parse_fraction, validate
 from spikeproof.records.text import parse_assignments
 
-OWN_GRADIENT = "model"
-# Gradients that take more than a rule for the spikes' backward pass.
-TARGETS = {"choice": ChoosingTarget, "estimate": EstimatingTarget}
+TARGETS: dict[Gradient, type[Target]] = {Method.CHOICE: ChoosingTarget, Method.ESTIMATE: EstimatingTarget}
 MAY_BE_ZERO = ("toward", "decay", "confidence", "overshoot")
 # For counts, such as steps and queries, and for sizes.
 LIMITS = {int: 1_000_000, float: HUGE}
 
 
-class Route(NamedTuple):
-    """How gradients get from the loss to the input."""
-
-    gradient: str | None = None
-    straight_through: bool = False
-    detach_reset: bool = False
-
-    @property
-    def rule(self) -> str:
-        return (self.gradient or OWN_GRADIENT).partition(":")[0]
-
-    def sharpened(self, factor: float) -> "Route":
-        """The same kind of surrogate, `factor` times as sharp. Other gradients stay as they are."""
-        name, _, setting = (self.gradient or "").partition(":")
-        if name == "arctan":
-            return self._replace(gradient=f"arctan:{float(setting) * factor:.3g}")
-        if name == "assg":
-            share = math.atan(factor * math.tan(math.pi / 2 * float(setting))) * 2 / math.pi
-            return self._replace(gradient=f"assg:{min(share, 0.999):.3g}")
-        return self
-
-    def __str__(self) -> str:
-        extras = {"straight-through": self.straight_through, "reset detached": self.detach_reset}
-        return ", ".join([self.gradient or OWN_GRADIENT, *(name for name, on in extras.items() if on)])
+Source = Literal["source", "twin"]
+DrawProtocol = Literal["averaged", "known", "redraw", "fresh"]
 
 
 @dataclass(frozen=True)
-class Step:
-    name: str
+class AttackSpec:
+    name: str  # A key of `ATTACKS`, or a reference to the user's function.
     attack: Attack
     settings: Mapping[str, Any] = field(default_factory=dict)
     route: Route = field(default_factory=Route)
-    source: str | None = None  # The model that is attacked in place of the audited one.
-    protocol: str = "averaged"
-    draws: int | None = None  # None: the level's.
+    source: Source | None = None  # The model that is attacked in place of the audited one.
+    protocol: DrawProtocol = "averaged"
+    draws: int | None = None  # For each gradient or query. None takes `default_draws`, or else the level's.
+    default_draws: int | None = None
     start: Literal["worst", "clean"] | None = None  # In place of the attack's own start.
     proposals: Tensor | None = None  # Inputs that are ready, one per sample, in place of running the attack.
+    remark: str = ""  # Why it runs, for the label.
+    repeat: int = 1  # Which run of this very attack it is.
+    title: str | None = None  # The user's own spelling, or a name for a set of trials.
+
+    @property
+    def label(self) -> str:
+        """What the record calls the attack. It also seeds the attack, so another label gives other inputs."""
+        if self.title:
+            return self.title
+        protocol = self.protocol if self.protocol == "fresh" else None
+        shown = {**self.settings, "source": self.source, "protocol": protocol, "draws": self.draws}
+        spelled = ",".join(f"{key}={value}" for key, value in shown.items() if value is not None)
+        words = [f"{self.name}({spelled})" if spelled else self.name, self.remark]
+        return " ".join(filter(None, [*words, f"#{self.repeat}" if self.repeat > 1 else ""]))
 
     @property
     def held(self) -> bool:
+        """Whether every call of the attack sees the same draw."""
         return self.protocol in ("known", "redraw")
 
+    @property
+    def follows_own_gradients(self) -> bool:
+        """Whether it climbs a gradient of the audited model, rather than querying it or using a source."""
+        return not (self.attack.queries or self.source)
 
-def built_in(name: str, route: Route | None = None, **settings: Any) -> Step:
-    """A step named as `--attacks` would spell it."""
-    spelled = ",".join(f"{key}={value}" for key, value in settings.items())
-    return Step(f"{name}({spelled})" if settings else name, ATTACKS[name], settings, route or Route())
+
+def built_in(name: str, route: Route | None = None, **settings: Any) -> AttackSpec:
+    return AttackSpec(name, ATTACKS[name], settings, route or Route())
 
 
 class _Shared(Settings):
@@ -86,8 +81,8 @@ class _Shared(Settings):
     gradient: str | None = None
     straight_through: bool = False
     detach_reset: bool = False
-    source: Literal["source", "twin"] | None = None
-    protocol: Literal["averaged", "known", "redraw", "fresh"] = "averaged"
+    source: Source | None = None
+    protocol: DrawProtocol = "averaged"
     draws: int | None = Field(None, ge=1, le=4096)
 
 
@@ -98,16 +93,16 @@ def split_attacks(attacks: str | Sequence[str]) -> list[str]:
     return list(dict.fromkeys(part for part in parts if part))
 
 
-def split_settings(text: str) -> tuple[str, dict[str, Any]]:
+def _split_settings(text: str) -> tuple[str, dict[str, Any]]:
     match = re.fullmatch(r"(.*?)\s*\(([^()]*)\)", text)
     if match is None:
         return text, {}
     return match[1], parse_assignments(part for part in match[2].split(",") if part.strip())
 
 
-def parse_step(text: str, norm: str, gradient: str | None = None) -> Step:
+def parse_attack(text: str, norm: str, gradient: str | None = None) -> AttackSpec:
     """Read `pgd`, `pgd(steps=7,gradient=rga)` or `file.py:attack`. `gradient` is for those that name none."""
-    name, given = split_settings(text)
+    name, given = _split_settings(text)
     attack = _users_attack(name) if usercode.is_reference(name) else look_up("attack", name, ATTACKS)
     if attack.bounded and norm not in attack.norms:
         raise InputError(f"{name} is not defined under {norm}. Give --norm {' or '.join(attack.norms)}.")
@@ -116,9 +111,12 @@ def parse_step(text: str, norm: str, gradient: str | None = None) -> Step:
     settings = {key: getattr(checked, key) for key in given if key not in _Shared.model_fields}
     if name in ATTACKS:
         _check_limits(text, settings)
-    rule = None if attack.queries else read_gradient(checked.gradient or gradient or attack.gradient)
-    route = Route(rule, checked.straight_through, checked.detach_reset)
-    return Step(text, attack, settings, route, checked.source, checked.protocol, checked.draws)
+    chosen = checked.gradient or gradient
+    own = None if attack.queries else read_gradient(chosen) if chosen else attack.gradient
+    route = Route(own, checked.straight_through, checked.detach_reset)
+    return AttackSpec(
+        name, attack, settings, route, checked.source, checked.protocol, checked.draws, title=text
+    )
 
 
 def _check_limits(text: str, settings: Mapping[str, Any]) -> None:
@@ -128,15 +126,6 @@ def _check_limits(text: str, settings: Mapping[str, Any]) -> None:
             raise InputError(
                 f"The attack {text} has {key} = {value}. It must be a positive number, and at most {limit:,.0f}."
             )
-
-
-def read_gradient(text: str | None) -> str | None:
-    """A gradient's name as it is recorded. None stands for the model's own."""
-    if text is None or text == OWN_GRADIENT:
-        return None
-    if text.partition(":")[0] not in RULES and text not in TARGETS:
-        raise unknown("gradient", text, [OWN_GRADIENT, *RULES, *TARGETS])
-    return text if text in TARGETS else str(parse_gradient(text))
 
 
 def _number(value: Any) -> Any:

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from spikeproof.auditing.campaign import Campaign
-from spikeproof.auditing.ledger import Outcome
-from spikeproof.auditing.steps import Route, read_gradient
+from spikeproof.attacks.route import Route
+from spikeproof.auditing.campaign import Cascade
+from spikeproof.auditing.runner import Outcome
+from spikeproof.nn.gradients import ARCTAN, ASSG, PDSG, Rule
 
-FIRST_SURROGATE = "arctan:6"
+FIRST_SURROGATE = ARCTAN(6.0)
 COARSE_FACTOR, FINE_FACTOR, MOST_MOVES = 2.5, 1.5, 8
 TUNING_DRAWS = 4
 LONG_RUN = 3  # Times the steps of a first trial.
@@ -20,20 +21,17 @@ CLEARLY_WORSE = 0.15
 class _Trials:
     """One attack on the same samples, from the same start, under each route that is asked about."""
 
-    def __init__(self, campaign: Campaign, name: str, rows: Tensor, steps: int) -> None:
-        self._campaign, self._rows = campaign, rows
-        self._step = replace(campaign.climb(steps), name=name, draws=TUNING_DRAWS)
+    def __init__(self, cascade: Cascade, title: str, rows: Tensor, steps: int) -> None:
+        self._cascade, self._rows = cascade, rows
+        self._spec = replace(cascade.climb(steps), title=title, draws=TUNING_DRAWS)
         self.outcomes: dict[Route, Outcome] = {}
 
     def merit(self, route: Route) -> float:
-        campaign = self._campaign
         if route not in self.outcomes:
-            self.outcomes[route] = campaign.runner.run(
-                replace(self._step, route=route), self._rows, campaign.threat
-            )
+            self.outcomes[route] = self._cascade.run(replace(self._spec, route=route), self._rows, None)
         danger = self.outcomes[route].danger
         # An attack stops once a sample falls, so how far past the boundary it got says nothing.
-        return float((danger if campaign.findings.randomized else danger.clamp_max(0)).mean())
+        return float((danger if self._cascade.findings.randomized else danger.clamp_max(0)).mean())
 
     def walk(self, here: Route, factor: float) -> None:
         """Change the sharpness by `factor` for as long as that helps, in whichever direction it does."""
@@ -44,71 +42,69 @@ class _Trials:
                 return
             here = there
 
-    def best(self, rule: str) -> Route:
-        return max((route for route in self.outcomes if route.rule == rule), key=self.merit)
+    def best(self, rule: Rule) -> float:
+        return max(self.merit(route) for route in self.outcomes if route.rule is rule)
 
     def close(self) -> list[Route]:
-        """Record the trials, and rank the routes. Of equals, the later one tried comes first."""
+        """Enter the trials, and rank the routes. Of equals, the later one tried comes first."""
         ranked = sorted(self.outcomes, key=self.merit)[::-1]
-        self._campaign.record(replace(self._step, route=ranked[0]), list(self.outcomes.values()), "cascade")
+        self._cascade.enter_trials(replace(self._spec, route=ranked[0]), list(self.outcomes.values()))
         return ranked
 
 
-def tune(campaign: Campaign) -> list[Route]:
-    """The best route, and then the best of each other kind."""
-    findings, level = campaign.findings, campaign.level
-    rows = campaign.ledger.sure_survivors(level.tuning_samples)
-    if not len(rows) or not campaign.threat.eps or not (findings.layers.swapped or len(findings.routes) > 1):
-        return campaign.routes
-    trials = _Trials(campaign, "tuning the gradient", rows, level.tuning_steps)
+def tune(cascade: Cascade) -> None:
+    """Find the best route, and then the best of each other kind."""
+    findings, level = cascade.findings, cascade.level
+    rows = cascade.worst.sure_survivors(level.tuning_samples)
+    if not len(rows) or not cascade.threat.eps or not (findings.layers.swapped or len(findings.routes) > 1):
+        return
+    trials = _Trials(cascade, "tuning the gradient", rows, level.tuning_steps)
     through = max(findings.routes[::-1], key=trials.merit).straight_through
     if findings.layers.swapped:
         # A swap may misread an unusual neuron, so the model's own gradient always competes, untouched.
         trials.merit(Route(None, through))
         # A sharp surrogate does better without the path through the reset, so that is tried first.
-        detach = campaign.runner.model.adapter.may_detach_resets()
+        detach = cascade.may_detach_resets
         for gradient in level.tuning_gradients:
-            trials.merit(Route(read_gradient(gradient), through, detach))
+            trials.merit(Route(gradient, through, detach))
         _find_sharpness(trials, Route(FIRST_SURROGATE, through, detach))
         trials.merit(max(trials.outcomes, key=trials.merit)._replace(detach_reset=False))
-        campaign.notes += _duplicates(trials.outcomes)
-    kinds: dict[tuple[str, bool], Route] = {}
+        first, *others = trials.outcomes.values()
+        if first.correct.any() and all(first.danger.equal(other.danger) for other in others):
+            tried = len(trials.outcomes)
+            cascade.note(
+                f"All {tried} gradients that were tried gave the same result: swapping them had no effect."
+            )
+    kinds: dict[tuple[Rule | None, bool], Route] = {}
     for route in trials.close():
         kinds.setdefault((route.rule, route.straight_through), route)
-    return list(kinds.values())
+    cascade.use_routes(*kinds.values())
 
 
-def refine(campaign: Campaign) -> list[Route]:
+def refine(cascade: Cascade) -> None:
     """Tune the sharpness again for long runs, which do best with a sharper surrogate than short ones."""
-    ledger, level, (best, *others) = campaign.ledger, campaign.level, campaign.routes
-    rows = ledger.some(ledger.survivors(NEAR), level.tuning_samples)
+    worst, level, (best, *others) = cascade.worst, cascade.level, cascade.routes
+    rows = worst.some(worst.survivors(NEAR), level.tuning_samples)
     if not len(rows) or best.sharpened(FINE_FACTOR) == best:
-        return campaign.routes
-    trials = _Trials(campaign, "tuning the sharpness", rows, LONG_RUN * level.tuning_steps)
+        return
+    trials = _Trials(cascade, "tuning the sharpness", rows, LONG_RUN * level.tuning_steps)
     trials.merit(best)
-    trials.walk(best._replace(detach_reset=campaign.runner.model.adapter.may_detach_resets()), FINE_FACTOR)
-    return [trials.close()[0], *others]
+    trials.walk(best._replace(detach_reset=cascade.may_detach_resets), FINE_FACTOR)
+    cascade.use_routes(trials.close()[0], *others)
 
 
-def sparse_routes(campaign: Campaign) -> list[Route]:
+def use_sparse_routes(cascade: Cascade) -> None:
     """Under l0 a trial costs as much as the attack, so both adaptive gradients are simply used in turn."""
-    best = campaign.routes[0]
-    return [best._replace(gradient="pdsg"), best] if campaign.findings.layers.swapped else campaign.routes
+    if cascade.findings.layers.swapped:
+        cascade.use_routes(cascade.routes[0]._replace(gradient=PDSG()), cascade.routes[0])
+    if cascade.draws:
+        cascade.note(f"Gradients were averaged over {cascade.draws} draws. Under l0, more were not tried.")
 
 
 def _find_sharpness(trials: _Trials, first: Route) -> None:
     trials.walk(first, COARSE_FACTOR)
     # Far from the membranes' scale all sharpnesses do alike, and the walk stalls. ASSG, which finds the
     # scale by itself, then does clearly better.
-    adaptive = trials.merit(trials.best("assg"))
-    if trials.merit(trials.best("arctan")) < adaptive - CLEARLY_WORSE * abs(adaptive):
+    adaptive = trials.best(ASSG)
+    if trials.best(ARCTAN) < adaptive - CLEARLY_WORSE * abs(adaptive):
         trials.walk(max((first.sharpened(factor) for factor in FAR_FACTORS), key=trials.merit), COARSE_FACTOR)
-
-
-def _duplicates(outcomes: dict[Route, Outcome]) -> list[str]:
-    first, *others = outcomes.values()
-    if not first.correct.any() or not all(first.danger.equal(other.danger) for other in others):
-        return []
-    return [
-        f"All {len(outcomes)} gradients that were tried gave the same result: swapping them had no effect."
-    ]

@@ -18,6 +18,7 @@ ADVERSARIAL = "adversarial.npz"
 REPORT = "report.html"
 
 Norm = Literal["linf", "l2", "l0"]
+Role = Literal["literature", "named", "cascade", "probe", "escalation", "protocol"]
 
 
 class Accuracy(BaseModel):
@@ -59,7 +60,7 @@ class AttackRecord(BaseModel):
     """The number that it broke and no earlier attack had broken."""
     accuracy: float | None = None
     """The accuracy under this attack alone, if it ran on every sample."""
-    role: Literal["literature", "named", "cascade", "probe", "escalation", "protocol"] = "cascade"
+    role: Role = "cascade"
     """Why it ran."""
     gradient: str | None = None
     """Its spike gradient, or null for the model's own."""
@@ -199,6 +200,10 @@ class Subject(BaseModel):
     """The classes' names, in the order of their labels."""
     events: bool = False
     """Whether the samples are event frames."""
+    kind: Literal["image", "frames", "signal", "spikes", "features"] | None = None
+    """What a sample is."""
+    scaled: bool = False
+    """Whether the samples were bytes that were divided by 255."""
     settings: dict[str, str] = {}
     """Inference settings, and the flags that said how to call a user's model."""
 

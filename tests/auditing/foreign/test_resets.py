@@ -7,11 +7,13 @@ import torch
 
 import spikeproof
 from spikeproof.attacks.losses import margin
+from spikeproof.attacks.route import Route
 from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import Threat
 from spikeproof.auditing.options import split_options
 from spikeproof.auditing.targets import adapter_for
 from spikeproof.nn import LIF
+from spikeproof.nn.gradients import ARCTAN
 from tests.auditing.foreign.ports import NEURON, PORTS
 
 X, Y = torch.rand(4, 1, 8, 8, generator=torch.Generator().manual_seed(0)), torch.arange(4)
@@ -33,7 +35,7 @@ def gradients(model, options):
     adapter = adapter_for(model, split_options(options)[1])
     with adapter.prepared(X):
         targets = [
-            Target(adapter, X, Y, Threat("linf", 0), Access("arctan:4", detach_reset=cut))
+            Target(adapter, X, Y, Threat("linf", 0), Access(Route(ARCTAN(4.0), detach_reset=cut)))
             for cut in (True, False)
         ]
         return [target.gradient(X, partial(margin, y=Y)).gradient for target in targets]

@@ -1,0 +1,147 @@
+"""A stored audit, finished or not, never stands for a model that has changed since."""
+
+import importlib
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import spikeproof
+from spikeproof.auditing.journal import JOURNAL
+from spikeproof.auditing.levels import LEVELS
+from spikeproof.records.audit import Adversarial
+from spikeproof.records.folders import HoldsOtherWork
+
+pytestmark = pytest.mark.filterwarnings("ignore:Clean accuracy")
+
+Y = torch.arange(12) % 2
+# Black or white, so that rounding changes no clean input.
+X = (torch.arange(16) < 8 + 2 * Y[:, None] - 1).float().view(12, 1, 4, 4)
+EPS = 0.3
+MODEL = """
+from torch import nn
+import edited_helper
+
+class Net(nn.Module):
+    def forward(self, x):
+        return edited_helper.logits(x)
+"""
+HELPER = """
+import torch
+
+def logits(x):
+    lead = {} * (x.flatten(1)[:, 7:9].sum(1) - 1)
+    return torch.stack([-lead, lead], 1)
+"""
+
+
+class Killed(BaseException):
+    pass
+
+
+class Counter(nn.Module):
+    """Tells 7 white pixels from 9. With `rounds` it withstands ε on every sample, and otherwise on none."""
+
+    def __init__(self, noise=0.0):
+        super().__init__()
+        self.rounds, self.sign, self.noise, self.killer = True, 1, noise, None
+
+    def forward(self, x):
+        if self.killer and x.requires_grad and next(self.killer, None) is None:
+            raise Killed
+        x = x + (x.round() - x).detach() if self.rounds else x
+        lead = self.sign * (x.flatten(1).sum(1) - 8)
+        lead = lead + self.noise * torch.randn(len(x)) if self.noise else lead
+        return torch.stack([-lead, lead], 1)
+
+
+@pytest.fixture(autouse=True)
+def no_page_and_few_draws(monkeypatch):
+    monkeypatch.setitem(LEVELS, "standard", replace(LEVELS["standard"], choosing_draws=2, scoring_draws=4))
+    monkeypatch.setattr("spikeproof.auditing.escalation.HINT_SAMPLES", 0)
+    monkeypatch.setattr("spikeproof.reporting.page.write_report", lambda _, out, **__: out.write_text("page"))
+
+
+def audited(model, out, **options):
+    return spikeproof.audit(model, X, Y, EPS, attacks="fgsm,pgd(steps=4),cw20", draws=1, out=out, **options)
+
+
+def store(model, out, finished, answers):
+    """Without `answers`, the folder holds only what the first release stored."""
+    if finished:
+        assert audited(model, out).robust.accuracy == 1
+        if not answers:
+            saved = dict(np.load(out / "adversarial.npz"))
+            np.savez(out / "adversarial.npz", **{key: saved[key] for key in Adversarial._fields})
+        return
+    model.killer = iter(range(1, 20))
+    with pytest.raises(Killed):
+        audited(model, out)
+    model.killer = None
+    with safe_open(out / JOURNAL, "pt") as file:
+        metadata = file.metadata()
+    stored = {name: tensor.clone() for name, tensor in load_file(out / JOURNAL).items()}
+    assert sum(name.endswith(".forward") for name in stored) == 2
+    if not answers:
+        older = {
+            name: tensor for name, tensor in stored.items() if not name.startswith(("answers", "danger"))
+        }
+        save_file(older, out / JOURNAL, metadata)
+
+
+@pytest.mark.parametrize("answers", [True, False], ids=["today", "first-release"])
+@pytest.mark.parametrize("finished", [True, False], ids=["finished", "unfinished"])
+@pytest.mark.parametrize("noise", [0.0, 0.01], ids=["plain", "randomized"])
+@pytest.mark.parametrize("edit", [{"sign": -1}, {"rounds": False}], ids=["answers-change", "answers-stay"])
+def test_an_edited_attribute_never_gives_the_old_figure(tmp_path, edit, noise, finished, answers):
+    model = Counter(noise)
+    store(model, tmp_path / "edited", finished, answers)
+    store(model, tmp_path / "same", finished, answers)
+    assert audited(model, tmp_path / "same").robust.accuracy == 1
+    vars(model).update(edit)
+    with pytest.raises(HoldsOtherWork, match="--overwrite"):
+        audited(model, tmp_path / "edited")
+    assert audited(model, tmp_path / "edited", overwrite=True).robust.accuracy == 0
+
+
+def test_an_edit_that_changes_only_the_logits_shows(tmp_path):
+    model = Counter()
+    audited(model, tmp_path)
+    model.sign = 1.01
+    with pytest.raises(HoldsOtherWork, match="other logits"):
+        audited(model, tmp_path)
+
+
+def test_saving_does_not_replace_the_audit_of_the_model_as_it_was(tmp_path):
+    model = Counter()
+    audited(model, tmp_path)
+    model.rounds = False
+    with pytest.raises(HoldsOtherWork):
+        audited(model, None).save(tmp_path)
+
+
+@pytest.mark.parametrize("target", ["edited_model.py:Net", "edited_model:Net"])
+def test_an_edited_import_is_refused_or_gets_a_folder_of_its_own(tmp_path, monkeypatch, cli, target):
+    def audit(sign, *options):
+        (tmp_path / "edited_helper.py").write_text(HELPER.format(sign))
+        for name in [name for name in sys.modules if name.startswith("edited_")]:
+            del sys.modules[name]
+        importlib.invalidate_caches()
+        return cli(
+            "audit", target, "--data", "test.npz", "--eps", EPS, "--attacks", "fgsm", "--json", *options
+        )
+
+    monkeypatch.chdir(tmp_path)
+    np.savez("test.npz", x=X, y=Y)
+    (tmp_path / "edited_model.py").write_text(MODEL)
+    before = audit(1).json
+    after = audit(-1).json
+    assert (before["robust"]["accuracy"], after["robust"]["accuracy"]) == (1, 0)
+    assert after["folder"] == before["folder"] + "-2" and audit(1).json == before
+    refused = audit(-1, "--out", before["folder"], "--require", 0.5)
+    assert refused.status == 2 and "another model" in refused.err
