@@ -17,7 +17,8 @@ from spikeproof.models.graph.integer import HIGHEST, LEAK_UNIT, IntegerFire, Rou
 from spikeproof.nn.step import Neuron
 
 # Below this, biases and initial membranes would be too coarse, so the weights get a power of two as a factor.
-LEAST_THRESHOLD = 64
+# From 8 bits on that is put off, since many chips have no such factor.
+LEAST_THRESHOLD, LEAST_THRESHOLD_FROM_8_BITS = 64, 16
 # A membrane has room for eight thresholds. Under a constant current it needs only two.
 MOST_THRESHOLD, MOST_THRESHOLD_IF_CONSTANT = 1 << 12, HIGHEST // 2
 LARGEST_NUMBER = (1 << 31) - 1
@@ -76,8 +77,9 @@ def _weighted_block(block: Block, largest: int, constant: bool) -> tuple[Block, 
     unit, factor, layer = largest / peak, 1, block.layer
     if isinstance(layer, layers.Fire):
         leak, threshold, hard_reset, initial = layer.neuron
+        least = LEAST_THRESHOLD if largest < 127 else LEAST_THRESHOLD_FROM_8_BITS
         # Rounding up, short of a hair, gives weights that are rounded already the same unit again.
-        while (whole := math.ceil(factor * threshold * largest / peak - 1e-2)) < LEAST_THRESHOLD:
+        while (whole := math.ceil(factor * threshold * largest / peak - 1e-2)) < least:
             factor *= 2
         whole = min(whole, MOST_THRESHOLD_IF_CONSTANT if constant else MOST_THRESHOLD)
         unit = whole / threshold
