@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-OUT = Path(__file__).parents[1] / "src/spikeproof/data/fashion_mini/images.npz"
+OUT = Path(__file__).parents[1] / "src/spikeproof/data/named/fashion_mini/images.npz"
 CLASSES = [
     "T-shirt/top",
     "Trouser",

@@ -14,9 +14,9 @@ import spikeproof
 from spikeproof.data.sampling import balanced_indices
 from spikeproof.models.conversion import CONVERSION_NEURON
 from spikeproof.records.run import is_run
+from spikeproof.runs.resolve import resolve
+from spikeproof.runs.run import Run
 from spikeproof.training.api import training_splits
-from spikeproof.training.request import resolve
-from spikeproof.training.run import Run
 
 CACHE = Path(os.environ.get("SPIKEPROOF_EVIDENCE", "~/.cache/spikeproof/evidence")).expanduser()
 

@@ -14,11 +14,11 @@ from torch import Tensor
 from benchmarks import results
 from benchmarks.attacks.networks import CACHE, Task
 from spikeproof import progress, seeds
+from spikeproof.adapters.adapter import Adapter
+from spikeproof.attacks.spec import parse_attack
 from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import Threat
-from spikeproof.auditing.adapter import Adapter
-from spikeproof.auditing.steps import parse_attack
-from spikeproof.data.hashing import digest
+from spikeproof.hashing import digest
 from spikeproof.records.atomic import write_json
 
 BATCH_SIZE = 64

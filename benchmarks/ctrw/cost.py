@@ -17,7 +17,7 @@ from spikeproof.cli.allocator import tune_allocator
 from spikeproof.defenses.at import AdversarialTraining
 from spikeproof.defenses.base import Step
 from spikeproof.defenses.ctrw import Ctrw
-from spikeproof.training.recipe import Recipe
+from spikeproof.runs.recipe import Recipe
 from spikeproof.training.update import Updater
 
 SHAPE, BATCH = (3, 32, 32), 32

@@ -11,7 +11,7 @@ from pathlib import Path
 import spikeproof
 from benchmarks import results
 from spikeproof import progress
-from spikeproof.auditing.runs import audit_run
+from spikeproof.auditing.from_disk import audit_run
 
 LONGER_ATTACK = "sa-pgd(steps=60,draws=16)"
 

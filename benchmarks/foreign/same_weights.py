@@ -20,7 +20,7 @@ from benchmarks import results
 from benchmarks.attacks.networks import CACHE
 from spikeproof.data.sources import load
 from spikeproof.records.run import is_run
-from tests.auditing.foreign.ports import NEURON, PORTS
+from tests.adapters.ports import NEURON, PORTS
 
 RUN = CACHE / "fashion-hard-reset"
 RECIPE = {"data": "fashion-mini", "defense": "at", "eps": 0.1, "width": 0.25, "epochs": 3, "neuron": NEURON}

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import spikeproof
 from benchmarks import results
-from spikeproof.auditing.runs import audit_run
-from spikeproof.training.run import Run
+from spikeproof.auditing.from_disk import audit_run
+from spikeproof.runs.run import Run
 
 MANY, FEW = 500, 30
 TRANSFER = [f"sa-pgd(steps=50,toward={rank},source=source)" for rank in (1, 2, 3)]

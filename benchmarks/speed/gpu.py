@@ -23,7 +23,7 @@ from spikeproof.devices import repeatable_convolutions
 from spikeproof.nn.backend import kernel_name
 from spikeproof.nn.gradients import GradientRun
 from spikeproof.records.atomic import write_json
-from spikeproof.training.recipe import Recipe
+from spikeproof.runs.recipe import Recipe
 from spikeproof.training.update import Updater
 
 NETWORKS = ("spiking-convnet", "spiking-vgg11")

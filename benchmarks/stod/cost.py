@@ -19,10 +19,10 @@ from spikeproof.attacks.threat import Threat
 from spikeproof.defenses.base import Step
 from spikeproof.nn.backend import kernel_name, reference_kernels
 from spikeproof.records.text import read_toml
-from spikeproof.training.assembly import apply_defenses, bare_model, make_defenses
-from spikeproof.training.code import UserCode
-from spikeproof.training.recipe import parse_recipe
-from spikeproof.training.request import RECIPES
+from spikeproof.runs.assembly import apply_defenses, bare_model, make_defenses
+from spikeproof.runs.own_code import UserCode
+from spikeproof.runs.recipe import parse_recipe
+from spikeproof.runs.resolve import RECIPES
 from spikeproof.training.update import Updater
 
 MOST_OVERHEAD = 0.10

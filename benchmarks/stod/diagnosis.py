@@ -18,8 +18,8 @@ import torch
 
 import spikeproof
 from benchmarks import results
-from spikeproof.auditing.diagnosis import diagnose_run
-from spikeproof.auditing.runs import audit_run
+from spikeproof.auditing.from_disk import audit_run
+from spikeproof.diagnose import diagnose_run
 
 RECIPE = {"data": "fashion-mini", "model": "spiking-convnet", "defense": "stod", "epochs": 3}
 CURVATURE_SAMPLES = 20

@@ -12,7 +12,7 @@ import torch
 
 import spikeproof
 from benchmarks import results
-from spikeproof.auditing.runs import audit_run
+from spikeproof.auditing.from_disk import audit_run
 from spikeproof.defenses.companion import authors_attack
 from spikeproof.defenses.stog import Gate
 from spikeproof.nn.random import seeded_draws

@@ -4,7 +4,17 @@ The public interface is the command line and the names in `__all__` here and in 
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from spikeproof import nn
+    from spikeproof.auditing.api import audit
+    from spikeproof.bounds.proof import certify
+    from spikeproof.defenses.base import Defense
+    from spikeproof.errors import InputError
+    from spikeproof.models.catalog import build
+    from spikeproof.runs.run import load
+    from spikeproof.training.api import train
 
 # Names load on first use, so that `spikeproof --help` does not import torch.
 _HOMES = {
@@ -13,19 +23,24 @@ _HOMES = {
     "audit": "spikeproof.auditing.api",
     "build": "spikeproof.models.catalog",
     "certify": "spikeproof.bounds.proof",
-    "load": "spikeproof.training.run",
+    "load": "spikeproof.runs.run",
     "train": "spikeproof.training.api",
 }
 
 __all__ = ["Defense", "InputError", "audit", "build", "certify", "load", "nn", "train"]
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     if name == "nn":
         return import_module("spikeproof.nn")
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'spikeproof' has no attribute {name!r}")
+
+
+# Hidden from type checkers, which would otherwise accept any name.
+if not TYPE_CHECKING:
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 import spikeproof
+from spikeproof.adapters.adapter import Adapter
 from spikeproof.attacks.catalog import ATTACKS
 from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import Threat
-from spikeproof.auditing.adapter import Adapter
 from spikeproof.seeds import global_seed
 
 IMAGE, FRAMES = (2, 8, 8), (3, 2, 8, 8)

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from spikeproof.adapters.adapter import Adapter
 from spikeproof.attacks.choice import SURROGATES, ChoosingTarget
 from spikeproof.attacks.estimate import EstimatingTarget
 from spikeproof.attacks.losses import cross_entropy, margin
@@ -14,7 +15,6 @@ from spikeproof.attacks.sa_pgd import checkpoints
 from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import Threat, parse_eps
 from spikeproof.attacks.trace import Trace
-from spikeproof.auditing.adapter import Adapter
 from spikeproof.nn.gradients import ASSG
 from tests.auditing.toys import blobs, exactly_robust, linear, trained
 

@@ -6,11 +6,11 @@ from torch import nn
 
 import spikeproof
 from spikeproof import seeds
-from spikeproof.auditing.batches import check_batches
-from spikeproof.auditing.foreign.adapter import adapt
-from spikeproof.auditing.wrapped import Wrapped
-from tests.auditing.foreign.hand_made import SPIKES
-from tests.auditing.foreign.kit import (
+from spikeproof.adapters.foreign.adapter import adapt
+from spikeproof.adapters.wrapped import Wrapped
+from spikeproof.auditing.setup.batches import check_batches
+from tests.adapters.hand_made import SPIKES
+from tests.adapters.kit import (
     STEPS,
     Layers,
     Unrolled,

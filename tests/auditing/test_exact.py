@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import spikeproof
-from spikeproof.auditing.scoring import resubmissions, wilson
+from spikeproof.auditing.running.scoring import resubmissions, wilson
 from tests.auditing.toys import exactly_robust, linear
 
 

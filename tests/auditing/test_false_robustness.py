@@ -10,8 +10,8 @@ import spikeproof
 from spikeproof.attacks.route import Route
 from spikeproof.attacks.sa_pgd import sa_pgd
 from spikeproof.attacks.sda import sda
-from spikeproof.auditing.levels import LEVELS
-from spikeproof.auditing.runner import Runner
+from spikeproof.auditing.cascade.levels import LEVELS
+from spikeproof.auditing.running.runner import Runner
 from tests.auditing.toys import EPS, Tricked, blobs, check, linear, through_numpy, trained
 
 X, Y = blobs(100, 1)
@@ -24,7 +24,7 @@ def audited(model, **options):
 @pytest.fixture
 def no_fallback(monkeypatch):
     """For tests of what a check sees, since the attacks that follow a failure are slow."""
-    monkeypatch.setattr("spikeproof.auditing.escalation._without_gradients", lambda _: [])
+    monkeypatch.setattr("spikeproof.auditing.checks.escalation._without_gradients", lambda _: [])
 
 
 @cache

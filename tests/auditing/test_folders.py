@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import spikeproof
-from spikeproof.auditing import journal
 from spikeproof.auditing.result import AuditResult
+from spikeproof.auditing.running import resume as journal
 from spikeproof.records.audit import read_audit
 from tests.auditing.toys import EPS, Tricked, blobs, trained
 

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 import spikeproof
+from spikeproof.adapters.adapter import Adapter
 from spikeproof.attacks.route import Route
 from spikeproof.attacks.sa_pgd import sa_pgd
 from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import Threat
-from spikeproof.auditing.adapter import Adapter
 from spikeproof.nn.gradients import ASSG
 from tests.auditing.toys import EPS, Tricked, blobs, trained
 

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import spikeproof
-from spikeproof.auditing.journal import JOURNAL
-from spikeproof.auditing.levels import LEVELS
+from spikeproof.auditing.cascade.levels import LEVELS
+from spikeproof.auditing.running.resume import JOURNAL
 from spikeproof.records.audit import Adversarial
 from spikeproof.records.folders import HoldsOtherWork
 
@@ -63,7 +63,7 @@ class Counter(nn.Module):
 @pytest.fixture(autouse=True)
 def no_page_and_few_draws(monkeypatch):
     monkeypatch.setitem(LEVELS, "standard", replace(LEVELS["standard"], choosing_draws=2, scoring_draws=4))
-    monkeypatch.setattr("spikeproof.auditing.escalation.HINT_SAMPLES", 0)
+    monkeypatch.setattr("spikeproof.auditing.checks.escalation.HINT_SAMPLES", 0)
     monkeypatch.setattr("spikeproof.reporting.page.write_report", lambda _, out, **__: out.write_text("page"))
 
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from spikeproof import devices
 from spikeproof.defenses.catalog import DEFENSES
-from spikeproof.training.recipe import Recipe
+from spikeproof.runs.recipe import Recipe
 from tests.training import tiny
 
 

@@ -3,7 +3,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from spikeproof.data import downloads, names
+from spikeproof.data.named import downloads
+from spikeproof.data.named import locate as names
 
 
 class Mirror(HTTPServer):

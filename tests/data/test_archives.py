@@ -3,8 +3,8 @@ import tarfile
 
 import pytest
 
-from spikeproof.data.cache import cache_folder
 from spikeproof.data.sources import load
+from spikeproof.data.storage.cache import cache_folder
 from spikeproof.errors import InputError
 from tests.data.writers import image_files, put, tarred, zipped
 

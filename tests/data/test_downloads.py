@@ -3,7 +3,7 @@ import hashlib
 import numpy as np
 import pytest
 
-from spikeproof.data.downloads import Remote, fetch
+from spikeproof.data.named.downloads import Remote, fetch
 from spikeproof.errors import InputError
 
 FILE = np.random.default_rng(0).bytes(1000)

@@ -2,12 +2,13 @@ import numpy as np
 import pytest
 import torch
 
-from spikeproof.data import listing, names
-from spikeproof.data.cache import cache_folder
-from spikeproof.data.events import Framing
+from spikeproof.data.events.frames import Framing
+from spikeproof.data.events.simulate import simulate
+from spikeproof.data.named import locate as names
 from spikeproof.data.options import DataOptions
-from spikeproof.data.simulate import simulate
 from spikeproof.data.sources import load
+from spikeproof.data.storage import listing
+from spikeproof.data.storage.cache import cache_folder
 from spikeproof.errors import InputError
 from tests.data.writers import (
     RECORDINGS,

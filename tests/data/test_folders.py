@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from spikeproof.data import image_sets
 from spikeproof.data.options import DataOptions
+from spikeproof.data.readers import images as image_sets
 from spikeproof.data.sources import load
 from spikeproof.errors import InputError
 from tests.data.writers import (

@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 
 from spikeproof.data.formats.images import fit, open_image, random_box
-from spikeproof.data.inputs import read_inputs
 from spikeproof.data.options import DataOptions
+from spikeproof.data.unlabelled import read_inputs
 from spikeproof.errors import InputError
 from tests.data.writers import encoded, nmnist, npy, npz, pixels, put, random_events
 

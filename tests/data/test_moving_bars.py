@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from spikeproof.data import moving_bars
-from spikeproof.data.events import Framing
-from spikeproof.data.moving_bars import DIRECTIONS, SENSOR, record_bar
+from spikeproof.data.events import moving_bars
+from spikeproof.data.events.frames import Framing
+from spikeproof.data.events.moving_bars import DIRECTIONS, SENSOR, record_bar
 from spikeproof.data.options import DataOptions
 from spikeproof.data.sources import load
 from tests.data.writers import assert_same, everything

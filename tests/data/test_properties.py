@@ -13,19 +13,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from spikeproof.data.event_sets import read_windows
-from spikeproof.data.events import Framing
+from spikeproof.data.events.frames import Framing
+from spikeproof.data.folders.label_tables import from_label_tables
+from spikeproof.data.folders.tree import Tree
 from spikeproof.data.formats.archives import Unpacker
 from spikeproof.data.formats.cifar import read_batch
 from spikeproof.data.formats.idx import read_idx
 from spikeproof.data.formats.images import fit, open_image
 from spikeproof.data.formats.npy import read_npz
 from spikeproof.data.formats.recordings import read_events
-from spikeproof.data.label_tables import from_label_tables
 from spikeproof.data.options import DataOptions
+from spikeproof.data.readers.recordings import read_windows
 from spikeproof.data.sources import load
-from spikeproof.data.tree import Tree
-from spikeproof.data.workers import ordered_map
+from spikeproof.data.storage.workers import ordered_map
 from spikeproof.errors import InputError
 from tests.data import writers
 from tests.data.mutants import frames_or_refusal, mutate

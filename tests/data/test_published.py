@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 import torch
 
-from spikeproof.data import names
-from spikeproof.data.cache import cache_folder
 from spikeproof.data.formats.cifar import read_batch
+from spikeproof.data.named import locate as names
+from spikeproof.data.named.catalog import PUBLISHED
 from spikeproof.data.options import DataOptions
-from spikeproof.data.published import PUBLISHED
 from spikeproof.data.sources import load
+from spikeproof.data.storage.cache import cache_folder
 from spikeproof.errors import InputError
 from tests.data import writers
 from tests.data.writers import assert_same, everything, put, put_all, random_events, tarred, zipped

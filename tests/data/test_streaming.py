@@ -6,11 +6,11 @@ import pytest
 import torch
 from PIL import Image
 
-from spikeproof.data import workers
-from spikeproof.data.decoding import decode_chunks
-from spikeproof.data.inputs import read_inputs
 from spikeproof.data.options import DataOptions
 from spikeproof.data.sources import load
+from spikeproof.data.storage import workers
+from spikeproof.data.storage.decoding import decode_chunks
+from spikeproof.data.unlabelled import read_inputs
 from spikeproof.errors import InputError
 from tests.data.writers import encoded, image_files, pixels, put, put_all
 
@@ -43,7 +43,7 @@ def test_a_random_crop_depends_on_the_seed_and_the_image_alone(photos):
 
 
 def test_a_damaged_photograph_is_named_when_read_or_skipped_beforehand(photos, monkeypatch):
-    monkeypatch.setattr("spikeproof.data.image_sets.IMAGES_TO_JUDGE_BY", 1)
+    monkeypatch.setattr("spikeproof.data.readers.images.IMAGES_TO_JUDGE_BY", 1)
     put(photos / "test/cat/1.png", (photos / "test/cat/1.png").read_bytes()[:2000])
     with pytest.raises(InputError, match=r"test/cat/1\.png is truncated"):
         list(load(photos, DataOptions(workers=1)).test.batches([[0, 1]]))
@@ -73,7 +73,7 @@ def test_workers_neither_run_the_users_script_again_nor_import_torch(tmp_path):
         "[__import__('spikeproof.data.' + n) for n in ('formats.recordings', 'formats.images', 'decoding')]"
     )
     script = f"""
-from spikeproof.data.workers import ordered_map
+from spikeproof.data.storage.workers import ordered_map
 print(*ordered_map(eval, ["{task} and 'torch' in __import__('sys').modules"], 1))
 """
     done = subprocess.run(

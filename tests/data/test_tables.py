@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from spikeproof.data.event_sets import read_windows
+from spikeproof.data.readers.recordings import read_windows
 from spikeproof.data.sources import load
 from spikeproof.errors import InputError
 from tests.data.writers import GESTURE_TABLE, assert_same, image_files, put, put_all

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from spikeproof.data.events import Events
+from spikeproof.data.events.frames import Events
 
 
 def put(path, content):

@@ -8,7 +8,7 @@ from spikeproof.errors import InputError
 from spikeproof.models.catalog import MODELS
 from spikeproof.nn import RandomWeight
 from spikeproof.nn.random import seeded_draws
-from spikeproof.training.request import resolve
+from spikeproof.runs.resolve import resolve
 from tests.training import tiny
 
 # An untrained spiking network can be too quiet for the default surrogate to pass any gradient.

@@ -19,7 +19,7 @@ from spikeproof.defenses.trades import Trades
 from spikeproof.errors import InputError
 from spikeproof.nn.noise import FeatureNoise, ParametricNoise
 from spikeproof.nn.random import random_layers, seeded_draws
-from spikeproof.training.recipe import Recipe
+from spikeproof.runs.recipe import Recipe
 from spikeproof.training.update import Updater
 from tests.defenses.test_at import step_for
 from tests.training import tiny

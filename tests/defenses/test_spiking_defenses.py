@@ -12,9 +12,9 @@ from spikeproof.nn import swap_gradient
 from spikeproof.nn.backend import kernel_name, reference_kernels
 from spikeproof.nn.gradients import RULES
 from spikeproof.nn.random import seeded_draws
+from spikeproof.runs.resolve import resolve
+from spikeproof.runs.run import Run
 from spikeproof.training.api import training_splits
-from spikeproof.training.request import resolve
-from spikeproof.training.run import Run
 from tests.defenses.garments import accuracy_after_training
 from tests.training import tiny
 

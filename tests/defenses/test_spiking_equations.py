@@ -17,7 +17,7 @@ from spikeproof.models.classifier import Classifier, PerStep
 from spikeproof.models.spiking_wrn import Mixture
 from spikeproof.nn import LIF
 from spikeproof.nn.encoders import DirectEncoder, FrameEncoder
-from spikeproof.training.recipe import Recipe
+from spikeproof.runs.recipe import Recipe
 from spikeproof.training.update import Updater
 from tests.training import tiny
 

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import spikeproof
-from spikeproof.training import loop, replay
+from spikeproof.training import cuda_graph as replay
+from spikeproof.training import loop
 from tests.training import tiny
 from tests.training.cases import CASES, settings_of
 

@@ -10,7 +10,7 @@ import torch
 import spikeproof
 from spikeproof.records.study import read_study
 from spikeproof.reporting.study import write_study
-from spikeproof.training.run import Run
+from spikeproof.runs.run import Run
 
 STORED = Path(__file__).parent / "stored" / "format-1"
 

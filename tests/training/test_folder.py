@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from spikeproof import InputError
-from spikeproof.training.run import Run
+from spikeproof.runs.run import Run
 from tests.training import tiny
 
 THEIRS = {

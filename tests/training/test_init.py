@@ -5,7 +5,7 @@ import torch
 
 import spikeproof
 from spikeproof import InputError
-from spikeproof.training.request import resolve
+from spikeproof.runs.resolve import resolve
 from tests.training import tiny
 
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from spikeproof.defenses.at import AdversarialTraining
-from spikeproof.training import replay, update
+from spikeproof.training import cuda_graph as replay
+from spikeproof.training import update
 from tests.training import tiny
 
 

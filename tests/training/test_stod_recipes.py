@@ -4,8 +4,8 @@ import torch
 import spikeproof
 from spikeproof.data.sources import NAMES
 from spikeproof.records.text import read_toml
-from spikeproof.training.recipe import parse_recipe
-from spikeproof.training.request import RECIPES
+from spikeproof.runs.recipe import parse_recipe
+from spikeproof.runs.resolve import RECIPES
 
 # Model, T, learning rate, weight decay, epochs, batch size and p.
 TABLE_7 = {

@@ -14,10 +14,10 @@ import spikeproof
 from spikeproof import InputError
 from spikeproof.nn.backend import reference_kernels
 from spikeproof.records.folders import working_in
+from spikeproof.runs.recipe import Recipe
+from spikeproof.runs.resolve import RECIPES, resolve
+from spikeproof.runs.run import Run
 from spikeproof.training.optimizers import rate_factor
-from spikeproof.training.recipe import Recipe
-from spikeproof.training.request import RECIPES, resolve
-from spikeproof.training.run import Run
 from tests.training import tiny
 
 SMALL = ["--epochs", "1", "--set", "width=0.125", "--set", "batch_size=8"]

@@ -13,7 +13,7 @@ import torch
 from docs.generate.markdown import codes, paragraphs, prose, summary, table
 from docs.generate.reference.fields import settings_table, value
 from spikeproof.attacks.catalog import ATTACKS
-from spikeproof.auditing.levels import LEVELS
+from spikeproof.auditing.cascade.levels import LEVELS
 from spikeproof.defenses.at import InnerAttack
 from spikeproof.defenses.catalog import DEFENSES
 from spikeproof.models.catalog import MODELS, build
@@ -21,8 +21,8 @@ from spikeproof.nn.gradients import RULES
 from spikeproof.records.checks import CHECKS
 from spikeproof.records.settings import flattened
 from spikeproof.reporting.comparison import FOOTNOTES
+from spikeproof.runs.resolve import RECIPES
 from spikeproof.studies.definition import STUDIES
-from spikeproof.training.request import RECIPES
 
 
 def models() -> str:

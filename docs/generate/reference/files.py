@@ -6,8 +6,8 @@ from pydantic import BaseModel
 
 from docs.generate.markdown import paragraphs, prose
 from docs.generate.reference.fields import arrays_table, record_table, settings_table
+from spikeproof.runs.recipe import Recipe
 from spikeproof.studies.definition import Study
-from spikeproof.training.recipe import Recipe
 
 
 def recipe_keys() -> str:

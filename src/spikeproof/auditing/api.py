@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from spikeproof.auditing.case import build_case
-from spikeproof.auditing.engine import conduct
-from spikeproof.auditing.options import split_options
+from spikeproof.auditing.audit import conduct
 from spikeproof.auditing.result import AuditResult
-from spikeproof.auditing.targets import adapter_for, changed_flags, labelled_for
+from spikeproof.auditing.setup.case import build_case
+from spikeproof.auditing.setup.opening import adapter_for, changed_flags, labelled_for
+from spikeproof.auditing.setup.options import split_options
 from spikeproof.data import sources
 from spikeproof.data.arrays import as_inputs, as_labels
 from spikeproof.data.options import DataOptions

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from spikeproof.auditing.journal import JOURNAL, fingerprint_in
+from spikeproof.auditing.running.resume import JOURNAL, fingerprint_in
 from spikeproof.errors import InputError
 from spikeproof.records.audit import ADVERSARIAL, AUDIT, REPORT, is_audit, read_audit
 from spikeproof.records.folders import HoldsOtherWork, guard_folder

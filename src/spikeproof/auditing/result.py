@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from spikeproof.auditing.folder import ADVICE, holds_finished
-from spikeproof.auditing.journal import JOURNAL
-from spikeproof.auditing.worker import Piece
+from spikeproof.auditing.running.resume import JOURNAL
+from spikeproof.auditing.running.worker import Piece
 from spikeproof.records.atomic import replacing, write_json
 from spikeproof.records.audit import (
     ADVERSARIAL,

@@ -101,7 +101,7 @@ def command(
     """Attack a model, and tell how much of its robustness is real."""
     if require is not None and not 0 <= require <= 1:
         raise InputError(f"--require is {require:g}. Give a fraction from 0 to 1, such as 0.3 for 30%.")
-    from spikeproof.auditing.runs import audit_run
+    from spikeproof.auditing.from_disk import audit_run
     from spikeproof.records.text import parse_assignments
 
     # What a user's model or attack prints must not end up among the results.

@@ -27,7 +27,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Measure a run's gradient collinearity, curvature, firing, energy and randomness."""
-    from spikeproof.auditing.diagnosis import diagnose_run
+    from spikeproof.diagnose import diagnose_run
     from spikeproof.records.diagnosis import PAGE
     from spikeproof.records.text import parse_assignments
     from spikeproof.reporting.diagnosis.page import headlines

@@ -10,8 +10,8 @@ def command(as_json: Json = False) -> None:
     from spikeproof.data.sources import NAMES
     from spikeproof.defenses.catalog import DEFENSES
     from spikeproof.models.catalog import MODELS
+    from spikeproof.runs.resolve import RECIPES
     from spikeproof.studies.definition import STUDIES
-    from spikeproof.training.request import RECIPES
 
     names = {
         "models": [*MODELS],

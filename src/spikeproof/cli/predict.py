@@ -21,8 +21,8 @@ def command(
     """Classify files with a trained run."""
     from spikeproof.devices import choose_device
     from spikeproof.records.text import parse_assignments
-    from spikeproof.training.predict import predict
-    from spikeproof.training.run import Run
+    from spikeproof.runs.predict import predict
+    from spikeproof.runs.run import Run
 
     opened, settings = Run(run), parse_assignments(assignments or [])
     model = opened.load(code, **settings).to(choose_device(device))

@@ -32,8 +32,8 @@ def command(
     """Train a model. The same command resumes a run that was stopped."""
     from spikeproof.devices import choose_device, joined_ranks
     from spikeproof.records.text import parse_assignments
+    from spikeproof.runs.resolve import loader_for, resolve
     from spikeproof.training.api import train_request
-    from spikeproof.training.request import loader_for, resolve
 
     flags = {"data": data, "model": model, "defense": defense, "epochs": epochs, "seed": seed, "init": init}
     settings = parse_assignments(assignments or []) | {k: v for k, v in flags.items() if v is not None}

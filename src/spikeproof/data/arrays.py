@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spikeproof.data.limits import MAX_CLASSES
+from spikeproof.data.formats.limits import MAX_CLASSES
 from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError
 

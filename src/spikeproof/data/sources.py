@@ -11,14 +11,14 @@ from torch.utils.data import DataLoader
 from torch.utils.data import Dataset as TorchDataset
 
 from spikeproof import progress
-from spikeproof.data.collection import Collection, Purpose, assemble
 from spikeproof.data.dataset import Dataset
 from spikeproof.data.formats.recordings import holds_events
-from spikeproof.data.memory import from_arrays
-from spikeproof.data.names import NAMES, collect_named, name_fashion_mnist
+from spikeproof.data.named.locate import NAMES, collect_named, name_fashion_mnist
 from spikeproof.data.options import DataOptions
-from spikeproof.data.paths import collect_path
-from spikeproof.data.torch_sets import from_datasets
+from spikeproof.data.readers.arrays import from_arrays
+from spikeproof.data.readers.recognize import collect_path
+from spikeproof.data.readers.torch_datasets import from_datasets
+from spikeproof.data.splitting import Collection, Purpose, assemble
 from spikeproof.errors import InputError, unknown
 
 __all__ = ["NAMES", "load"]

@@ -11,6 +11,7 @@ A layer takes a whole sequence [T, N, ...] and keeps no state between calls.
 - `modes` changes a model's mode for the length of a block.
 """
 
+from spikeproof.nn.backend import reference_kernels
 from spikeproof.nn.ctrw import RandomWeight
 from spikeproof.nn.encoders import RateEncoder
 from spikeproof.nn.gradients import swap_gradient
@@ -24,6 +25,7 @@ __all__ = [
     "RandomWeight",
     "RateEncoder",
     "RiemannianSGD",
+    "reference_kernels",
     "reseed",
     "swap_gradient",
 ]

@@ -18,13 +18,13 @@ from spikeproof.nn.modes import evaluating, frozen
 from spikeproof.nn.random import random_layers
 from spikeproof.records.audit import is_audit
 from spikeproof.records.run import is_run
+from spikeproof.runs.assembly import make_defenses
+from spikeproof.runs.resolve import Request
+from spikeproof.runs.run import Run
 from spikeproof.studies.grid import Cell
 from spikeproof.studies.measure import check_audit
 from spikeproof.studies.store import Store
-from spikeproof.training.assembly import make_defenses
-from spikeproof.training.request import Request
-from spikeproof.training.run import Run
-from spikeproof.training.start import starting_model
+from spikeproof.training.initial_model import starting_model
 from spikeproof.training.update import Updater
 
 # The papers' data sets as (one image or frame, classes, training samples), for a dry run without them.

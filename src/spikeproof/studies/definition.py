@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import AfterValidator, Field, model_validator
 
 from spikeproof.attacks.catalog import ATTACKS
-from spikeproof.auditing.steps import split_attacks
+from spikeproof.attacks.spec import split_attacks
 from spikeproof.errors import InputError, look_up
 from spikeproof.records.settings import Settings, flattened, merged, validate
 from spikeproof.records.study import FORMAT, Scale

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from spikeproof import progress
-from spikeproof.auditing.runs import audit_run
+from spikeproof.auditing.from_disk import audit_run
 from spikeproof.records.audit import REPORT
 from spikeproof.records.folders import HoldsOtherWork, guard_folder
 from spikeproof.reporting.entries import Entry

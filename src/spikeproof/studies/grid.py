@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from spikeproof.data.hashing import digest
 from spikeproof.defenses.catalog import DEFENSES
 from spikeproof.errors import InputError, unknown
+from spikeproof.hashing import digest
 from spikeproof.records.settings import flattened, merged, parse_fraction
+from spikeproof.runs.recipe import defense_list, table_name
 from spikeproof.studies.definition import MAX_CELLS, Data, Row, Study
-from spikeproof.training.recipe import defense_list, table_name
 
 # A substitute model must not share its target's starting weights or batch order.
 SUBSTITUTE_SEED_OFFSET = 1000

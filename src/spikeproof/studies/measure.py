@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from spikeproof import progress
-from spikeproof.auditing.case import make_plan
-from spikeproof.auditing.options import split_options
+from spikeproof.auditing.from_disk import audit_run
 from spikeproof.auditing.result import AuditResult
-from spikeproof.auditing.runs import audit_run
+from spikeproof.auditing.setup.case import make_plan
+from spikeproof.auditing.setup.options import split_options
 from spikeproof.devices import repeatable_convolutions
 from spikeproof.errors import InputError
 from spikeproof.nn.neuron import LIF
@@ -24,15 +24,15 @@ from spikeproof.records.run import is_run, parse_record
 from spikeproof.records.settings import flattened
 from spikeproof.records.study import FORMAT, Measured
 from spikeproof.records.text import read_text
+from spikeproof.runs.assembly import make_defenses
+from spikeproof.runs.recipe import for_inference
+from spikeproof.runs.run import Run
 from spikeproof.studies.clipping import clipped_accuracies
 from spikeproof.studies.definition import Study
 from spikeproof.studies.grid import Cell
 from spikeproof.studies.store import Store
 from spikeproof.training.api import train_request
-from spikeproof.training.assembly import make_defenses
 from spikeproof.training.loop import OutOfTime
-from spikeproof.training.recipe import for_inference
-from spikeproof.training.run import Run
 from spikeproof.usercode import is_reference
 
 # Spikes are counted on this many of the audited samples, spread evenly, since those may be sorted by class.

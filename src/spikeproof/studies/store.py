@@ -9,11 +9,11 @@ from typing import Any
 
 from spikeproof.data import sources
 from spikeproof.data.dataset import Dataset
-from spikeproof.data.hashing import file_digest
 from spikeproof.data.options import DataOptions
+from spikeproof.hashing import file_digest
 from spikeproof.records.run import WEIGHTS, is_run, read_facts
+from spikeproof.runs.resolve import Request, resolve
 from spikeproof.studies.grid import Cell
-from spikeproof.training.request import Request, resolve
 
 
 @dataclass

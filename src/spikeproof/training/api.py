@@ -13,24 +13,24 @@ from torch import nn
 
 from spikeproof import progress, seeds
 from spikeproof.data.dataset import Split
-from spikeproof.data.hashing import digest
 from spikeproof.devices import choose_device, joined_ranks, rank, ranks, repeatable_convolutions
 from spikeproof.errors import InputError
+from spikeproof.hashing import digest
 from spikeproof.nn.backend import kernel_name
 from spikeproof.nn.modes import evaluating
 from spikeproof.nn.random import random_layers
+from spikeproof.ranks import on_first_rank
 from spikeproof.records import run as files
 from spikeproof.records.folders import working_in
-from spikeproof.training.assembly import make_defenses
-from spikeproof.training.code import UserCode
+from spikeproof.runs.assembly import make_defenses
+from spikeproof.runs.holdout import kept_and_held
+from spikeproof.runs.own_code import UserCode
+from spikeproof.runs.resolve import Request, loader_for, resolve
+from spikeproof.runs.run import Run
 from spikeproof.training.folder import REFERENCES, claim, guard_run_folder
-from spikeproof.training.holdout import kept_and_held
+from spikeproof.training.initial_model import Preparation, starting_model
 from spikeproof.training.logbook import check_extras
 from spikeproof.training.loop import Loop, smallest_batch
-from spikeproof.training.ranks import on_first_rank
-from spikeproof.training.request import Request, loader_for, resolve
-from spikeproof.training.run import Run
-from spikeproof.training.start import Preparation, starting_model
 
 
 def train(

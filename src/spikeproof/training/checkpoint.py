@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 from spikeproof.devices import rank
 from spikeproof.errors import InputError
+from spikeproof.ranks import from_every_rank, on_first_rank
 from spikeproof.records.run import Epoch
-from spikeproof.training.ranks import from_every_rank, on_first_rank
-from spikeproof.training.weights import load_weights, read_tensors, write_tensors
+from spikeproof.records.weights import load_weights, read_tensors, write_tensors
 
 
 class Position(BaseModel):

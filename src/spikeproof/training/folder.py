@@ -4,17 +4,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from spikeproof import progress
-from spikeproof.data.hashing import digest
 from spikeproof.errors import InputError
+from spikeproof.hashing import digest
 from spikeproof.records import run as files
 from spikeproof.records.atomic import write_json, write_text
 from spikeproof.records.folders import LOCK, HoldsOtherWork, guard_folder
-from spikeproof.training.assembly import spell_out_defenses
+from spikeproof.records.weights import read_tensors
+from spikeproof.runs.assembly import spell_out_defenses
+from spikeproof.runs.recipe import Recipe
+from spikeproof.runs.resolve import Request
+from spikeproof.runs.run import Run
 from spikeproof.training.logbook import TENSORBOARD, TENSORBOARD_SUFFIX
-from spikeproof.training.recipe import Recipe
-from spikeproof.training.request import Request
-from spikeproof.training.run import Run
-from spikeproof.training.weights import read_tensors
 
 REFERENCES = "references"
 # In the order of their removal: without its metrics a run no longer counts as finished.

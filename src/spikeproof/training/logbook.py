@@ -6,9 +6,9 @@ from pathlib import Path
 from spikeproof.errors import InputError
 from spikeproof.records import run as files
 from spikeproof.records.atomic import write_text
+from spikeproof.records.weights import write_tensors
+from spikeproof.runs.recipe import Recipe
 from spikeproof.training.checkpoint import TrainingState
-from spikeproof.training.recipe import Recipe
-from spikeproof.training.weights import write_tensors
 
 TENSORBOARD = "tensorboard"
 # Tells our event files from those that another program logs into the same folder.

@@ -14,12 +14,12 @@ from spikeproof.data.dataset import Split
 from spikeproof.defenses.base import Defense, Step
 from spikeproof.devices import rank, ranks
 from spikeproof.errors import InputError, is_out_of_memory
+from spikeproof.ranks import on_first_rank, total
 from spikeproof.records import run as files
+from spikeproof.runs.resolve import Request
 from spikeproof.training.checkpoint import Position, TrainingState
 from spikeproof.training.logbook import describe, publish
 from spikeproof.training.optimizers import rate_factor, set_rates
-from spikeproof.training.ranks import on_first_rank, total
-from spikeproof.training.request import Request
 from spikeproof.training.update import Updater
 from spikeproof.training.validation import validate_epoch
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from spikeproof.defenses.base import Defense
-from spikeproof.training.recipe import Recipe
+from spikeproof.runs.recipe import Recipe
 
 
 def make_optimizer(recipe: Recipe, parameters: Iterable[Tensor], **changes: float) -> Optimizer:

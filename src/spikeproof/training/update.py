@@ -14,10 +14,10 @@ from spikeproof import seeds
 from spikeproof.defenses.base import Defense, Descend, Step
 from spikeproof.devices import ranks
 from spikeproof.models.classifier import Classifier
+from spikeproof.ranks import average_buffers
+from spikeproof.runs.recipe import Recipe
+from spikeproof.training.cuda_graph import Replay, can_replay, is_steady
 from spikeproof.training.optimizers import all_optimizers
-from spikeproof.training.ranks import average_buffers
-from spikeproof.training.recipe import Recipe
-from spikeproof.training.replay import Replay, can_replay, is_steady
 
 Objective = Callable[[Step], Tensor]
 

@@ -12,8 +12,8 @@ from spikeproof.diagnostics.collinearity import gtc
 from spikeproof.models.classifier import is_spiking
 from spikeproof.nn.modes import evaluating
 from spikeproof.nn.random import seeded_draws
-from spikeproof.training.ranks import total
-from spikeproof.training.recipe import Recipe
+from spikeproof.ranks import total
+from spikeproof.runs.recipe import Recipe
 
 
 @dataclass(frozen=True)

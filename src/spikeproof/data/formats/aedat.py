@@ -7,9 +7,9 @@ from typing import Literal
 
 import numpy as np
 
-from spikeproof.data.events import Events, Sensor
-from spikeproof.data.limits import MAX_RECORDING_BYTES, check_expansion, damaged
-from spikeproof.data.workers import Crash, isolated
+from spikeproof.data.events.frames import Events, Sensor
+from spikeproof.data.formats.limits import MAX_RECORDING_BYTES, check_expansion, damaged
+from spikeproof.data.storage.workers import Crash, isolated
 from spikeproof.errors import InputError
 
 # An orientation, or the reading of the first release, which stored runs may need. See `options.FirstReaders`.

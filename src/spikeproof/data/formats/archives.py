@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from spikeproof.data.limits import (
+from spikeproof.data.formats.limits import (
     MAX_MEMBERS,
     MAX_UNPACKED_BYTES,
     check_expansion,

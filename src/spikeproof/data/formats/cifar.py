@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from spikeproof.data.limits import GIB, check_limit, damaged, reading
+from spikeproof.data.formats.limits import GIB, check_limit, damaged, reading
 from spikeproof.errors import InputError
 from spikeproof.records.text import read_text
 

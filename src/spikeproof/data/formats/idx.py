@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from spikeproof.data.limits import MAX_ARRAY_BYTES, check_expansion, damaged, reading
+from spikeproof.data.formats.limits import MAX_ARRAY_BYTES, check_expansion, damaged, reading
 
 TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 BYTES_PER_READ = 1 << 24

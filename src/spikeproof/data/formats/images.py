@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
-from spikeproof.data.limits import MAX_PIXELS, check_limit, damaged, reading
+from spikeproof.data.formats.limits import MAX_PIXELS, check_limit, damaged, reading
 from spikeproof.errors import InputError
 
 # Pillow knows many more, some of them by starting other programs.

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from spikeproof.data.limits import reading
+from spikeproof.data.formats.limits import reading
 
 Kind = Literal["image", "aedat", "npy", "npz", "parquet", "idx", "zip", "tar", "other"]
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from spikeproof.data.events import Events
-from spikeproof.data.limits import damaged
+from spikeproof.data.events.frames import Events
+from spikeproof.data.formats.limits import damaged
 
 EVENT_BYTES = 5
 NMNIST_SENSOR = (34, 34)

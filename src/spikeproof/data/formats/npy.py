@@ -9,7 +9,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from spikeproof.data.limits import MAX_ARRAY_BYTES, check_expansion, check_limit, damaged, reading
+from spikeproof.data.formats.limits import MAX_ARRAY_BYTES, check_expansion, check_limit, damaged, reading
 from spikeproof.errors import InputError
 
 

@@ -5,7 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from spikeproof.data.limits import MAX_MEMBERS, MAX_UNPACKED_BYTES, check_expansion, check_limit, reading
+from spikeproof.data.formats.limits import (
+    MAX_MEMBERS,
+    MAX_UNPACKED_BYTES,
+    check_expansion,
+    check_limit,
+    reading,
+)
 from spikeproof.errors import InputError
 
 LABEL_COLUMNS = ("label", "fine_label", "labels", "class", "target", "category", "y")

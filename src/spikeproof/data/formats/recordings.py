@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from spikeproof.data.events import Events, Framing
+from spikeproof.data.events.frames import Events, Framing
 from spikeproof.data.formats.aedat import Reading, read_aedat
 from spikeproof.data.formats.kinds import kind_of
+from spikeproof.data.formats.limits import MAX_RECORDING_BYTES, MAX_SENSOR_SIDE, check_limit, damaged, reading
 from spikeproof.data.formats.nmnist import read_nmnist
 from spikeproof.data.formats.npy import read_npy, read_npz
-from spikeproof.data.limits import MAX_RECORDING_BYTES, MAX_SENSOR_SIDE, check_limit, damaged, reading
 from spikeproof.errors import InputError
 
 FIELDS = ("t", "x", "y", "p")

@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from spikeproof.data.limits import MAX_TABLE_BYTES, check_limit, reading
+from spikeproof.data.formats.limits import MAX_TABLE_BYTES, check_limit, reading
 from spikeproof.errors import InputError
 from spikeproof.records.text import read_text
 

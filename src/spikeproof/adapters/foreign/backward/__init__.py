@@ -1,0 +1,1 @@
+"""Giving the steps of a user's model another backward pass."""

@@ -1,0 +1,1 @@
+"""Calling a user's model: its inputs, its time loop and its outputs."""

@@ -1,0 +1,62 @@
+"""Calling a user's model as it expects to be called, and turning what it returns into logits."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from spikeproof.adapters.foreign.calling.inputs import laid_out, model_input
+from spikeproof.adapters.foreign.calling.outputs import Readout, pick_output
+from spikeproof.adapters.foreign.calling.stepping import StepLoop
+from spikeproof.adapters.foreign.options import ForeignOptions
+
+
+@dataclass
+class Driver:
+    """x is [N, ...] in the units of the data. `fitting.fit_driver` works out the fields after `options`."""
+
+    model: nn.Module
+    options: ForeignOptions
+    fixed_batch: int | None = None  # The only batch size that the model takes.
+    smallest_batch: int = 1  # A model that squeezes its tensors cannot take one sample alone.
+    readout: Readout = field(default_factory=Readout)
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.loop = StepLoop(self.model, self.options.output) if self.options.loop == "audit" else None
+        self._recurrent = any(isinstance(module, nn.RNNBase) for module in self.model.modules())
+
+    def outputs(self, x: Tensor) -> Tensor:
+        """What the model gives, with its time axis. Copies of the samples fill a batch that is too small."""
+        size = self.filled_size(len(x))
+        x = model_input(x if size == len(x) else x[torch.arange(size) % len(x)], self.options)
+        with _without_cudnn(self._recurrent and x.requires_grad):
+            if self.loop:
+                return self.loop([_own_copy(step) for step in x])
+            x = laid_out(x, self.options.layout) if self.options.layout else x
+            return pick_output(self.model(_own_copy(x)), self.options.output)
+
+    def filled_size(self, samples: int) -> int:
+        return self.fixed_batch or max(samples, self.smallest_batch)
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        """[N, K], with a row for each copy too."""
+        return self.readout.logits(outputs)
+
+
+def _own_copy(x: Tensor) -> Tensor:
+    # Models write to their input (`x -= mean`) and call `view` on it.
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+@contextmanager
+def _without_cudnn(wanted: bool) -> Iterator[None]:
+    """cuDNN has no backward pass for an RNN in eval mode. PyTorch's own kernels have one."""
+    enabled = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = enabled and not wanted
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled

@@ -1,0 +1,74 @@
+"""What a user's own loop does to a batch before the model sees it: normalizing, reshaping and encoding."""
+
+from torch import Tensor
+
+from spikeproof.adapters.foreign.options import ForeignOptions
+from spikeproof.errors import InputError
+from spikeproof.nn.encoders import latency_spikes, poisson_spikes
+
+FRAME_AXES, SEQUENCE_AXES = 5, 3
+ENCODERS = {"poisson": poisson_spikes, "latency": latency_spikes}
+
+
+def model_input(x: Tensor, options: ForeignOptions) -> Tensor:
+    """x: [N, ...] in the units of the data. Where the audit builds the time axis, the result is [T, N, ...]."""
+    timed = has_time(x, options)
+    if options.mean is not None:
+        x = x - _per_channel("--mean", options.mean, x, timed)
+    if options.std is not None:
+        x = x / _per_channel("--std", options.std, x, timed)
+    if options.input_shape is not None:
+        x, timed = _reshaped(x, options.input_shape, timed, options)
+    if not options.sequenced:
+        return x
+    if timed:
+        if options.encoder:
+            raise InputError("--encoder is for still inputs, and the data has a time axis. Leave it out.")
+        if options.steps not in (None, x.shape[1]):
+            raise InputError(
+                f"--steps is {options.steps}, but the data has {x.shape[1]} frames. Leave it out."
+            )
+        return x.transpose(0, 1)
+    if options.steps is None:
+        raise InputError("The data has no time axis. Say for how many steps the model sees it: --steps T.")
+    return (
+        ENCODERS[options.encoder](x, options.steps) if options.encoder else x.expand(options.steps, *x.shape)
+    )
+
+
+def laid_out(sequence: Tensor, layout: str) -> Tensor:
+    """[T, N, ...] in the order that `layout` names. With a `*`, the two axes are folded into one."""
+    sequence = sequence if layout[0] == "T" else sequence.transpose(0, 1)
+    return sequence.flatten(0, 1) if "*" in layout else sequence
+
+
+def has_time(x: Tensor, options: ForeignOptions) -> bool:
+    """Whether axis 1 is time. It is for frames, and for [N, T, F] unless --steps asks for a repetition."""
+    if x.ndim == SEQUENCE_AXES and options.sequenced and not options.encoder:
+        return options.steps in (None, x.shape[1])
+    return x.ndim == FRAME_AXES
+
+
+def _reshaped(x: Tensor, shape: tuple[int, ...], timed: bool, options: ForeignOptions) -> tuple[Tensor, bool]:
+    """`shape` is that of one step if it can be, and otherwise that of a whole sample."""
+    for kept in (2, 1) if timed else (1,):
+        try:
+            shaped = x.reshape(*x.shape[:kept], *shape)
+        except RuntimeError:
+            continue
+        return shaped, kept == 2 or (len(shape) > 1 and options.steps is None)
+    sizes = f"{x[0].numel():,} values" + (f", {x[0, 0].numel():,} in each step" if timed else "")
+    raise InputError(
+        f"--input-shape is {list(shape)}, but a sample has the shape {list(x.shape[1:])} with {sizes}. "
+        "Give a shape that holds as many."
+    )
+
+
+def _per_channel(flag: str, values: tuple[float, ...], x: Tensor, timed: bool) -> Tensor:
+    axis = 1 + timed
+    if len(values) not in (1, x.shape[axis]):
+        raise InputError(
+            f"{flag} has {len(values)} values, and the data has {x.shape[axis]} channel(s). "
+            "Give one value, or one for each channel."
+        )
+    return x.new_tensor(values).view(-1, *[1] * (x.ndim - axis - 1))

@@ -1,0 +1,1 @@
+"""Finding the steps in a user's model by watching it run."""

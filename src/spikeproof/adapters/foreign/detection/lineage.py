@@ -1,0 +1,89 @@
+"""What each tensor of a pass was made from: enough to tell a spike from a mask."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
+
+from torch import Tensor, nn
+
+from spikeproof.adapters.foreign.intercept import tensors_in
+
+WEIGHTED = ("conv", "linear", "bilinear", "matmul", "mm", "bmm", "addmm", "einsum", "lstm", "gru", "rnn_")
+GATING = {
+    *("mul", "multiply", "div", "where", "masked_fill", "masked_select", "getitem", "setitem", "index_put"),
+    *("gather", "scatter", "index_select", "take_along_dim", "max_unpool1d", "max_unpool2d", "max_unpool3d"),
+    *("scaled_dot_product_attention", "multi_head_attention_forward"),
+}
+RANDOM = {"rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "uniform", "normal"}
+# These take only the shape, type or device from their other arguments.
+FIRST_ONLY = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The three integers are sets, with one bit for each weight or each binary activation."""
+
+    varies: bool = False  # Depends on the model's input.
+    analog: bool = False  # Does so other than through binary activations.
+    random: bool = False
+    weights: int = 0  # The last weights on each path to it.
+    carries: int = 0  # Activations since those weights, unless they only gated something analog.
+    ancestors: int = 0  # All activations that it depends on.
+
+
+class Lineage:
+    def __init__(self, model: nn.Module, x: Tensor) -> None:
+        # Holding each tensor keeps its id from being used again.
+        self._origins: dict[int, tuple[Tensor, Origin]] = {}
+        self._weight_bits: dict[Hashable, int] = {}
+        self._latest = Origin(varies=True, analog=True)
+        self.consumed = 0  # Activations that were fed to weights.
+        for tensor in (*model.parameters(), *model.buffers(), *_attributes(model)):
+            self.set(tensor, Origin())
+        self.set(x, self._latest)
+
+    def knows(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._origins
+
+    def of(self, tensor: Tensor) -> Origin:
+        """A tensor that was never seen comes from TorchScript, NumPy or a global: assume the most."""
+        if self.knows(tensor):
+            return self._origins[id(tensor)][1]
+        return self._latest if tensor.ndim > 1 else Origin()
+
+    def set(self, tensor: Tensor, origin: Origin) -> None:
+        self._origins[id(tensor)] = tensor, origin
+        self._latest = replace(self._latest, ancestors=self._latest.ancestors | origin.ancestors)
+
+    def follow(self, name: str, operands: list[Tensor], module: str) -> Origin:
+        """The origin of the result of the operation `name`, called in the submodule `module`."""
+        origins = [self.of(tensor) for tensor in (operands[:1] if name in FIRST_ONLY else operands)]
+        if name in RANDOM and not (name == "normal" and any(origin.varies for origin in origins)):
+            return Origin(random=True)
+        if name.endswith("_like") or name.startswith("new_"):
+            return Origin()
+        origin = merge(origins)
+        if origin.varies and name.startswith(WEIGHTED):
+            return self._weighted(origin, operands, module)
+        if name in GATING and origin.analog:
+            return replace(origin, carries=merge(each for each in origins if each.analog).carries)
+        return origin
+
+    def _weighted(self, origin: Origin, operands: list[Tensor], module: str) -> Origin:
+        self.consumed |= origin.carries
+        weight = next((tensor for tensor in operands if not self.of(tensor).varies), None)
+        # A weight that is computed, as a standardized one is, is a new tensor at every step.
+        name = id(weight) if isinstance(weight, nn.Parameter) else (module, getattr(weight, "shape", None))
+        bit = self._weight_bits.setdefault(name, 1 << len(self._weight_bits))
+        self._latest = replace(self._latest, weights=bit)
+        return replace(origin, analog=True, weights=bit, carries=0)
+
+
+def merge(origins: Iterable[Origin]) -> Origin:
+    columns = zip(*(vars(origin).values() for origin in (Origin(), *origins)), strict=True)
+    return Origin(*(reduce(or_, column) for column in columns))
+
+
+def _attributes(model: nn.Module) -> list[Tensor]:
+    return [tensor for module in model.modules() for tensor in tensors_in(list(vars(module).values()))]

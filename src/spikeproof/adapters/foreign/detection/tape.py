@@ -1,0 +1,157 @@
+"""A record of a pass's calls, from which a stretch of code can be cut out and run again on other values."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import count
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spikeproof.adapters.foreign.intercept import Call, Key, mapped
+
+MOST_NODES = 64  # In one formula.
+_ORDER = attrgetter("number")
+
+
+@dataclass(eq=False)
+class Node:
+    """A tensor that depends on the input or on chance, and the call that made it.
+
+    In `call`, nodes stand for such tensors. A node without one, such as a layer's output, is in no formula.
+    """
+
+    number: int
+    value: Tensor
+    parents: list["Node"]
+    call: Call | None = None
+    key: Key = (None, 0)
+    module: str = ""
+    place: str = ""
+    with_gradient: bool = True
+    analog: bool = False
+    weights: int = 0
+    weighted: bool = False  # It comes from weights, or from code that is out of sight.
+    users: list["Node"] = field(default_factory=list)  # Only those that the model's output needs.
+
+    def run(self, values: dict["Node", Tensor]) -> Any:
+        """Repeat the call, with `values` for the parents. They are copied, since it may write to them."""
+        assert self.call is not None
+        args, kwargs = mapped(
+            lambda item: values[item].clone() if isinstance(item, Node) else item,
+            (self.call.args, self.call.kwargs),
+        )
+        if self.call.in_place:
+            args = (args[0].clone(), *args[1:])
+        with torch.set_grad_enabled(self.with_gradient and torch.is_grad_enabled()):
+            result = self.call.function(*args, **kwargs)
+        return args[0] if self.call.in_place else result
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Calls that make one tensor from another of the same shape, `root`, and from constants."""
+
+    root: Node
+    nodes: list[Node]  # In the order of the pass.
+
+    def __call__(self, membrane: Tensor) -> Tensor:
+        values = {self.root: membrane}
+        for node in self.nodes:
+            values[node] = node.run(values)
+        return values[self.nodes[-1]]
+
+    def upstream(self, node: Node) -> set[Node]:
+        """The nodes of the formula on which `node` depends."""
+        found = set(node.parents)
+        for earlier in reversed(self.nodes):
+            if earlier in found:
+                found.update(earlier.parents)
+        return found - {self.root}
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._numbers = count()
+        self._current: dict[int, Node] = {}
+        self._writes: dict[int, Node] = {}  # The last write to each storage.
+        self._loose: set[Node] = set()  # Nodes that nothing has been seen to use.
+
+    def of(self, tensor: Tensor) -> Node | None:
+        node = self._current.get(id(tensor))
+        write = self._writes.get(_storage(tensor)) if self._writes else None
+        if write and (node is None or write.number > node.number):  # Written to through another view.
+            whole = write.value.shape == tensor.shape
+            return self.add(
+                tensor, [write] if whole or not node else [write, node], write.analog, write.weights
+            )
+        return node
+
+    def template(self, call: Call, inputs: list[Tensor]) -> Call:
+        """`call` with nodes in place of those `inputs` that have one. Take it before the call runs."""
+        nodes = {id(tensor): self.of(tensor) for tensor in inputs}
+        args, kwargs = mapped(lambda item: nodes.get(id(item)) or item, (call.args, call.kwargs))
+        if call.in_place and args and isinstance(args[0], Tensor):
+            args = (args[0].detach().clone(), *args[1:])
+        # A frame would keep all its variables alive.
+        source = call.source if isinstance(call.source, type | str) else ""
+        return replace(call, source=source, args=args, kwargs=kwargs)
+
+    def add(self, tensor: Tensor, parents: list[Node], analog: bool, weights: int, **details: Any) -> Node:
+        node = Node(next(self._numbers), tensor, parents, analog=analog, weights=weights, **details)
+        self.nodes.append(node)
+        self._current[id(tensor)] = node
+        self._loose.difference_update(parents)
+        self._loose.add(node)
+        return node
+
+    def add_unseen(self, tensor: Tensor, weights: int) -> Node:
+        """Enter a tensor from TorchScript or NumPy, which may have been made from any unused node."""
+        return self.add(tensor, sorted(self._loose, key=_ORDER), True, weights, weighted=True)
+
+    def note_write(self, node: Node) -> None:
+        if storage := _storage(node.value):
+            self._writes[storage] = node
+
+    def close(self, outputs: Tensor) -> None:
+        """Work out each node's users, now that the pass has ended in `outputs`."""
+        last = self.of(outputs)
+        end = self.add(outputs, [last] if last else [], False, 0)
+        for node in reversed(self.nodes):
+            if node.users or node is end:
+                for parent in node.parents:
+                    parent.users.append(node)
+
+
+def formulas_through(node: Node) -> Iterator[Formula]:
+    """The formulas that hold `node` and all its uses, the longest first."""
+    ends, pending = [], {node}
+    for _ in range(MOST_NODES):
+        pending.remove(current := min(pending, key=_ORDER))
+        if current.call is None:
+            break
+        if not pending:
+            ends.append(current)
+        pending.update(current.users)
+    return filter(None, (_formula(node, end) for end in reversed(ends)))
+
+
+def _formula(inner: Node, end: Node) -> Formula | None:
+    """Walk back from `end`, past `inner`, until all paths meet in one tensor of its shape."""
+    nodes, pending = list[Node](), {end}
+    while len(nodes) < MOST_NODES:
+        pending.remove(current := max(pending, key=_ORDER))
+        alike = current.value.is_floating_point() and current.value.shape == end.value.shape
+        if alike and not pending and current.number < inner.number:
+            return Formula(current, nodes[::-1])
+        if current.call is None or not current.parents:
+            break
+        nodes.append(current)
+        pending.update(current.parents)
+    return None
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0

@@ -1,0 +1,1 @@
+"""Which attacks run on which samples, and with which gradient."""

@@ -1,0 +1,66 @@
+"""Attacking a randomized model under each protocol, and with ever more draws per gradient."""
+
+from dataclasses import replace
+
+from spikeproof.attacks.spec import built_in
+from spikeproof.auditing.cascade.state import Cascade
+from spikeproof.auditing.running.scoring import wilson
+from spikeproof.records.audit import Check, DrawsPoint, Role
+
+DRAWS_FACTOR, MOST_EXTRA_RUNGS = 4, 2
+# The error from n draws falls about as 1/n, so after a drop this small about a third of it is left.
+CONVERGED_DROP = 0.03
+
+
+def run_protocols(cascade: Cascade) -> None:
+    """PGD-20, as the CTRW paper runs it. One held draw gives both "known" and "redraw"."""
+    spec, everyone = built_in("pgd20"), cascade.worst.everyone
+    if cascade.findings.holdable:
+        held = cascade.run(replace(spec, protocol="redraw"), everyone, "literature")
+        cascade.add_protocol("known", wilson(held.known))
+        cascade.add_protocol("redraw", wilson(held.correct))
+    fresh = cascade.run(replace(spec, protocol="fresh"), everyone, "protocol")
+    cascade.add_protocol("fresh", wilson(fresh.correct))
+
+
+def climb_ladder(cascade: Cascade) -> Check:
+    """The same attack with more and more draws. If it still gains at the top, later stages get more too."""
+    rungs = [draws for draws in cascade.level.ladder if 2 * draws <= cascade.draws] + [cascade.draws]
+    standing, points = cascade.worst.everyone, cascade.ladder
+
+    def climb(draws: int, role: Role) -> None:
+        """A sample that a lower rung made wrong on every draw stays counted as wrong."""
+        nonlocal standing
+        spec = replace(cascade.climb(cascade.level.ladder_steps), draws=draws)
+        correct = cascade.run(spec, standing, role).correct
+        cascade.add_rung(DrawsPoint(draws=draws, accuracy=float(correct.sum()) / len(cascade.worst.everyone)))
+        standing = standing[correct > 0]
+
+    for draws in rungs:
+        climb(draws, "cascade")
+    detail = _describe(points)
+    if _converged(points):
+        return Check(name="draws", passed=True, detail=detail)
+    while not _converged(points) and len(points) < len(rungs) + MOST_EXTRA_RUNGS:
+        climb(DRAWS_FACTOR * points[-1].draws, "escalation")
+    cascade.use_draws(points[-1].draws)
+    return Check(
+        name="draws",
+        passed=False,
+        detail=detail,
+        escalation=f"Averaged over more draws. {_describe(points)}",
+        resolved=_converged(points),
+        remedy=f"Run the audit again with --draws {DRAWS_FACTOR * points[-1].draws}.",
+    )
+
+
+def _converged(points: list[DrawsPoint]) -> bool:
+    if points[-1].accuracy <= CONVERGED_DROP / 3:
+        return True
+    return len(points) > 1 and points[-2].accuracy - points[-1].accuracy <= CONVERGED_DROP
+
+
+def _describe(points: list[DrawsPoint]) -> str:
+    return (
+        "Accuracy by draws per gradient: " + ", ".join(f"{p.accuracy:.1%} at {p.draws}" for p in points) + "."
+    )

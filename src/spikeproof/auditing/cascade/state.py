@@ -1,0 +1,157 @@
+"""The state of the cascade at one ε. Strategies and checks read it, and change it only through its methods."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from spikeproof import progress
+from spikeproof.attacks.route import Route
+from spikeproof.attacks.spec import AttackSpec, built_in
+from spikeproof.attacks.threat import Threat
+from spikeproof.auditing.cascade.levels import Level, Stage, Tuned
+from spikeproof.auditing.running.runner import Outcome, Runner
+from spikeproof.auditing.running.scoring import mean
+from spikeproof.auditing.setup.preflight import Findings
+from spikeproof.nn.gradients import ASSG
+from spikeproof.records.audit import Accuracy, Check, DrawsPoint, Role
+
+MAIN_ATTACK = "sa-pgd"
+SHARPENING = {Tuned.BEST: 1.0, Tuned.SHARPER: 1.3, Tuned.SOFTER: 1 / 1.3}
+
+
+class Entry(NamedTuple):
+    """An attack that counted. It is `plain` unless it stands for several trials."""
+
+    spec: AttackSpec
+    outcome: Outcome
+    role: Role
+    broken: Tensor  # [n]: right without an attack, and wrong under this one.
+    plain: bool
+
+
+class Cascade:
+    """Starts from the survivors of the ε before. `routes` are the ways to a gradient, best first."""
+
+    def __init__(self, runner: Runner, threat: Threat, level: Level, findings: Findings) -> None:
+        self._runner, self.threat, self.level, self.findings = runner, threat, level, findings
+        self.worst, self.samples = runner.worst, runner.worker.samples
+        self.sources = tuple(runner.worker.sources)
+        self.routes = tuple(findings.routes[::-1])
+        self.entries: list[Entry] = []
+        self.checks: list[Check] = []
+        self.notes: list[str] = []
+        self.protocols: dict[str, Accuracy] = {}
+        self.ladder: list[DrawsPoint] = []
+
+    @property
+    def history(self) -> list[tuple[AttackSpec, Outcome]]:
+        """The level's own attacks so far, without the tuning."""
+        return [
+            (entry.spec, entry.outcome) for entry in self.entries if entry.plain and entry.role != "named"
+        ]
+
+    @property
+    def draws(self) -> int:
+        return self._runner.worker.draws.attack
+
+    @property
+    def may_detach_resets(self) -> bool:
+        return self._runner.worker.model.adapter.may_detach_resets()
+
+    def climb(self, steps: int, **settings: object) -> AttackSpec:
+        """The audit's main attack, on the best route."""
+        return built_in(MAIN_ATTACK, self.routes[0], steps=steps, **settings)
+
+    def short_attack(self, steps: int) -> AttackSpec:
+        if self.threat.norm == "l0":
+            return built_in("sda", self.routes[0], queries=10 * steps)
+        return self.climb(steps)
+
+    def alone(self, outcome: Outcome, known: bool = False) -> Tensor:
+        """[N]: each sample's correctness had this been the only attack."""
+        return self.worst.clean.correct.index_copy(
+            0, outcome.rows, outcome.known if known else outcome.correct
+        )
+
+    def run(self, spec: AttackSpec, rows: Tensor, role: Role | None) -> Outcome:
+        """Run an attack whose results count. Without a role it is a trial, which `enter_trials` enters."""
+        outcome = self._runner.run(spec, rows, self.threat)
+        if role and (len(rows) or role in ("literature", "named")):
+            self._enter(spec, outcome, role)
+        return outcome
+
+    def run_aside(self, spec: AttackSpec, rows: Tensor, threat: Threat) -> Outcome:
+        """Run an attack whose results do not count."""
+        return self._runner.run(spec, rows, threat, counts=False)
+
+    def run_stage(self, stage: Stage) -> None:
+        if spec := self._spec_of(stage):
+            # An attack's random numbers follow from its label, so a second run needs another.
+            runs = sum(replace(earlier, repeat=1).label == spec.label for earlier, _ in self.history)
+            self.run(replace(spec, repeat=runs + 1), self.worst.survivors(stage.near), "cascade")
+
+    def enter_trials(self, spec: AttackSpec, trials: Sequence[Outcome]) -> None:
+        """One entry for several runs on the same rows."""
+        stacked = Outcome(*map(torch.stack, zip(*trials, strict=True)))
+        sums = {
+            name: getattr(stacked, name).sum(0) for name in ("rejected", "forward", "backward", "seconds")
+        }
+        self._enter(spec, trials[0]._replace(correct=stacked.correct.amin(0), **sums), "cascade", plain=False)
+
+    def use_routes(self, *routes: Route) -> None:
+        self.routes = routes
+
+    def use_draws(self, draws: int) -> None:
+        self._runner.use_draws(draws)
+
+    def note(self, text: str) -> None:
+        self.notes.append(text)
+
+    def add_check(self, check: Check) -> None:
+        """A check that was added before under the same name gives way."""
+        self.checks = list({known.name: known for known in (*self.checks, check)}.values())
+
+    def add_protocol(self, name: str, accuracy: Accuracy) -> None:
+        self.protocols[name] = accuracy
+
+    def add_rung(self, point: DrawsPoint) -> None:
+        self.ladder.append(point)
+
+    def _enter(self, spec: AttackSpec, outcome: Outcome, role: Role, plain: bool = True) -> None:
+        broken = (self.worst.clean.correct[outcome.rows] > 0.5) & (outcome.correct <= 0.5)
+        self.entries.append(Entry(spec, outcome, role, broken, plain))
+        if note := spec.attack.note and spec.attack.note(self.findings.classes):
+            self.note(note)
+        if rejected := int(outcome.rejected.sum()):
+            self.note(f"{spec.label}: {rejected} inputs broke the budget or range and did not count.")
+        if broken.any() or role != "cascade" or not spec.settings.get("toward"):
+            left = mean(self.worst.correct)
+            progress.say(f"  {spec.label}: broke {int(broken.sum())} of {len(broken)}, {left:.1%} left")
+
+    def _spec_of(self, stage: Stage) -> AttackSpec | None:
+        """None for a stage that does not apply to this model."""
+        findings, toward = self.findings, stage.settings.get("toward", 0)
+        route = Route(findings.routes[0].gradient) if stage.source else self._route_of(stage)
+        if route is None or (stage.source and stage.source not in self.sources):
+            return None
+        if toward and (toward >= findings.classes or (findings.classes == 2 and findings.randomized)):
+            return None
+        spec = replace(
+            built_in(stage.attack, route, **stage.settings), source=stage.source, draws=stage.draws
+        )
+        return replace(spec, start="worst", remark="from the worst so far") if stage.warm else spec
+
+    def _route_of(self, stage: Stage) -> Route | None:
+        best, wanted = self.routes[0], stage.gradient
+        if wanted is Tuned.FIXED:
+            return min(self.routes[:2], key=lambda route: route.rule is ASSG)
+        if wanted is Tuned.SECOND:
+            return self.routes[1] if len(self.routes) > 1 else None
+        if isinstance(wanted, Tuned):
+            return best.sharpened(SHARPENING[wanted])
+        route = best._replace(gradient=wanted)
+        usable = self.findings.layers.swapped and route != best
+        return route if usable and route.rule not in self.findings.refused_rules else None

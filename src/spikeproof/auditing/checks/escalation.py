@@ -1,0 +1,144 @@
+"""Checks on the gradient attacks' own runs, and what the audit does when a check fails."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from spikeproof.attacks.route import Method, Route
+from spikeproof.attacks.spec import AttackSpec, built_in
+from spikeproof.auditing.cascade.state import MAIN_ATTACK, Cascade
+from spikeproof.records.audit import Check
+
+MORE_STEPS = (100, 400, 1000)
+ESTIMATED_STEPS, ESTIMATED_RIVALS = 20, 3
+# An attack stops when a sample falls, so more steps may reach further than they were seen to.
+REACH = 1.5
+DEAD = 0.5
+HINT_SAMPLES = 16
+
+
+def negligible(cascade: Cascade) -> float:
+    """A number of samples too small to put the headline in doubt: one point, and at least two samples."""
+    return max(2, 0.01 * len(cascade.worst.clean.correct))
+
+
+def notable(cascade: Cascade) -> float:
+    """More than a black-box attack adds to working gradient attacks: three points."""
+    return max(3, 0.03 * len(cascade.worst.clean.correct))
+
+
+def fall_back(cascade: Cascade) -> None:
+    """Answer the failures that nothing has answered yet with attacks that need no backward pass.
+
+    Those attacks are weak, so they settle the doubt only by leaving no survivor.
+    """
+    unanswered = [check for check in cascade.checks if not (check.passed or check.escalation)]
+    if not unanswered:
+        return
+    before = len(cascade.worst.sure_survivors())
+    for spec in _without_gradients(cascade):
+        cascade.run(replace(spec, default_draws=1), cascade.worst.sure_survivors(), "escalation")
+    after = len(cascade.worst.sure_survivors())
+    done = f"Attacks that need no gradient of the model broke {before - after} of {before} survivors."
+    for check in unanswered:
+        cascade.add_check(check.model_copy(update={"escalation": done, "resolved": not after}))
+
+
+def _without_gradients(cascade: Cascade) -> list[AttackSpec]:
+    estimate, queries = Route(Method.ESTIMATE), cascade.level.fallback_queries
+    if cascade.threat.norm == "l0":
+        return [built_in("sda", estimate, queries=queries), built_in("random", queries=queries)]
+    rivals = range(min(cascade.findings.classes - 1, ESTIMATED_RIVALS + 1))
+    return [
+        *(replace(built_in("mi-fgsm"), source=source) for source in cascade.sources),
+        *(built_in(MAIN_ATTACK, estimate, steps=ESTIMATED_STEPS, toward=rank) for rank in rivals),
+        built_in("square", queries=queries),
+    ]
+
+
+def verdict(name: str, passed: bool, detail: str, remedy: str) -> Check:
+    return Check(name=name, passed=passed, detail=detail, remedy=None if passed else remedy)
+
+
+def check_gradients(cascade: Cascade) -> Check:
+    """Zero or non-finite gradients, counted at every step of every attack."""
+    findings, worst = cascade.findings, cascade.worst
+    dead = torch.full_like(worst.clean.correct, torch.inf)
+    for spec, outcome in cascade.history:
+        if spec.follows_own_gradients:
+            dead[outcome.rows] = dead[outcome.rows].minimum(outcome.dead_share)
+    rows = worst.sure_survivors()
+    stuck = int((dead[rows].nan_to_num(posinf=0) > DEAD).sum())
+    detail = (
+        f"The gradient is zero or not finite at {findings.dead_share:.0%} of the clean inputs tried, "
+        f"and at most steps of every attack for {stuck} of {len(rows)} survivors."
+    )
+    remedy = "Look for rounding, detach(), no_grad or NaN between input and logits, or attack with --source."
+    if stuck > min(negligible(cascade), len(rows) / 2):
+        return verdict("gradients", False, detail, remedy)
+    if findings.dead_share <= DEAD:
+        return Check(name="gradients", passed=True, detail=detail)
+    escalation = f"Took gradients by another route ({cascade.routes[0]}) or from random starts."
+    return Check(
+        name="gradients", passed=False, detail=detail, escalation=escalation, resolved=True, remedy=remedy
+    )
+
+
+def check_convergence(cascade: Cascade) -> Check:
+    """Give more steps to the survivors whose loss was still rising, until few more of them fall."""
+    lines: list[str] = []
+    for steps in MORE_STEPS:
+        spec = replace(cascade.climb(steps, relative_step=0.5), start="worst", remark="for a rising loss")
+        rising = _rising(cascade)
+        fell = cascade.run(spec, rising, "escalation" if lines else "probe").fell
+        lines.append(
+            f"The loss of {len(rising)} survivors might still rise enough; {steps} more steps broke {fell}."
+        )
+        if settled := fell <= negligible(cascade):
+            break
+    if len(lines) == 1:
+        return Check(name="convergence", passed=True, detail=lines[0])
+    remedy = "Run the thorough level, or add --attacks 'sa-pgd(steps=5000)'."
+    escalation = " ".join(lines[1:])
+    return Check(
+        name="convergence",
+        passed=False,
+        detail=lines[0],
+        escalation=escalation,
+        resolved=settled,
+        remedy=remedy,
+    )
+
+
+def check_named_attacks(cascade: Cascade) -> Check:
+    """Attacks that the user chose never stand for an audit. A short, strong one hints at what they missed."""
+    rows, spec = cascade.worst.sure_survivors(HINT_SAMPLES), cascade.short_attack(30)
+    fell = cascade.run_aside(spec, rows, cascade.threat).fell
+    detail = f"Only the named attacks count. Of {len(rows)} of their survivors, {spec.label} broke {fell}."
+    return verdict(
+        "named-attacks",
+        not len(cascade.worst.survivors()),
+        detail,
+        "Add --level standard for a figure to rely on.",
+    )
+
+
+def _rising(cascade: Cascade) -> Tensor:
+    """The survivors that would fall if their loss rose by as much again as it did lately.
+
+    For a sample whose last run started from its worst input, that rise is the whole gain of that run. For
+    any other it is the gain in the last quarter of its last untargeted run. It is then taken to be at least
+    the widest margin that such a continued run has closed for another sample, times `REACH`.
+    """
+    worst = cascade.worst
+    gain, continued = torch.zeros_like(worst.danger), torch.zeros_like(worst.danger, dtype=torch.bool)
+    widest_fall = 0.0
+    for spec, outcome in cascade.history:
+        if spec.start == "worst":
+            gain[outcome.rows], continued[outcome.rows] = outcome.danger - outcome.danger_before, True
+            widest_fall = max([widest_fall, *(-outcome.danger_before[outcome.correct == 0]).tolist()])
+        elif spec.name == MAIN_ATTACK and not (spec.source or spec.settings.get("toward")):
+            gain[outcome.rows] = outcome.late_gain
+    gain = torch.where(continued, gain, gain.clamp_min(REACH * widest_fall))
+    return ((worst.danger + gain > 0) & (worst.correct > 0.5)).nonzero()[:, 0]

@@ -1,0 +1,116 @@
+"""The five signs of masked gradients (Athalye et al., 2018; the STOD paper's Table 5), each one measured."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from spikeproof.attacks.spec import AttackSpec, built_in
+from spikeproof.attacks.threat import Threat
+from spikeproof.auditing.cascade.state import Cascade
+from spikeproof.auditing.checks.escalation import negligible, notable, verdict
+from spikeproof.auditing.running.runner import Outcome
+from spikeproof.records.audit import Check
+
+BUDGET_SAMPLES, BUDGET_STEPS, BUDGET_FACTOR = 8, 10, 4
+RANDOM_QUERIES = 50
+# A survivor falls by chance now and then where the loss is rough, as it is with spikes.
+NEAR = 0.3
+MASKED = "Gradients mislead on this model. Remove the step that hides them, or attack it with --source."
+
+
+def check_single_step(cascade: Cascade) -> Check:
+    """(1) One step must not do better than many."""
+    (_, single), *others = cascade.history
+    iterative = cascade.worst.clean.correct.clone()
+    for spec, outcome in others:
+        if spec.follows_own_gradients:
+            iterative = iterative.minimum(cascade.alone(outcome))
+    # The cascade skipped the samples that one step broke, so the iterative attacks have yet to show it.
+    unproven = (iterative - cascade.alone(single) > 0.5).nonzero()[:, 0]
+    if len(unproven):
+        again = cascade.run(replace(cascade.climb(30), title="sa-pgd where fgsm won"), unproven, "probe")
+        iterative = iterative.minimum(cascade.alone(again))
+    one, many = float(cascade.alone(single).sum()), float(iterative.sum())
+    detail = f"FGSM leaves {one:.0f} samples and the iterative attacks leave {many:.0f}."
+    return verdict("single-step", many - one <= negligible(cascade), detail, MASKED)
+
+
+def check_black_box(cascade: Cascade) -> Check:
+    """(2) Queries and transfer must not break much that the gradient attacks left."""
+    transferred = sum(outcome.fell for spec, outcome in cascade.history if spec.source)
+    queries = cascade.level.probe_queries // (4 if cascade.findings.randomized else 1)
+    fell, detail = _probe(cascade, built_in("square", queries=queries), "Square")
+    if any(spec.source for spec, _ in cascade.history):
+        detail += f" Transfer broke {transferred}."
+    return verdict("black-box", fell + transferred <= notable(cascade), detail, MASKED)
+
+
+def check_random_sampling(cascade: Cascade) -> Check:
+    """(5) Random inputs must not break what the gradient attacks left."""
+    fell, detail = _probe(cascade, built_in("random", queries=RANDOM_QUERIES), "Random sampling")
+    return verdict("random-sampling", fell <= negligible(cascade), detail, MASKED)
+
+
+def check_larger_budget(cascade: Cascade) -> Check:
+    """(3) The same attack must get further with a larger ε."""
+    threat = cascade.threat
+    larger = replace(threat, eps=max(BUDGET_FACTOR * threat.eps, _whole_range(cascade, threat.norm).eps / 16))
+    spec = cascade.short_attack(BUDGET_STEPS)
+    small, large = (_trial(cascade, spec, budget) for budget in (threat, larger))
+    passed = (
+        large.correct.sum() < small.correct.sum().clamp_min(0.5) or large.danger.sum() > small.danger.sum()
+    )
+    detail = (
+        f"Of {len(small.rows)} samples, a short attack leaves {small.correct.sum():.0f} at ε = {threat.eps:.3g} "
+        f"and {large.correct.sum():.0f} at {larger.eps:.3g}; its loss {'rises' if passed else 'does not rise'}."
+    )
+    return verdict("larger-budget", bool(passed) or not len(small.rows), detail, MASKED)
+
+
+def check_unbounded(cascade: Cascade) -> Check:
+    """(4) With the whole input range to move in, the attack must break every sample."""
+    threat = _whole_range(cascade, "linf")
+    outcome = _trial(cascade, cascade.climb(BUDGET_STEPS), threat)
+    left = outcome.rows[outcome.correct > 0.5]
+    for toward in range(min(cascade.findings.classes, 4)):
+        again = _trial(cascade, cascade.climb(50, toward=toward), threat, left)
+        left = left[again.correct > 0.5]
+    broken = len(outcome.rows) - len(left)
+    detail = f"With no bound but the input range, the attack breaks {broken} of {len(outcome.rows)} samples."
+    remedy = f"Check that the model does not give one class for nearly any input. Otherwise: {MASKED}"
+    return verdict("unbounded", not len(left), detail, remedy)
+
+
+def _probe(cascade: Cascade, spec: AttackSpec, title: str) -> tuple[int, str]:
+    """Attack a few survivors; if any fall, those near to falling; and if many do, the rest."""
+    worst, spec = cascade.worst, replace(spec, default_draws=2)
+    tried = worst.sure_survivors(cascade.level.probe_samples)
+    fell = first = cascade.run(spec, tried, "probe").fell
+    if first and not cascade.findings.randomized:
+        rows = worst.survivors(NEAR)
+        rows = rows[~torch.isin(rows, tried)]
+        fell, tried = fell + cascade.run(spec, rows, "escalation").fell, torch.cat([tried, rows])
+    if first > 1 or fell > negligible(cascade):
+        rows = worst.sure_survivors()
+        rows = rows[~torch.isin(rows, tried)]
+        fell, tried = fell + cascade.run(spec, rows, "escalation").fell, torch.cat([tried, rows])
+    return fell, f"{title}, with {spec.settings['queries']} queries, broke {fell} of {len(tried)} survivors."
+
+
+def _trial(cascade: Cascade, spec: AttackSpec, threat: Threat, rows: Tensor | None = None) -> Outcome:
+    """An attack under another budget. It starts at the clean input, so that only the gradient gets credit."""
+    worst = cascade.worst
+    if rows is None:
+        rows = worst.sure_survivors(BUDGET_SAMPLES)
+        rows = rows if len(rows) else worst.some((worst.clean.correct > 0.5).nonzero()[:, 0], BUDGET_SAMPLES)
+    spec = spec if threat.norm == "l0" else replace(spec, start="clean")
+    return cascade.run_aside(spec, rows, threat)
+
+
+def _whole_range(cascade: Cascade, norm: str) -> Threat:
+    x, threat = cascade.samples.x, cascade.threat
+    span = threat.high if math.isfinite(threat.high) else max(float(x.max()), 1.0)
+    eps = {"linf": span, "l2": span * math.sqrt(x[0].numel()), "l0": 16}[norm]
+    return replace(threat, norm=norm, eps=eps)

@@ -1,0 +1,109 @@
+"""The audit of a model on disk, which the command line, the demo and the studies share."""
+
+import re
+from collections.abc import Mapping
+from contextlib import nullcontext
+from datetime import timedelta
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from spikeproof import progress, usercode
+from spikeproof.auditing.audit import conduct
+from spikeproof.auditing.result import AuditResult
+from spikeproof.auditing.setup.case import Case, build_case
+from spikeproof.auditing.setup.opening import NO_FLAGS, adapter_for, labelled_for, open_data, open_target
+from spikeproof.auditing.setup.options import split_options
+from spikeproof.auditing.setup.supplied import read_supplied
+from spikeproof.devices import choose_device, joined_ranks
+from spikeproof.errors import InputError, is_out_of_memory
+from spikeproof.records.audit import Subject
+from spikeproof.records.folders import HoldsOtherWork
+from spikeproof.records.run import weights_hash
+from spikeproof.reporting.entries import DEFAULT_PARENT
+
+# A rank without a piece waits for the slowest one, which may take far longer than NCCL's ten minutes.
+LONGEST_WAIT = timedelta(days=7)
+
+
+def audit_run(
+    target: str | Path,
+    out: str | Path | None = None,
+    *,
+    eps: Any = None,
+    data: Any = None,
+    split: str = "test",
+    weights: Path | None = None,
+    source: str | Path | None = None,
+    adversarial: Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+    code: Any = (),
+    label: str | None = None,
+    device: str | None = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> AuditResult:
+    """Audit a run folder or `file.py:factory` into `out`, by default a folder of its own under audits/.
+
+    `settings` change the run's recipe for inference. `options` are those of `spikeproof.audit`.
+    """
+    chosen, wrapping = split_options(options)
+    where = choose_device(device)
+    opened = open_target(target, weights, wrapping, settings or {}, code)
+    dataset = open_data(opened, data, settings or {}, split)
+    run, adapter = opened.run, adapter_for(opened.model.to(where), wrapping)
+    if not (run or wrapping.population):
+        with usercode.search_path(str(target)):
+            dataset = labelled_for(adapter, dataset, chosen.batch_size)
+    if run and options.get("norm") is None:
+        chosen.norm = run.recipe.norm
+    if run and eps is None and run.recipe.norm == chosen.norm:
+        eps = run.recipe.eps
+    subject = Subject(
+        model=label or opened.label,
+        weights_hash=weights_hash(run.folder) if run else None,
+        data=dataset.name,
+        split=dataset.split_name,
+        split_hash=dataset.split_hash,
+        classes=run.facts.classes if run else [],
+        settings=opened.settings,
+    )
+    transfer_from = None if source is None else open_target(source, None, NO_FLAGS, {}, code)
+    case = build_case(
+        adapter,
+        dataset,
+        chosen,
+        subject,
+        eps=eps,
+        source=transfer_from and adapter_for(transfer_from.model.to(where), NO_FLAGS),
+        supplied=adversarial and read_supplied(adversarial, dataset.options),
+        notes=opened.notes,
+        run=run.folder if run else None,
+        built_in=not code and all(each.run for each in (opened, transfer_from) if each),
+    )
+    # A user's model may import its helpers only when it runs.
+    with joined_ranks(where, LONGEST_WAIT), nullcontext() if run else usercode.search_path(str(target)):
+        try:
+            if out is not None:
+                return conduct(case, Path(out), overwrite)
+            return _conduct_in_own_folder(case, target, overwrite)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise InputError(
+                f"{where} ran out of memory at a batch size of {chosen.batch_size}. "
+                "Give a smaller --batch-size, with --overwrite to replace the unfinished audit."
+            ) from None
+
+
+def _conduct_in_own_folder(case: Case, target: str | Path, overwrite: bool) -> AuditResult:
+    """An audit of the model as it was before an edit keeps its folder, and this one takes the next."""
+    name = re.sub(r"[^\w-]+", "-", Path(target).resolve().name).strip("-")[:60]
+    first = folder = DEFAULT_PARENT / f"{name}-{case.fingerprint()[:8]}"
+    numbers = count(2)
+    while True:
+        try:
+            return conduct(case, folder, overwrite)
+        except HoldsOtherWork:
+            progress.say(f"{folder} holds an audit of this model as it was before.")
+            folder = first.with_name(f"{first.name}-{next(numbers)}")

@@ -1,0 +1,187 @@
+"""Turning what the cascade found at each ε into the audit's record."""
+
+from collections.abc import Iterator
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from spikeproof.attacks.route import Method, Route
+from spikeproof.attacks.threat import Threat
+from spikeproof.auditing.cascade.state import Cascade, Entry
+from spikeproof.auditing.running.runner import Runner
+from spikeproof.auditing.running.scoring import mean, resubmissions, wilson
+from spikeproof.auditing.schedule import LITERATURE
+from spikeproof.auditing.setup.case import Case
+from spikeproof.auditing.setup.options import DEFAULT_EPS
+from spikeproof.auditing.setup.preflight import Findings, attacked_ties
+from spikeproof.devices import ranks
+from spikeproof.hashing import digest
+from spikeproof.records.audit import (
+    Adversarial,
+    AttackRecord,
+    AuditRecord,
+    Check,
+    ClassAccuracy,
+    CurvePoint,
+    Protocols,
+    ThreatRecord,
+    UnboundedRecord,
+)
+
+
+class Ending(NamedTuple):
+    """How the samples stood after the cascade at one ε. Only the largest ε has predictions."""
+
+    cascade: Cascade
+    correct: Tensor
+    prediction: Tensor = torch.zeros(0)
+
+
+def conclude(
+    case: Case, runner: Runner, findings: Findings, endings: list[Ending]
+) -> tuple[AuditRecord, Adversarial]:
+    samples, plan, adapter, clean = case.samples, case.plan, case.adapter, runner.worst.clean
+    curve = _curve(endings, runner.worker.draws.scoring)
+    last, correct, prediction = endings[-1]
+    checks = findings.checks + _merged_checks([ending.cascade for ending in endings])
+    ties, tie_notes = attacked_ties(runner.worker.model, findings, runner.worst.inputs.x, samples.y)
+    notes = [*case.notes, *adapter.notes, *findings.notes, *tie_notes]
+    notes += [note for ending in endings for note in ending.cascade.notes]
+    autocast = torch.is_autocast_enabled(adapter.device.type)
+    precision = torch.get_autocast_dtype(adapter.device.type) if autocast else runner.worker.model.dtype
+    classes = case.subject.classes + [str(k) for k in range(len(case.subject.classes), findings.classes)]
+    described = {
+        "shape": tuple(samples.x.shape[1:]),
+        "data_hash": digest(samples.x, samples.y),
+        "classes": classes,
+    }
+    record = AuditRecord(
+        samples=len(samples.y),
+        threat=ThreatRecord.model_validate({"norm": last.threat.norm, "eps": last.threat.eps}),
+        randomized=findings.randomized,
+        trusted=not any(check.in_doubt for check in checks),
+        clean=wilson(clean.correct),
+        **{key: getattr(curve[-1], key) for key in ("robust", "literature", "attacks", "protocols")},
+        checks=checks,
+        ties=ties,
+        per_class=_per_class(samples.y, clean.correct, correct),
+        curve=curve,
+        unbounded=[_unbounded(entry, last) for entry in last.entries if not entry.spec.attack.bounded],
+        subject=case.subject.model_copy(update=described),
+        spiking_layers=findings.layers,
+        gradient=str(last.routes[0]) if plan.level and findings.layers.swapped else None,
+        notes=list(dict.fromkeys([*notes, *_oddities(last.threat)])),
+        level=plan.level,
+        seed=plan.options.seed,
+        version=version("spikeproof"),
+        kernel=adapter.kernel(),
+        device=str(adapter.device),
+        precision=str(precision).removeprefix("torch."),
+        ranks=ranks(),
+        sample_ids=samples.places.tolist(),
+    )
+    arrays = (runner.worst.inputs.x, samples.y, samples.places, samples.x, prediction, clean.prediction)
+    return record, Adversarial(*(tensor.numpy() for tensor in arrays))
+
+
+def _per_class(y: Tensor, clean: Tensor, robust: Tensor) -> list[ClassAccuracy]:
+    members = {label: y == label for label in y.unique().tolist()}
+    return [
+        ClassAccuracy(
+            label=label, samples=int(rows.sum()), clean=mean(clean[rows]), robust=mean(robust[rows])
+        )
+        for label, rows in members.items()
+    ]
+
+
+def _curve(endings: list[Ending], draws: int) -> list[CurvePoint]:
+    """`draws` are those that scored each input, and 0 for a model without randomness."""
+    points, lowest, final = [], None, endings[-1].correct
+    for cascade, correct, _ in endings:
+        protocols = None
+        if draws:
+            # Inputs for a smaller ε are allowed here too, so they stand in if they happened to score lower.
+            correct = lowest = correct if lowest is None else min(correct, lowest, key=mean)
+            left = resubmissions(correct, draws)
+            protocols = Protocols(
+                **cascade.protocols,
+                averaged=wilson(correct),
+                resubmissions=left,
+                draws=cascade.ladder,
+                scoring_draws=draws,
+            )
+        else:
+            # A sample has fallen only if its saved input also fools the model in the final scoring.
+            correct = correct.maximum(final)
+        attacks = [
+            AttackRecord(**_line(entry, cascade)) for entry in cascade.entries if entry.spec.attack.bounded
+        ]
+        literature = _literature(attacks, bool(draws))
+        points.append(
+            CurvePoint(
+                eps=cascade.threat.eps,
+                robust=wilson(correct),
+                literature=literature,
+                attacks=attacks,
+                protocols=protocols,
+            )
+        )
+    return points
+
+
+def _line(entry: Entry, cascade: Cascade) -> dict[str, Any]:
+    spec, outcome, role, broken, plain = entry
+    whole = plain and len(outcome.rows) == len(cascade.worst.everyone)
+    swaps = cascade.findings.layers.swapped or spec.source or spec.route.gradient is Method.ESTIMATE
+    route = spec.route if swaps else spec.route._replace(gradient=None)
+    return {
+        "name": spec.label,
+        "attacked": len(outcome.rows),
+        "broken": int(broken.sum()),
+        "added": int((broken & (outcome.before > 0.5)).sum()) if spec.attack.bounded else 0,
+        "forward": round(float(outcome.forward.sum())),
+        "backward": round(float(outcome.backward.sum())),
+        "seconds": round(float(outcome.seconds.sum()), 4),
+        "accuracy": mean(cascade.alone(outcome, spec.protocol == "known")) if whole else None,
+        "role": role,
+        "gradient": None if route == Route() or spec.attack.queries else str(route),
+        "rejected": int(outcome.rejected.sum()),
+    }
+
+
+def _unbounded(entry: Entry, cascade: Cascade) -> UnboundedRecord:
+    norms = ("linf", "l2", "l0") if entry.broken.any() else ()
+    sizes = {f"median_{norm}": float(getattr(entry.outcome, norm)[entry.broken].median()) for norm in norms}
+    return UnboundedRecord.model_validate(_line(entry, cascade) | sizes)
+
+
+def _literature(attacks: list[AttackRecord], randomized: bool) -> dict[str, float]:
+    """A named fgsm or pgd7 counts if it ran as the papers run it."""
+
+    def as_published(attack: AttackRecord) -> bool:
+        return attack.role == "literature" or (
+            attack.name in LITERATURE and not (attack.gradient or randomized)
+        )
+
+    return {a.name: a.accuracy for a in attacks if a.accuracy is not None and as_published(a)}
+
+
+def _merged_checks(cascades: list[Cascade]) -> list[Check]:
+    """The checks at the largest ε, except where one left doubt at a smaller ε."""
+    checks = {check.name: check for check in cascades[-1].checks}
+    for cascade in cascades[:-1]:
+        for check in cascade.checks:
+            if check.in_doubt and not (check.name in checks and checks[check.name].in_doubt):
+                detail = f"At ε = {cascade.threat.eps:.4g}: {check.detail}"
+                checks[check.name] = check.model_copy(update={"detail": detail})
+    return list(checks.values())
+
+
+def _oddities(threat: Threat) -> Iterator[str]:
+    """Signs that the user may have audited something else than they meant to."""
+    if threat == Threat("linf", 1.0):
+        yield "ε = 1 allows any image at all. For one grey level, give 1/255."
+    if threat.norm == "l2" and 0 < threat.eps <= DEFAULT_EPS:
+        yield f"ε = {threat.eps:.3g} is very small for L2, where 0.5 is usual on CIFAR-10. Set it with --eps."

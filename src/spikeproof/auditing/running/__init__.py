@@ -1,0 +1,1 @@
+"""Running one attack on many samples, scoring what it proposes, and resuming."""

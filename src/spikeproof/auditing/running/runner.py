@@ -1,0 +1,118 @@
+"""Running an attack on many samples: in pieces, across ranks, and never doing a stored piece again."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from spikeproof import progress
+from spikeproof.attacks.spec import AttackSpec
+from spikeproof.attacks.threat import Threat
+from spikeproof.auditing.running.resume import Journal, attack_key, scoring_key
+from spikeproof.auditing.running.scoring import Score
+from spikeproof.auditing.running.worker import Piece, Worker, joined
+from spikeproof.auditing.running.worst_case import WorstCase
+from spikeproof.devices import rank, ranks
+from spikeproof.ranks import from_every_rank
+
+BATCHES_PER_REFILLED_PIECE = 4
+
+
+class Outcome(NamedTuple):
+    """What one attack did to the samples `rows`. Each is [n]."""
+
+    rows: Tensor
+    before: Tensor  # The worst case's `correct` before the attack.
+    danger_before: Tensor
+    correct: Tensor
+    danger: Tensor
+    known: Tensor  # Correct under the draw that the attack saw.
+    rejected: Tensor
+    dead_share: Tensor
+    late_gain: Tensor
+    linf: Tensor
+    l2: Tensor
+    l0: Tensor
+    forward: Tensor  # Costs are spread evenly over the samples that shared them.
+    backward: Tensor
+    seconds: Tensor
+
+    @property
+    def fell(self) -> int:
+        """Samples that stood until this attack. On a randomized model: that lost more than half their draws."""
+        return int((self.before - self.correct > 0.5).sum())
+
+
+class Runner:
+    """Scores the clean inputs, and from then on keeps the worst case and the journal up to date."""
+
+    def __init__(self, worker: Worker, journal: Journal) -> None:
+        self.worker, self._journal = worker, journal
+        x, randomized = worker.samples.x, bool(worker.draws.attack)
+        self.worst = WorstCase(x, self.score(x, "clean"), randomized, worker.seed, journal.resumed)
+        self.save()
+
+    def save(self) -> None:
+        self._journal.save(self.worst.inputs)
+
+    def use_draws(self, draws: int) -> None:
+        """From now on, average each gradient over that many."""
+        self.worker = replace(self.worker, draws=self.worker.draws._replace(attack=draws))
+
+    def score(self, x: Tensor, of: Threat | str | None = None) -> Score:
+        """Score one input for each sample. The result is stored only if `of` says which inputs they are."""
+        parts = torch.arange(len(x)).split(self.worker.batch_size)
+        key = partial(scoring_key, of) if of else None
+        pieces = self._pieces("scoring", key, parts, partial(self.worker.score, x))
+        return Score(**joined([piece for _, piece in pieces]))
+
+    def run(self, spec: AttackSpec, rows: Tensor, threat: Threat, counts: bool = True) -> Outcome:
+        """Attack the samples `rows`. A bounded attack's results enter the worst case if it `counts`."""
+        worst, pieces = self.worst, []
+        before = worst.correct[rows], worst.danger[rows]
+        parts = rows.split(self._piece_size(spec, len(rows))) if len(rows) else ()
+        work = partial(self.worker.attack, spec, threat, worst=worst.inputs.x)
+        for part, piece in self._pieces(spec.label, partial(attack_key, spec, threat, counts), parts, work):
+            x_adv = piece.pop("x", None)
+            if counts and spec.attack.bounded:
+                worst.offer(part, piece["correct"], piece["danger"], x_adv)
+            pieces.append(piece)
+            if self._journal.is_due():
+                self.save()
+        return Outcome(rows, *before, **(joined(pieces) or dict.fromkeys(Outcome._fields[3:], before[0])))
+
+    def _pieces(
+        self,
+        title: str,
+        key: Callable[[Tensor], str] | None,
+        parts: tuple[Tensor, ...],
+        work: Callable[[Tensor], Piece],
+    ) -> Iterator[tuple[Tensor, Piece]]:
+        """Each rank works on one piece of a round, and every rank gets all of the round's results."""
+        stored = self._journal.pieces if key else {}
+        with progress.track(title, sum(map(len, parts))) as advance:
+            for first in range(0, len(parts), ranks()):
+                round_ = {
+                    key(part) if key else str(int(part[0])): part for part in parts[first : first + ranks()]
+                }
+                missing = [name for name in round_ if name not in stored]
+                mine = {name: work(round_[name]) for name in missing[rank() :: ranks()]}
+                fresh = {name: piece for done in from_every_rank(mine) for name, piece in done.items()}
+                for name, part in round_.items():
+                    piece = fresh.get(name) or stored[name]
+                    yield part, piece
+                    # Only now, so that the journal never holds a result whose inputs it lacks.
+                    stored[name] = piece
+                    advance(len(part))
+
+    def _piece_size(self, spec: AttackSpec, count: int) -> int:
+        worker, rule = self.worker, spec.route.rule
+        # Where results depend on the batch, the pieces must be the same for any number of ranks.
+        by_batch = worker.draws.attack or worker.access(spec).draws or (rule and rule.batch_dependent)
+        if by_batch or not spec.attack.refills:
+            return worker.batch_size
+        return min(BATCHES_PER_REFILLED_PIECE * worker.batch_size, math.ceil(count / self._journal.shares))

@@ -1,0 +1,69 @@
+"""Scoring inputs on the model as deployed. A prediction is the argmax, so a tie goes to the lower class."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from spikeproof import seeds
+from spikeproof.adapters.wrapped import Wrapped
+from spikeproof.attacks.losses import margin
+from spikeproof.attacks.threat import TINY
+from spikeproof.records import intervals
+from spikeproof.records.audit import Accuracy, Resubmission
+
+RESUBMISSIONS = (1, 2, 5, 10, 20, 50, 100)
+
+
+class Score(NamedTuple):
+    """Each is [N]. `correct` is the share of draws that were right; of two inputs, the worse has more `danger`."""
+
+    correct: Tensor
+    danger: Tensor
+    prediction: Tensor
+
+
+@torch.no_grad()
+def score(model: Wrapped, x: Tensor, y: Tensor, draws: int, seed: int) -> Score:
+    """`draws` is 0 for a model without randomness, whose danger is its margin loss."""
+    if not draws:
+        return _score_once(model, x, y)
+    scores = []
+    for draw in range(draws):
+        with model.draw(seeds.derive(seed, draw)):
+            scores.append(_score_once(model, x, y))
+    correct, margins, predictions = (torch.stack(parts) for parts in zip(*scores, strict=True))
+    # The error rate, smoothed on the scale of the noise so that few draws can still rank two inputs.
+    scaled = margins / margins.std(0, correction=0).clamp_min(TINY)
+    danger = (4 * scaled).sigmoid().mean(0) + 1e-3 * margins.mean(0).atan()
+    return Score(correct.mean(0), danger, predictions.mode(0).values)
+
+
+def _score_once(model: Wrapped, x: Tensor, y: Tensor) -> Score:
+    logits = model.deployed(x)
+    prediction = logits.argmax(1)
+    loss = margin((model.forward(x) if model.unsquash else logits).float(), y).nan_to_num(0.0)
+    danger = torch.where(prediction == y, loss.clamp_max(-TINY), loss.clamp_min(TINY))
+    return Score((prediction == y).cpu().double(), danger.cpu(), prediction.cpu())
+
+
+def mean(correct: Tensor) -> float:
+    return float(correct.sum()) / len(correct)
+
+
+def wilson(correct: Tensor) -> Accuracy:
+    """The mean of `correct` [N] with its 95% interval, which errs wide where entries are fractions."""
+    return intervals.wilson(mean(correct), len(correct))
+
+
+def resubmissions(correct: Tensor, draws: int) -> list[Resubmission]:
+    """The mean of pⁿ. With c of R draws right, C(c, n) / C(R, n) estimates pⁿ without bias; (c/R)ⁿ does not."""
+    counts = (correct * draws).round().long().tolist()
+    return [
+        Resubmission(
+            tries=n, accuracy=sum(math.comb(c, n) for c in counts) / math.comb(draws, n) / len(counts)
+        )
+        for n in RESUBMISSIONS
+        if n <= draws
+    ]

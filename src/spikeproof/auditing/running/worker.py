@@ -1,0 +1,134 @@
+"""One piece of an audit's work: an attack on some samples, judged on the model as deployed."""
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from spikeproof import seeds
+from spikeproof.adapters.wrapped import Wrapped
+from spikeproof.attacks.spec import TARGETS, AttackSpec
+from spikeproof.attacks.target import Access, Target
+from spikeproof.attacks.threat import ROUNDING, Threat
+from spikeproof.auditing.running.scoring import Score, score
+from spikeproof.auditing.setup.case import Samples
+from spikeproof.errors import InputError
+
+# For a randomized source of a model that has no randomness itself.
+SOURCE_DRAWS = 8
+
+# Tensors on the CPU, with one entry for each sample of the piece.
+Piece = dict[str, Tensor]
+
+
+class Draws(NamedTuple):
+    """How many draws each purpose takes. All are 0 for a model without randomness."""
+
+    attack: int = 0
+    choosing: int = 0
+    scoring: int = 0
+
+
+@dataclass(frozen=True)
+class Worker:
+    """Keeps nothing between calls, so any rank can do any piece, at any time, with the same result."""
+
+    model: Wrapped
+    sources: Mapping[str, tuple[Wrapped, bool]]  # Each model to transfer from, and whether it is randomized.
+    samples: Samples
+    draws: Draws
+    seed: int
+    batch_size: int
+
+    def score(self, x: Tensor, rows: Tensor) -> Piece:
+        """Score one batch on draws that no attack and no choice between attacks has seen."""
+        seed = seeds.derive(self.seed, "scoring", int(rows[0]))
+        return score(self.model, *self.batch(x, rows), self.draws.scoring, seed)._asdict()
+
+    def judge(self, x: Tensor, y: Tensor, seed: int) -> Score:
+        """Score any number of inputs on the draws that choose between attacks."""
+        batches = zip(x.split(self.batch_size), y.split(self.batch_size), strict=True)
+        scores = [score(self.model, *batch, self.draws.choosing, seed) for batch in batches]
+        return Score(*map(torch.cat, zip(*scores, strict=True)))
+
+    def attack(self, spec: AttackSpec, threat: Threat, rows: Tensor, worst: Tensor | None = None) -> Piece:
+        """The fields of an `Outcome`, and the inputs as "x". `worst` holds every sample's worst input."""
+        started = time.perf_counter()
+        x, y = self.batch(self.samples.x, rows)
+        network = self.sources[spec.source][0] if spec.source else self.model
+        streams = [seeds.derive(self.seed, spec.label, index) for index in self.samples.places[rows].tolist()]
+        access = self.access(spec)
+        target = TARGETS.get(spec.route.gradient, Target)(network, x, y, threat, access, streams)
+        start = [x.clone()] if spec.start else []
+        if spec.start == "worst" and worst is not None:
+            start = [_within(threat, worst[rows].to(x), x)]
+        if spec.proposals is not None:
+            proposal = spec.proposals[rows].to(x.device)
+        else:
+            with network.draw(streams[0]):
+                proposal = spec.attack.function(target, x.clone(), y.clone(), threat, *start, **spec.settings)
+        x_adv, rejected = _vet(spec, proposal, x, threat)
+        judged = self.judge(x_adv, y, seeds.derive(self.seed, "choosing", streams[0]))
+        knows = access.held and not spec.source
+        piece = {
+            "x": x_adv,
+            "correct": judged.correct,
+            "danger": judged.danger,
+            "known": (target.logits(x_adv).argmax(1) == y).cpu().double() if knows else judged.correct,
+            "rejected": rejected,
+            "dead_share": target.trace.dead_share(),
+            "late_gain": target.trace.late_gain(),
+            **{norm: Threat(norm, 0).size(x_adv - x) for norm in ("linf", "l2", "l0")},
+        }
+        costs = {"forward": target.trace.forward, "backward": target.trace.backward}
+        for name, cost in {**costs, "seconds": time.perf_counter() - started}.items():
+            piece[name] = torch.full((len(x),), cost / len(x), dtype=torch.float64)
+        return {name: values.cpu() for name, values in piece.items()}
+
+    def access(self, spec: AttackSpec) -> Access:
+        randomized = self.sources[spec.source][1] if spec.source else bool(self.draws.attack)
+        draws = spec.draws or spec.default_draws or self.draws.attack or SOURCE_DRAWS
+        return Access(
+            spec.route,
+            draws=(draws if spec.protocol == "averaged" else 1) * randomized,
+            held=spec.held and randomized,
+            transfer=bool(spec.source or self.model.unsquash),
+            batch_size=self.batch_size,
+        )
+
+    def batch(self, x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """`x[rows]` and their labels, on the model's device."""
+        device = self.model.adapter.device
+        return x[rows].to(device), self.samples.y[rows].to(device)
+
+
+def joined(pieces: list[Piece]) -> Piece:
+    return {name: torch.cat([piece[name] for piece in pieces]) for name in (pieces[0] if pieces else ())}
+
+
+def _within(threat: Threat, x_adv: Tensor, x: Tensor) -> Tensor:
+    """The worst inputs of a resumed audit may come from a larger ε."""
+    outside = ~threat.contains(x_adv, x)
+    if outside.any():
+        x_adv[outside] = threat.project(x_adv[outside], x[outside])
+    return x_adv
+
+
+def _vet(spec: AttackSpec, proposal: object, x: Tensor, threat: Threat) -> tuple[Tensor, Tensor]:
+    """The proposals, with the clean input in place of each that the threat does not allow; and which those are."""
+    if not isinstance(proposal, Tensor) or proposal.shape != x.shape:
+        found = list(proposal.shape) if isinstance(proposal, Tensor) else f"a {type(proposal).__name__}"
+        raise InputError(
+            f"The attack {spec.label} returned {found}. Expected a tensor of shape {list(x.shape)}."
+        )
+    x_adv = proposal.detach().to(x)
+    in_range = x_adv.clamp(threat.low, threat.high)
+    x_adv = torch.where((in_range - x_adv).abs() <= ROUNDING, in_range, x_adv)
+    limits = threat if spec.attack.bounded else Threat("linf", math.inf, threat.low, threat.high)
+    rejected = ~limits.contains(x_adv, x)
+    x_adv[rejected] = x[rejected]
+    return x_adv, rejected

@@ -1,0 +1,60 @@
+"""Each sample's worst case over every attack so far."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from spikeproof import seeds
+from spikeproof.auditing.running.scoring import Score
+
+
+class WorstInputs(NamedTuple):
+    """For each sample, the worst input so far and its danger."""
+
+    x: Tensor
+    danger: Tensor
+
+
+class WorstCase:
+    """`correct` and `danger`, each [N], follow the audit's course. `everyone` are the rows worth attacking.
+
+    The `inputs` of a resumed audit are ahead of that course until it has caught up, so they keep a danger of
+    their own.
+    """
+
+    def __init__(
+        self, x: Tensor, clean: Score, randomized: bool, seed: int, resumed: WorstInputs | None
+    ) -> None:
+        self.clean = clean
+        self.correct = clean.correct.clone()
+        # A randomized model's clean input would be kept for a few unlucky draws, so it does not compete.
+        self.danger = torch.full_like(clean.danger, -torch.inf) if randomized else clean.danger.clone()
+        self.inputs = resumed or WorstInputs(x.clone(), self.danger.clone())
+        self.everyone = torch.arange(len(x)) if randomized else clean.correct.nonzero()[:, 0]
+        self._shuffle = torch.randperm(len(x), generator=seeds.generator(seed, "probe"))
+
+    def offer(self, rows: Tensor, correct: Tensor, danger: Tensor, x: Tensor | None) -> None:
+        """Take each result that is worse than the sample's worst so far. A stored result comes without `x`."""
+        worse = danger > self.danger[rows]
+        self.correct[rows[worse]], self.danger[rows[worse]] = correct[worse], danger[worse]
+        if x is not None:
+            worse = danger > self.inputs.danger[rows]
+            self.inputs.x[rows[worse]], self.inputs.danger[rows[worse]] = x[worse], danger[worse]
+
+    def survivors(self, near: float | None = None) -> Tensor:
+        """With `near`, only those whose margin is less than that share of what the attacks took from it."""
+        rows = self.correct.nonzero()[:, 0]
+        if near is None or not len(rows):
+            return rows
+        taken = (self.danger - self.clean.danger)[rows]
+        return rows[-self.danger[rows] <= near * taken.clamp_min(taken.median())]
+
+    def sure_survivors(self, count: int | None = None) -> Tensor:
+        """Survivors that are right on most draws."""
+        rows = self.survivors()
+        return self.some(rows[self.correct[rows] > 0.5], count)
+
+    def some(self, rows: Tensor, count: int | None) -> Tensor:
+        """A seeded random choice of `count` of `rows`, or all for None."""
+        return rows[self._shuffle[rows].argsort()[:count].sort().values]

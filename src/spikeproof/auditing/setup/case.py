@@ -1,0 +1,168 @@
+"""A model, its samples and a threat, checked and ready to audit."""
+
+import math
+import re
+from collections import namedtuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from spikeproof import usercode
+from spikeproof.adapters.adapter import Adapter
+from spikeproof.attacks.catalog import Attack
+from spikeproof.attacks.route import read_gradient
+from spikeproof.attacks.spec import AttackSpec, parse_attack, split_attacks
+from spikeproof.attacks.threat import NORMS, Threat, parse_eps
+from spikeproof.auditing.cascade.levels import LEVELS
+from spikeproof.auditing.setup.options import DEFAULT_EPS, AuditOptions
+from spikeproof.data.arrays import FRAME_AXES, Range
+from spikeproof.data.dataset import Dataset
+from spikeproof.data.sampling import balanced_indices
+from spikeproof.errors import InputError, look_up, unknown
+from spikeproof.hashing import digest
+from spikeproof.records.audit import Subject
+
+# Stored audits are recognized by a hash of these, so they stay as they are whatever else changes.
+_FINGERPRINT_VERSION = "0.1.0"
+_FINGERPRINT_OPTIONS = {"norm", "gradient", "seed", "batch_size", "draws"}
+_StoredThreat = namedtuple("Threat", "norm eps low high")  # type: ignore[name-match]
+
+
+class Samples(NamedTuple):
+    """On the CPU. `places` gives each one's place in the test set."""
+
+    x: Tensor
+    y: Tensor
+    places: Tensor
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What will run. Everything in it has been checked before the first attack."""
+
+    options: AuditOptions
+    threats: list[Threat]
+    level: str | None
+    named: list[AttackSpec]
+
+
+@dataclass(frozen=True)
+class Case:
+    adapter: Adapter
+    samples: Samples
+    plan: Plan
+    subject: Subject
+    source: Adapter | None = None
+    notes: Sequence[str] = ()
+    run: Path | None = None
+    built_in: bool = False  # It is a stored run, and no code of the user's takes part.
+
+    def fingerprint(self) -> str:
+        """Equal for two audits of the same weights and samples with the same options.
+
+        It cannot see all the code that a model runs, which is why a stored audit is also replayed.
+        """
+        plan = self.plan
+        models = [model_hash(adapter.model) for adapter in (self.adapter, self.source) if adapter]
+        supplied = [spec.proposals for spec in plan.named if spec.proposals is not None]
+        code = [code_hash(spec.name) for spec in plan.named]
+        described = (
+            [stored_threat(threat) for threat in plan.threats],
+            plan.level,
+            [spec.label for spec in plan.named],
+            plan.options.model_dump(include=_FINGERPRINT_OPTIONS),
+            self.subject.settings,
+        )
+        return digest(_FINGERPRINT_VERSION, models, code, described, *self.samples, *supplied)
+
+
+def stored_threat(threat: Threat) -> object:
+    return _StoredThreat(threat.norm, threat.eps, threat.low, threat.high)
+
+
+def build_case(
+    adapter: Adapter,
+    dataset: Dataset,
+    options: AuditOptions,
+    subject: Subject,
+    *,
+    eps: Any,
+    source: Adapter | None,
+    supplied: tuple[Tensor, Tensor | None] | None,
+    notes: Sequence[str] = (),
+    run: Path | None = None,
+    built_in: bool = False,
+) -> Case:
+    """Choose the samples and plan the attacks. `supplied` holds a user's own inputs, and their places."""
+    test, form = dataset.test, dataset.form
+    places = balanced_indices(test.labels, options.samples, options.seed)
+    batches = test.batches(places.split(options.batch_size))
+    samples = Samples(torch.cat([x.cpu() for x, _ in batches]), test.labels[places], places)
+    plan = make_plan(options, eps, samples.x, form.range)
+    if supplied is not None:
+        plan = _with_supplied(plan, samples, *supplied, len(test))
+    described = {"events": dataset.events, "kind": form.kind, "scaled": form.scaled}
+    subject = subject.model_copy(update={**described, "classes": subject.classes or dataset.classes})
+    built_in = built_in and not any(usercode.is_reference(spec.name) for spec in plan.named)
+    return Case(adapter, samples, plan, subject, source, (*notes, *dataset.notes), run, built_in)
+
+
+def make_plan(options: AuditOptions, eps: Any, x: Tensor, limits: Range | None = None) -> Plan:
+    """`limits` are the least and the greatest value that an input may hold."""
+    norm = options.norm
+    low, high = limits or (0.0, math.inf if x.ndim == FRAME_AXES else 1.0)
+    if norm not in NORMS:
+        raise unknown("norm", norm, NORMS)
+    if norm == "l0" and eps is None:
+        raise InputError("Under l0, ε is the number of entries that may change. Give it, as in --eps 200.")
+    if norm == "l0" and not torch.equal(x, x.round()):
+        raise InputError("l0 adds and removes events, but these inputs are not whole counts. Use linf or l2.")
+    budgets = parse_eps(DEFAULT_EPS if eps is None else eps, norm, events=high - low > 1)
+    read_gradient(options.gradient)
+    named = [parse_attack(text, norm, options.gradient) for text in split_attacks(options.attacks)]
+    if options.gradient and not named:
+        raise InputError("--gradient is for the attacks named by --attacks. A level finds its own gradient.")
+    level = options.level or (None if named else "standard")
+    look_up("level", level or "standard", LEVELS)
+    return Plan(options, [Threat(norm, budget, low, high) for budget in budgets], level, named)
+
+
+def _with_supplied(plan: Plan, samples: Samples, x_adv: Tensor, index: Tensor | None, total: int) -> Plan:
+    """Add a user's adversarial inputs. `index` gives their places among the `total` test samples."""
+    if x_adv.shape[1:] != samples.x.shape[1:]:
+        raise InputError(
+            f"The adversarial inputs have shape {list(x_adv.shape[1:])}, and the data {list(samples.x.shape[1:])}."
+        )
+    if index is None and len(x_adv) in (total, len(samples.x)):
+        index = torch.arange(total) if len(x_adv) == total else samples.places
+    if index is None or len(index) != len(x_adv) or index.max() >= total:
+        raise InputError(
+            f"There are {len(x_adv)} adversarial inputs for {total} test samples. Give one for each, or an "
+            f"array `index` with each one's place in the test set, from 0 to {total - 1}."
+        )
+    place = torch.full((total,), -1).index_copy(0, index, torch.arange(len(index)))[samples.places]
+    if (place < 0).all():
+        raise InputError(
+            "No adversarial input belongs to an audited sample. Raise --samples to take them in."
+        )
+    proposals = samples.x.clone()
+    proposals[place >= 0] = x_adv[place[place >= 0]]
+    spec = AttackSpec("supplied", Attack(torch.clone, NORMS, queries=True), proposals=proposals)
+    return replace(plan, named=[*plan.named, spec])
+
+
+def model_hash(model: nn.Module) -> str:
+    tensors = {key: value for key, value in model.state_dict().items() if isinstance(value, Tensor)}
+    weights = [digest(key, value.detach().to_dense().cpu().double()) for key, value in tensors.items()]
+    # A function in a layer prints its memory address, which differs between runs.
+    return digest(re.sub(r"0x[0-9a-f]+", "", repr(model)), weights)
+
+
+def code_hash(reference: str) -> str:
+    """Of the file in `file.py:name`; empty for anything else."""
+    path = Path(reference.rpartition(":")[0])
+    return digest(path.read_bytes()) if path.suffix == ".py" and path.is_file() else ""

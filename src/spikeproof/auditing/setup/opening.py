@@ -1,0 +1,136 @@
+"""Opening what the user names as the model to audit: a run folder, or a factory and its weights."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from spikeproof import progress, usercode
+from spikeproof.adapters.adapter import Adapter
+from spikeproof.adapters.foreign.adapter import adapt
+from spikeproof.adapters.foreign.loading import load_model
+from spikeproof.adapters.foreign.options import ForeignOptions
+from spikeproof.adapters.wrapped import first_tensor
+from spikeproof.auditing.setup.case import code_hash
+from spikeproof.data import sources
+from spikeproof.data.dataset import Dataset, numbers
+from spikeproof.data.options import DataOptions
+from spikeproof.errors import InputError, unknown
+from spikeproof.models.classifier import Classifier
+from spikeproof.records.run import is_run
+from spikeproof.records.settings import validate
+from spikeproof.runs.run import Run
+
+DATA_PREFIX = "dataset."
+SPLITS = ("test", "validation")
+NO_FLAGS = ForeignOptions.model_validate({})
+
+
+@dataclass(frozen=True)
+class Opened:
+    model: nn.Module
+    label: str
+    settings: dict[str, str]
+    run: Run | None = None
+    notes: Sequence[str] = ()  # Reasons to doubt that this is the model that the user means.
+
+
+def open_target(
+    target: str | Path, weights: Path | None, wrapping: ForeignOptions, settings: Mapping[str, Any], code: Any
+) -> Opened:
+    described = {key: str(value) for key, value in settings.items()} | changed_flags(wrapping)
+    if wrapping.weights_key and weights is None:
+        raise InputError("--weights-key chooses among the sets of weights in the file that --weights names.")
+    if usercode.is_reference(str(target)) and not Path(target).is_dir():
+        if strays := [key for key in settings if not key.startswith(DATA_PREFIX)]:
+            raise InputError(
+                f"--set {strays[0]} is for a run folder. For {target} it takes only {DATA_PREFIX}KEY."
+            )
+        label = str(target).replace("\\", "/").rpartition("/")[2] + (f" ({weights.name})" if weights else "")
+        described["code"] = code_hash(str(target))
+        model, notes = load_model(str(target), weights, wrapping)
+        return Opened(model, label, described, notes=notes)
+    folder = Path(target)
+    if not is_run(folder):
+        raise InputError(
+            f"{target} is neither a run folder nor a factory such as model.py:build. "
+            "For a checkpoint of your own, name its factory and give the file with --weights."
+        )
+    if weights is not None:
+        raise InputError(f"{target} is a run folder and has its weights. --weights goes with model.py:build.")
+    run = Run(folder)
+    label = f"{run.recipe.model}, {'+'.join(run.recipe.defense) or 'no defense'}"
+    label += "".join(f", {key}={str(value).lower()}" for key, value in settings.items())
+    unfinished = (
+        f"The run is unfinished: its weights have had {len(run.metrics)} of {run.recipe.epochs} epochs."
+    )
+    notes = [] if run.finished else [unfinished]
+    return Opened(run.load(code or (), **settings), label, described, run, notes)
+
+
+def open_data(opened: Opened, data: Any, settings: Mapping[str, Any], split: str = "test") -> Dataset:
+    if split not in SPLITS:
+        raise unknown("split", split, SPLITS)
+    if split == "validation":
+        if opened.run is None:
+            raise InputError(
+                "Only a run folder has validation samples. Give those of your model with --data."
+            )
+        for key in (key for key in settings if key.startswith(DATA_PREFIX)):
+            raise InputError(f"The validation samples are read as training read them. Leave {key} out.")
+        return opened.run.validation(data)
+    if opened.run is not None:
+        return _test_data(opened.run, data, settings)
+    if data is None:
+        raise InputError("A model of your own needs test data. Give it with --data, as in --data test.npz.")
+    options = {key.removeprefix(DATA_PREFIX): value for key, value in settings.items()}
+    return sources.load(data, validate(DataOptions, options, "--set"), purpose="test")
+
+
+def _test_data(run: Run, data: Any, settings: Mapping[str, Any]) -> Dataset:
+    """Refuses settings that take other samples of the run's data for the test set than training did."""
+    dataset, options = run.dataset(data, settings), run.recipe_with(settings).dataset
+    changed = [DATA_PREFIX + key for key, value in options if value != getattr(run.recipe.dataset, key)]
+    if not changed:
+        return dataset
+    as_trained = dataset
+    # Data that cannot be read without the settings is not what the run was trained on.
+    with suppress(InputError), progress.shown(False):
+        as_trained = run.dataset(data)
+    if as_trained.content_hash == run.facts.data_hash and not as_trained.test.rows.equal(dataset.test.rows):
+        raise InputError(
+            f"With {', '.join(changed)} changed, the test set holds samples that {run.folder} was trained on. "
+            "Leave that setting out, or give other test data with --data."
+        )
+    return dataset
+
+
+def labelled_for(adapter: Adapter, dataset: Dataset, batch_size: int) -> Dataset:
+    """Classes that have names are numbered in their order, which is the model's only if none is missing."""
+    if dataset.classes == numbers(len(dataset.classes)):
+        return dataset
+    like = first_tensor(adapter.model)
+    return dataset.for_outputs(adapter.count_outputs(dataset.test.take(slice(3)).to(like), batch_size))
+
+
+def adapter_for(model: nn.Module, wrapping: ForeignOptions, alike: nn.Module | None = None) -> Adapter:
+    """A source model is driven as the audited one, `alike`, only if it is of the same class."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model is a {type(model).__name__}. Expected a torch.nn.Module.")
+    if any(parameter.is_inference() for parameter in model.parameters()):
+        raise InputError(
+            "The model was built under inference_mode, which rules out gradients. Build it outside."
+        )
+    if alike is not None and type(alike) is not type(model):
+        wrapping = NO_FLAGS
+    ours = all(type(module).__module__.startswith(("spikeproof.", "torch.")) for module in model.modules())
+    if isinstance(model, Classifier) and ours and not changed_flags(wrapping):
+        return Adapter(model)
+    return adapt(model, wrapping)
+
+
+def changed_flags(wrapping: ForeignOptions) -> dict[str, str]:
+    return {key: str(value) for key, value in wrapping.model_dump(exclude_defaults=True).items()}

@@ -1,0 +1,1 @@
+"""Event recordings, real and simulated, and how they become frames."""

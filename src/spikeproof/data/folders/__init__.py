@@ -1,0 +1,1 @@
+"""Reading splits, classes and labels from a tree of files."""

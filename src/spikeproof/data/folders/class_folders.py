@@ -1,0 +1,121 @@
+"""Telling which folders are wrappers, which are splits and which are classes, from their names alone."""
+
+from collections import defaultdict
+
+from spikeproof.data.folders.split_names import is_only_a_role, role_of
+from spikeproof.data.folders.tree import normal
+from spikeproof.errors import InputError
+
+# Each folder, as the names that lead to it, with the sample files directly in it.
+Folders = dict[tuple[str, ...], list[str]]
+# For each role, the files of each class.
+Named = dict[str, dict[str, list[str]]]
+
+
+def class_folders(folders: Folders, origin: str) -> Named:
+    """The roles that have files in class folders."""
+    parts = _by_role(_unwrap(folders), origin)
+    if "train" in parts and _unwrap(parts["train"]) is not parts["train"]:
+        parts = {role: _unwrap(part) for role, part in parts.items()}
+    named = {role: _by_class(part) for role, part in parts.items() if _tops(part)}
+    for role in set(named) - {"train"}:
+        if "train" in named and not _loose(named[role]) & _loose(named["train"]):
+            if len(named[role]) > 1:
+                raise InputError(
+                    f"{origin}: no {role} class ({', '.join(list(named[role])[:3])}) is a training class "
+                    f"({', '.join(list(named['train'])[:3])}). Name the class folders alike."
+                )
+            del named[role]  # A lone folder such as test/unknown holds unlabelled files.
+    return named
+
+
+def class_names(named: Named, origin: str, notes: list[str]) -> list[str]:
+    """Sorted as text over all splits, as torchvision sorts them, so that a missing class renumbers nothing.
+
+    Without a training set an empty folder counts too, since nothing else could keep its number free.
+    """
+    found = (item for part in named.values() for item in part.items())
+    classes = sorted({label for label, files in found if files or "train" not in named})
+    trained = {_fold(label): label for label in named.get("train", ())}
+    for label in classes:
+        if (twin := trained.get(_fold(label))) and label not in named["train"]:
+            raise InputError(
+                f"{origin} has the class {twin!r} in training but {label!r} in test. Rename one."
+            )
+    if all(label.isdecimal() for label in classes) and classes != sorted(classes, key=int):
+        notes.append(f"Classes are numbered in text order, as torchvision does: {', '.join(classes[:4])}, …")
+    return classes
+
+
+def _fold(label: str) -> str:
+    return label.strip().casefold()
+
+
+def _loose(classes: dict[str, list[str]]) -> set[str]:
+    return set(map(_fold, classes))
+
+
+def _tops(folders: Folders, depth: int = 1) -> list[str]:
+    """The top folders that lead to files at least `depth` folders down."""
+    return sorted({path[0] for path, files in folders.items() if files and len(path) >= depth})
+
+
+def _inside(folders: Folders, top: str) -> Folders:
+    return {path[1:]: files for path, files in folders.items() if path[:1] == (top,)}
+
+
+def _unwrap(folders: Folders) -> Folders:
+    """Step into lone folders, such as the one that an archive is packed in, but not into a lone split."""
+    while len(tops := _tops(folders)) == 1 and _tops(folders, 2):
+        inner = _inside(folders, tops[0])
+        if is_only_a_role(tops[0]) and not any(map(role_of, _tops(inner, 2))):
+            break
+        folders = inner
+    return folders
+
+
+def _by_role(folders: Folders, origin: str) -> dict[str, Folders]:
+    """A split has class folders in it. A folder named train that holds pictures of trains is a class."""
+    splits: dict[str, str] = {}
+    for top in _tops(folders, 2):
+        if (role := role_of(top)) and splits.setdefault(role, top) != top:
+            raise InputError(f"{origin} has both {splits[role]} and {top} as its {role} set. Keep one.")
+    if not splits:
+        return _splits_within_classes(folders, origin)
+    if len(splits) == 1 and (others := [top for top in _tops(folders) if not role_of(top)]):
+        raise InputError(
+            f"{origin} has the split folder {next(iter(splits.values()))} beside {others[0]}, which may be a "
+            "split or a class. Name the splits train and test, or keep only class folders."
+        )
+    return {role: _skip_repeat(_inside(folders, top), role) for role, top in splits.items()}
+
+
+def _splits_within_classes(folders: Folders, origin: str) -> dict[str, Folders]:
+    """cat/train and cat/test say the same as train/cat and test/cat."""
+    filled = [path for path, files in folders.items() if path and files]
+    split = [path for path in filled if len(path) > 1 and is_only_a_role(path[1])]
+    if not split:
+        return {"all": folders}
+    if len(split) < len(filled):
+        other = "/".join(min(set(filled) - set(split)))
+        raise InputError(
+            f"{origin} has a split in {split[0][0]} but none in {other}. Give the data set's own folder."
+        )
+    parts: dict[str, Folders] = defaultdict(dict)
+    for path in split:
+        parts[role_of(path[1]) or "all"][path] = folders[path]
+    return parts
+
+
+def _skip_repeat(folders: Folders, role: str) -> Folders:
+    """Unzipping train.zip into a folder of its own gives train/train."""
+    tops = _tops(folders)
+    return _inside(folders, tops[0]) if len(tops) == 1 and role_of(tops[0]) == role else folders
+
+
+def _by_class(folders: Folders) -> dict[str, list[str]]:
+    classes: dict[str, list[str]] = defaultdict(list)
+    for path, files in folders.items():
+        if path:
+            classes[normal(path[0])] += files
+    return classes

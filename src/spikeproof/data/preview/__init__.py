@@ -1,0 +1,1 @@
+"""Showing what a data set holds."""

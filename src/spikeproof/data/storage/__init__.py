@@ -1,0 +1,1 @@
+"""Where decoded samples are kept, and the processes that decode them."""

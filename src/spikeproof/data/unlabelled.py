@@ -1,0 +1,70 @@
+"""Unlabelled files as inputs for a model."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spikeproof.data.arrays import as_inputs, to_float
+from spikeproof.data.events.frames import Events
+from spikeproof.data.formats.images import fit, open_image
+from spikeproof.data.formats.kinds import kind_of
+from spikeproof.data.formats.npy import read_npy, read_npz
+from spikeproof.data.formats.recordings import holds_events, read_events
+from spikeproof.data.options import DataOptions
+from spikeproof.data.readers.arrays import find_keys
+from spikeproof.data.readers.recordings import framing_for, reading_for
+from spikeproof.errors import InputError
+
+
+def read_inputs(path: Path, shape: tuple[int, ...], options: DataOptions | None = None) -> Tensor:
+    """float32 [n, *shape] from an image, a recording, a .npy or a .npz, prepared as a test set would be."""
+    shape, kind, options = tuple(shape), kind_of(path), options or DataOptions()
+    if kind in ("npy", "npz"):
+        arrays: Any = read_npy(path) if kind == "npy" else read_npz(path)
+        if not holds_events(arrays):
+            return _from_array(arrays if kind == "npy" else _choose_array(arrays, path), shape, options, path)
+    is_recording = kind in ("aedat", "npy", "npz") or (kind == "other" and path.suffix.lower() == ".bin")
+    takes_events = len(shape) == 4
+    if takes_events and kind != "image":
+        return _from_events(read_events(path, reading_for(path, options)), shape, options, path)
+    if takes_events or is_recording:
+        found, expected = ("an image", "event frames") if takes_events else ("an event recording", "images")
+        raise InputError(f"{path} is {found}, but the model takes {expected} of shape {list(shape)}.")
+    if shape[0] not in (1, 3):
+        raise InputError(f"The model takes {shape[0]} channels, which {path} cannot give. Use a .npy file.")
+    return to_float(torch.from_numpy(fit(open_image(str(path)), shape)[None].copy()), scaled=True)
+
+
+def _choose_array(arrays: dict[str, np.ndarray], path: Path) -> np.ndarray:
+    inputs = {role: pair[0] for role, pair in find_keys(arrays, str(path)).items() if 0 in pair}
+    keys = [inputs[role] for role in ("all", "test", "validation", "train") if role in inputs] or list(arrays)
+    if not inputs and len(keys) != 1:
+        raise InputError(
+            f"{path} holds {', '.join(arrays) or 'nothing'}. Expected the inputs under the key x."
+        )
+    return arrays[keys[0]]
+
+
+def _from_array(array: np.ndarray, shape: tuple[int, ...], options: DataOptions, path: Path) -> Tensor:
+    one_sample = (shape, (*shape[:-3], *shape[-2:], shape[-3]), shape[1:] if shape[0] == 1 else shape)
+    x = as_inputs(array[None] if array.shape in one_sample else array, str(path), options)
+    if x.shape[1:] != shape:
+        raise InputError(
+            f"{path} has shape {list(array.shape)}, but the model takes samples of {list(shape)}."
+        )
+    return x
+
+
+def _from_events(events: Events, shape: tuple[int, ...], options: DataOptions, path: Path) -> Tensor:
+    """Without the option `size`, the model's frames are the sensor. With it, any sensor is scaled to them."""
+    sensor = (events.sensor or events.reach) if options.size else (shape[2], shape[3])
+    framing = replace(framing_for(sensor, options), frames=shape[0])
+    if framing.shape != shape:
+        raise InputError(
+            f"{path} gives frames of shape {list(framing.shape)}, but the model takes {list(shape)}."
+        )
+    return torch.from_numpy(framing(events, path)).float()[None]

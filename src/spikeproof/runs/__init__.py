@@ -1,0 +1,1 @@
+"""What a run is: its recipe, its model and its folder."""

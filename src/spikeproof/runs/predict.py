@@ -1,0 +1,54 @@
+"""Classifying files with a trained run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from spikeproof import seeds
+from spikeproof.data.options import DataOptions
+from spikeproof.data.unlabelled import read_inputs
+from spikeproof.devices import repeatable_convolutions
+from spikeproof.errors import InputError
+from spikeproof.nn.random import seeded_draws
+from spikeproof.runs.run import Run
+
+BATCH = 64
+
+
+@dataclass(frozen=True)
+class Prediction:
+    file: str
+    index: int  # within the file, which may hold many samples
+    label: int
+    name: str
+    probability: float
+    probabilities: list[float]
+
+
+@torch.no_grad()
+@repeatable_convolutions(full_precision=True)
+def predict(
+    run: Run, model: nn.Module, paths: Sequence[Path], options: DataOptions, seed: int = 0, draws: int = 1
+) -> list[Prediction]:
+    """The class with the highest softmax probability, averaged over `draws` passes of a randomized model."""
+    device, predictions = next(model.parameters()).device, []
+    for path in paths:
+        inputs = read_inputs(path, run.facts.shape, options)
+        # Seeded per file, so that its answer does not depend on which files come before it.
+        with seeded_draws(model, seed), seeds.global_seed(seed, device=device):
+            means = [
+                torch.stack([model(x.to(device)).softmax(1) for _ in range(draws)]).mean(0)
+                for x in inputs.split(BATCH)
+            ]
+        if not (probabilities := torch.cat(means)).isfinite().all():
+            raise InputError(
+                f"The model's outputs for {path} are not finite (NaN or infinity), so they name no class. "
+                f"Check that file and the weights in {run.folder}."
+            )
+        for index, row in enumerate(probabilities.tolist()):
+            label = row.index(max(row))
+            predictions.append(Prediction(str(path), index, label, run.facts.classes[label], row[label], row))
+    return predictions

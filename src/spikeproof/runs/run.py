@@ -1,0 +1,141 @@
+"""A run folder, opened."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from spikeproof.data import sources
+from spikeproof.data.dataset import Dataset
+from spikeproof.data.options import DataOptions
+from spikeproof.errors import InputError
+from spikeproof.records import run as files
+from spikeproof.records.run import is_run
+from spikeproof.records.weights import load_weights, read_tensors
+from spikeproof.runs.assembly import apply_defenses, bare_model, make_defenses
+from spikeproof.runs.holdout import HOLDOUT_KEYS, kept_and_held
+from spikeproof.runs.own_code import UserCode
+from spikeproof.runs.recipe import Recipe, for_inference, parse_recipe
+from spikeproof.runs.resolve import IN_MEMORY
+
+
+class Run:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        self.recipe: Recipe = parse_recipe(files.read_recipe(self.folder), str(self.folder / files.RECIPE))
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r})"
+
+    @cached_property
+    def facts(self) -> files.RunFacts:
+        return files.read_facts(self.folder)
+
+    @property
+    def metrics(self) -> list[files.Epoch]:
+        return files.read_metrics(self.folder)
+
+    @property
+    def finished(self) -> bool:
+        return (self.folder / files.WEIGHTS).exists() and len(self.metrics) >= max(self.recipe.epochs, 1)
+
+    def require_weights(self) -> None:
+        """Refuse a run that has none yet, and warn of one that is unfinished."""
+        if not (self.folder / files.WEIGHTS).exists():
+            raise InputError(
+                f"{self.folder} has no {files.WEIGHTS} yet. Give the train command again to resume."
+            )
+        if not self.finished:
+            done = f"{len(self.metrics)} of its {self.recipe.epochs} epochs"
+            warnings.warn(f"{self.folder} is unfinished: these weights have had {done}.", stacklevel=2)
+
+    def recipe_with(self, settings: Mapping[str, Any]) -> Recipe:
+        return for_inference(self.recipe, settings, f"Settings for {self.folder}")
+
+    def data_options(self, settings: Mapping[str, Any] | None = None) -> DataOptions:
+        """The options that read data as this run's own was read, changed by `settings`."""
+        return self.recipe_with(settings or {}).dataset.as_read_before(
+            self.facts.readers, self.facts.orientation
+        )
+
+    def load(self, code: Any = (), **settings: Any) -> nn.Module:
+        """The trained model, on the CPU and in eval mode. See `spikeproof.load`."""
+        self.require_weights()
+        recipe, user_code = self.recipe_with(settings), UserCode.gather(code)
+        model = bare_model(recipe, self.facts.shape, len(self.facts.classes), user_code)
+        apply_defenses(model, make_defenses(recipe, user_code), recipe.seed)
+        self.load_into(model)
+        return model.eval()
+
+    def load_into(self, model: nn.Module) -> None:
+        weights = read_tensors(self.folder / files.WEIGHTS)[0]
+        for key in (key for key, tensor in weights.items() if not tensor.isfinite().all()):
+            raise InputError(
+                f"{self.folder / files.WEIGHTS} is damaged: {key} is not finite (NaN or infinity), and training "
+                "never stores such weights. Restore the file from a copy, or train again."
+            )
+        load_weights(model, weights, self.folder)
+
+    def dataset(self, source: Any = None, settings: Mapping[str, Any] | None = None) -> Dataset:
+        """The run's own data, or else `source`, read as the run reads its own and checked against the model."""
+        if source is None and self.recipe.data == IN_MEMORY:
+            raise InputError(f"{self.folder} was trained on data in memory. Give the test data with --data.")
+        options, facts = self.data_options(settings), self.facts
+        if source is None:
+            dataset = sources.load(self.recipe.data, options)
+            if dataset.content_hash != facts.data_hash:
+                raise InputError(
+                    f"{self.recipe.data} has changed since {self.folder} was trained, so its test set may hold "
+                    "training samples. Pass it with --data to use it all the same."
+                )
+        else:
+            dataset = sources.load(source, options, purpose="test")
+            if dataset.content_hash == facts.data_hash and dataset.train is None:
+                # The training file itself, which came without a split: only its held-out part is test data.
+                dataset = sources.load(source, options)
+        dataset = dataset.numbered_as(facts.classes)
+        if dataset.shape != facts.shape or int(dataset.test.labels.max()) >= len(facts.classes):
+            raise InputError(
+                f"{dataset.name} has samples of {list(dataset.shape)} in {len(dataset.classes)} classes, and "
+                f"{self.folder} was trained on {list(facts.shape)} in {len(facts.classes)}. Use data that matches."
+            )
+        return dataset
+
+    def validation(self, source: Any = None) -> Dataset:
+        """The run's data, with the samples that training held out in place of the test set."""
+        if source is None and self.recipe.data == IN_MEMORY:
+            raise InputError(f"{self.folder} was trained on data in memory. Give that data with --data.")
+        dataset = sources.load(self.recipe.data if source is None else source, self.data_options())
+        if dataset.train is None or dataset.content_hash != self.facts.data_hash:
+            raise InputError(
+                f"{dataset.name} is not what {self.folder} was trained on, so it lacks that run's validation "
+                "samples. Give the training data with --data."
+            )
+        _, held = kept_and_held(self.recipe, dataset.train)
+        if self.recipe.init and is_run(Path(self.recipe.init)):
+            start = Run(self.recipe.init)
+            seen, _ = kept_and_held(start.recipe, dataset.train)
+            if start.facts.data_hash == self.facts.data_hash and torch.isin(held.rows, seen.rows).any():
+                raise InputError(
+                    f"{self.folder} started from {start.folder}, which trained on some of its validation samples. "
+                    f"Train both with the same {', '.join(HOLDOUT_KEYS)}."
+                )
+        return replace(dataset, name=f"{dataset.name} (validation)", split_name="validation", test=held)
+
+
+def load(run: str | Path | Run, code: Any = (), **settings: Any) -> nn.Module:
+    """The model of a run folder, on the CPU and in eval mode.
+
+    `code` hands over your own model or defenses, if the run was trained with them: `file.py:name`
+    references or the objects themselves. `settings` change recipe keys for inference, as in
+    `load(run, stod={"kernels": False})`.
+    """
+    return Run(Path(run)).load(code, **settings)

@@ -1,0 +1,84 @@
+"""Replaying a batch's passes as one CUDA graph. At small batches, launching kernels takes longer than they run."""
+
+import gc
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from spikeproof.defenses.base import Defense, Step
+from spikeproof.devices import ranks
+from spikeproof.models.catalog import MODELS
+from spikeproof.nn.random import random_layers
+from spikeproof.runs.recipe import Recipe
+
+# Kernels are compiled and libraries set up at first use, which a capture does not allow.
+CALLS_BEFORE_CAPTURE = 2
+# A graph keeps its own copy of a step's memory. A step that large has nothing to gain from it.
+MOST_OF_THE_MEMORY = 0.25
+
+Passes = Callable[[Step], Tensor]
+
+
+def can_replay(recipe: Recipe, model: nn.Module, defenses: Sequence[Defense]) -> bool:
+    return (
+        recipe.cuda_graph
+        and recipe.model in MODELS
+        and (ranks(), recipe.accumulate, recipe.recompute) == (1, 1, False)
+        and all(vars(type(defense)).get("replayable_steps") for defense in defenses)
+        and not random_layers(model)
+    )
+
+
+def is_steady(step: Step, defenses: Sequence[Defense]) -> bool:
+    """Whether the step is on a GPU and past every warm-up of ε, which a graph would hold at one value."""
+    return step.x.is_cuda and all(step.progress >= defense.steady_from() for defense in defenses)
+
+
+class Replay:
+    """`passes` leaves the gradients on the model and gives the loss. So does this, with the same bits."""
+
+    def __init__(self, batch_size: int) -> None:
+        self._batch_size, self._calls = batch_size, 0
+        self._captured: _Captured | None = None
+
+    def __call__(self, passes: Passes, step: Step) -> Tensor:
+        if len(step.y) != self._batch_size:
+            return passes(step)
+        self._calls += 1
+        roomy = self._calls <= CALLS_BEFORE_CAPTURE + 1 and _has_room(step.x.device)
+        if roomy and self._calls > CALLS_BEFORE_CAPTURE:
+            self._captured = _Captured(passes, step)
+        return (self._captured or passes)(step)
+
+
+def _has_room(device: torch.device) -> bool:
+    """Judged by the peak since the last call, which is one step's."""
+    peak = torch.cuda.max_memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    return peak < MOST_OF_THE_MEMORY * torch.cuda.get_device_properties(device).total_memory
+
+
+class _Captured:
+    def __init__(self, passes: Passes, step: Step) -> None:
+        x, generator = step.x.clone(), torch.Generator(step.x.device)
+        self.step = replace(step, clean=x, x=x, y=step.y.clone(), generator=generator)
+        step.model.zero_grad()
+        # An earlier run's graph, if freed in the middle of this capture, would spoil it.
+        gc.collect()
+        with torch.cuda.device(x.device):
+            self._graph = torch.cuda.CUDAGraph()
+            self._graph.register_generator_state(generator)
+            with torch.cuda.graph(self._graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+                self._loss = passes(self.step)
+        self._gradients = [(parameter, parameter.grad) for parameter in step.model.parameters()]
+
+    def __call__(self, step: Step) -> Tensor:
+        self.step.x.copy_(step.x)
+        self.step.y.copy_(step.y)
+        self.step.generator.set_state(step.generator.get_state())
+        self._graph.replay()
+        for parameter, gradient in self._gradients:
+            parameter.grad = gradient
+        return self._loss.clone()

@@ -1,0 +1,88 @@
+"""The model as it stands before the first step."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from spikeproof import seeds
+from spikeproof.data.dataset import Split
+from spikeproof.defenses.base import Defense
+from spikeproof.errors import InputError
+from spikeproof.models.catalog import MODELS
+from spikeproof.models.classifier import Classifier, Normalize
+from spikeproof.models.conversion import converted_weights
+from spikeproof.nn.random import reseed
+from spikeproof.records.run import WEIGHTS, is_run
+from spikeproof.records.torch_files import read_checkpoint
+from spikeproof.records.weights import load_weights
+from spikeproof.runs.assembly import apply_defenses, bare_model
+from spikeproof.runs.resolve import Request
+from spikeproof.runs.run import Run
+from spikeproof.training.model_checks import check_own_model
+
+STATISTICS_PIXELS = 1 << 23
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """See `spikeproof.defenses.base.Preparation`."""
+
+    training: Split
+    batch_size: int
+    device: torch.device
+    load_reference: Callable[[str | None, dict[str, Any]], nn.Module]
+
+    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for x, y in self.training.batches(torch.arange(len(self.training)).split(self.batch_size)):
+            yield x.to(self.device), y.to(self.device)
+
+    def reference(self, run: str | None = None, **changes: Any) -> nn.Module:
+        return self.load_reference(run, changes).to(self.device)
+
+
+def starting_model(
+    request: Request, defenses: dict[str, Defense], training: Split, init: Path | None
+) -> nn.Module:
+    """The recipe's model with its defenses applied, and with the weights in `init` if there are any."""
+    recipe, dataset = request.recipe, request.dataset
+    model = bare_model(recipe, dataset.shape, len(dataset.classes), request.code)
+    order = torch.randperm(len(training), generator=seeds.generator(recipe.seed, "statistics"))
+    sample = training.take(
+        order[: max(4, min(512, STATISTICS_PIXELS // torch.Size(dataset.shape).numel()))]
+    ).cpu()
+    if recipe.model in MODELS and not dataset.events and recipe.encoder == "direct":
+        normalize = model.get_submodule("layers.normalize")
+        assert isinstance(normalize, Normalize)
+        normalize.fit(sample)
+
+    bare_keys = set(model.state_dict())
+    weights = _initial_weights(init, request, model, sample) if init else {}
+    # Plain weights go in before the defenses change the layers; a defended run's weights go in after.
+    if plain := weights.keys() == bare_keys:
+        load_weights(model, weights, init)
+    apply_defenses(model, defenses, recipe.seed)
+    if init and not plain:
+        load_weights(model, weights, init, optional=model.state_dict().keys() - bare_keys)
+        reseed(model, recipe.seed)
+    if recipe.model not in MODELS:
+        check_own_model(model, defenses, sample[:2], len(dataset.classes))
+    if recipe.recompute:
+        if not isinstance(model, Classifier):
+            raise InputError("recompute works on built-in models. In your own, use torch.utils.checkpoint.")
+        model.recompute = True
+    return model
+
+
+def _initial_weights(init: Path, request: Request, model: nn.Module, sample: Tensor) -> dict[str, Tensor]:
+    recipe, code = request.recipe, request.code
+    if not is_run(init):
+        return read_checkpoint(init)
+    run = Run(init)
+    if recipe.calibrate and recipe.model in MODELS and run.recipe.model == MODELS[recipe.model].twin:
+        return converted_weights(run.load(code.pieces), model, sample)
+    run.require_weights()
+    return read_checkpoint(init / WEIGHTS)
