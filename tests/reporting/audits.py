@@ -1,6 +1,7 @@
 """Made-up audit and run folders, so that reports are tested without training anything."""
 
 import json
+import re
 
 import numpy as np
 
@@ -90,3 +91,7 @@ def make_run(folder, spiking=True):
     ]
     write_text(folder / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
     return folder
+
+
+def plot_titles(page):
+    return re.findall(r'alt="Plot: ([^"]+)"', page)

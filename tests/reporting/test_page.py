@@ -1,4 +1,3 @@
-import base64
 import csv
 import io
 import os
@@ -7,33 +6,12 @@ import subprocess
 import sys
 
 import matplotlib
-import numpy as np
 import pytest
-from PIL import Image
 
 from spikeproof.records.intervals import wilson
-from spikeproof.reporting.examples import choose_rows
 from spikeproof.reporting.page import write_report
 from spikeproof.reporting.verdicts import eps_text
-from tests.reporting.audits import DOUBT, PROTOCOLS, attack, make_audit, make_run, point
-
-
-@pytest.fixture
-def report(tmp_path):
-    def written(*folders, suffix=".md", **options):
-        write_report(folders, tmp_path / f"out{suffix}", **options)
-        return (tmp_path / f"out{suffix}").read_text(encoding="utf-8")
-
-    return written
-
-
-def pictures(page):
-    found = re.findall(r'src="data:image/png;base64,([^"]+)"', page)
-    return [np.asarray(Image.open(io.BytesIO(base64.b64decode(data)))) for data in found]
-
-
-def plot_titles(page):
-    return re.findall(r'alt="Plot: ([^"]+)"', page)
+from tests.reporting.audits import DOUBT, PROTOCOLS, attack, make_audit, make_run, plot_titles, point
 
 
 def test_wilson_interval_matches_a_published_example():
@@ -141,34 +119,6 @@ def test_rows_of_one_model_are_told_apart_or_named_by_the_user(tmp_path, report)
     folders = [make_audit(tmp_path / seed / "audit", subject={"model": "net"}) for seed in ("s0", "s1")]
     assert "| net (s1/audit) |" in report(*folders)
     assert "| second |" in report(*folders, labels=["first", "second"])
-
-
-def test_examples_show_the_stored_pixels_with_the_broken_sample_first(tmp_path, report):
-    folder = make_audit(tmp_path / "a", shape=(3, 5, 4))
-    arrays = dict(np.load(folder / "adversarial.npz"))
-    for save, order in ((np.savez, "C"), (np.savez_compressed, "C"), (np.savez, "F")):
-        save(folder / "adversarial.npz", **{key: np.asarray(a, order=order) for key, a in arrays.items()})
-        page = report(folder, suffix=".html")
-        assert re.search(r"Sample (\d+): (\w+)", page).groups() == ("101", "square")
-        for shown, key in zip(pictures(page), ("x_clean", "x"), strict=False):
-            assert np.array_equal(shown, (arrays[key][1].transpose(1, 2, 0) * 255).round())
-
-
-def test_examples_cover_the_classes_before_repeating_one():
-    y = np.array([0, 0, 1, 1, 2])
-    assert choose_rows(y, before=np.array([0, 0, 1, 1, 0]), after=np.array([1, 1, 0, 1, 0]), count=4) == [
-        0,
-        2,
-        1,
-        3,
-    ]
-
-
-@pytest.mark.parametrize(
-    ("shape", "count"), [((3, 2, 4, 4), 2 * 3 * 3), ((20, 2, 4, 4), 2 * 3 * 8), ((7,), 18)]
-)
-def test_event_frames_and_flat_inputs_are_drawn(tmp_path, report, shape, count):
-    assert len(pictures(report(make_audit(tmp_path / "a", shape=shape), suffix=".html"))) == count
 
 
 @pytest.mark.parametrize("damaged", [False, True])

@@ -39,7 +39,7 @@ class Facts:
 @dataclass(frozen=True)
 class Bar:
     label: str
-    kind: Literal["clean", "claimed", "audited"]
+    kind: Literal["clean", "claimed", "audited", "certified"]
     percent: Percent
 
 

@@ -13,11 +13,17 @@ FOOTNOTES = {
     "†": "A self-check left doubt: the true figure may be far lower.",
     "‡": "Randomized: the literature's attacks see one draw and are scored on others; the audit averages over draws.",
     "§": "Only attacks asked for by name ran. A full audit may find less.",
+    "¶": "The audit was cut short by its time limit: the true figure may be far lower.",
 }
+BRACKET = "Certified: proved against every attack. The true accuracy lies between it and the audited one."
 
 
 def percent(accuracy: Accuracy, strong: bool = False) -> Percent:
     return Percent(accuracy.accuracy, (accuracy.low, accuracy.high), strong=strong)
+
+
+def certified_cell(certified: Accuracy | None) -> Percent | None:
+    return None if certified is None else percent(certified, strong=True)
 
 
 def optional_percent(value: float | None) -> Percent | None:
@@ -29,20 +35,31 @@ def comparison_table(entries: Sequence[Entry]) -> Table:
     keys = _literature_keys(entries)
     conditions = [_conditions(entry) for entry in entries]
     varying = [name for name in conditions[0] if len({each[name] for each in conditions}) > 1]
+    proved = any(entry.audit.certified for entry in entries)
     rows = [
         [
-            _marked_label(entry),
+            marked_label(entry),
             *(condition[name] for name in varying),
             Percent(entry.audit.clean.accuracy),
             *(optional_percent(entry.audit.literature.get(key)) for key in keys),
             percent(entry.audit.robust, strong=True),
+            *([certified_cell(entry.audit.certified)] if proved else []),
         ]
         for entry, condition in zip(entries, conditions, strict=True)
     ]
-    columns = ["Model", *varying, "Clean", *map(literature_name, keys), "Audited"]
-    caption = f"Accuracy in %, with the audited figure's 95% interval. {shared_conditions(entries)}"
+    columns = [
+        "Model",
+        *varying,
+        "Clean",
+        *map(literature_name, keys),
+        "Audited",
+        *(["Certified"] if proved else []),
+    ]
+    caption = f"Accuracy in %, with 95% intervals in brackets. {shared_conditions(entries)}"
     warning = [" ".join(["Not directly comparable.", *lines])] if (lines := mismatches(entries)) else []
-    return Table(columns, rows, caption.strip(), _footnotes(entries) + warning)
+    return Table(
+        columns, rows, caption.strip(), [*([BRACKET] if proved else []), *_footnotes(entries), *warning]
+    )
 
 
 def shared_conditions(entries: Sequence[Entry]) -> str:
@@ -57,7 +74,7 @@ def named_attacks_table(entries: Sequence[Entry]) -> Table | None:
     scores = [_named_scores(entry.points[-1]) for entry in entries]
     names = list(dict.fromkeys(name for score in scores for name in score))
     rows = [
-        [_marked_label(entry), *(optional_percent(score.get(name)) for name in names)]
+        [marked_label(entry), *(optional_percent(score.get(name)) for name in names)]
         for entry, score in zip(entries, scores, strict=True)
     ]
     caption = f"Accuracy in % under each attack alone. {shared_conditions(entries)}"
@@ -82,6 +99,8 @@ def accuracy_bars(entries: Sequence[Entry]) -> Bars:
         bars.append(
             Bar("Audited" if audit.trusted else "Audited, in doubt", "audited", percent(audit.robust))
         )
+        if audit.certified:
+            bars.append(Bar("Certified", "certified", percent(audit.certified)))
         groups.append((entry.label if len(entries) > 1 else "", bars))
     return Bars(groups, "Accuracy in %. Whiskers and brackets give 95% intervals over the choice of samples.")
 
@@ -104,6 +123,15 @@ def _flat_row(entry: Entry, point: CurvePoint) -> dict[str, Cell]:
         **{f"protocol_{name}": percent(s) for name, s in point.protocols or () if isinstance(s, Accuracy)},
         "split_hash": audit.subject.split_hash,
         "data_hash": audit.subject.data_hash,
+        "certified": certified_cell(point.certified),
+        "complete": str(audit.complete).lower(),
+        "bits": audit.subject.bits,
+        "notes": " ".join(audit.notes),
+        **{
+            f"class_{each.label}_{key}": getattr(each, key)
+            for each in (audit.per_class if point.eps == entry.points[-1].eps else ())
+            for key in ("samples", "clean", "robust", "certified")
+        },
     }
 
 
@@ -122,11 +150,16 @@ def _conditions(entry: Entry) -> dict[str, Cell]:
 
 def _marks(entry: Entry) -> list[str]:
     audit = entry.audit
-    applies = {"†": not audit.trusted, "‡": audit.randomized, "§": audit.level is None}
+    applies = {
+        "†": not audit.trusted and audit.complete,
+        "‡": audit.randomized,
+        "§": audit.level is None,
+        "¶": not audit.complete,
+    }
     return [mark for mark in FOOTNOTES if applies[mark]]
 
 
-def _marked_label(entry: Entry) -> str:
+def marked_label(entry: Entry) -> str:
     return f"{entry.label} {''.join(_marks(entry))}".rstrip()
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from spikeproof.records.audit import Protocols
 from spikeproof.reporting.blocks import Plot
 from spikeproof.reporting.entries import Entry, History
-from spikeproof.reporting.plots import BLUE, ORANGE, Series, line_plot
+from spikeproof.reporting.plots import BLUE, GREEN, ORANGE, Series, line_plot
 from spikeproof.reporting.verdicts import NORMS, claimed_key, eps_text, literature_name
 
 ACCURACY = "Accuracy, %"
@@ -19,8 +19,21 @@ TRAINING_PLOTS = (
 def eps_plot(entry: Entry) -> Plot:
     clean = entry.audit.clean
     scores = {0.0: clean} | {point.eps: point.robust for point in entry.points}
-    band = ([100 * s.low for s in scores.values()], [100 * s.high for s in scores.values()])
-    series = [Series("Audited", list(scores), [100 * s.accuracy for s in scores.values()], band, BLUE)]
+    audited = {eps: 100 * score.accuracy for eps, score in scores.items()}
+    proved = {point.eps: 100 * point.certified.accuracy for point in entry.points if point.certified}
+    if proved:
+        # With no change allowed, every right answer is certain.
+        proved = {0.0: audited[0.0]} | proved
+        bracket = (list(proved.values()), [audited[eps] for eps in proved])
+        series = [
+            Series("Audited", list(audited), list(audited.values()), color=BLUE),
+            Series("Certified", list(proved), bracket[0], bracket, GREEN),
+        ]
+        band = "On these samples, the true accuracy lies within the band."
+    else:
+        interval = ([100 * s.low for s in scores.values()], [100 * s.high for s in scores.values()])
+        series = [Series("Audited", list(audited), list(audited.values()), interval, BLUE)]
+        band = "The band is the 95% interval."
     if key := claimed_key(entry.audit.literature):
         claims = {0.0: clean.accuracy} | {
             p.eps: p.literature[key] for p in entry.points if key in p.literature
@@ -28,11 +41,11 @@ def eps_plot(entry: Entry) -> Plot:
         label = f"Claimed ({literature_name(key)})"
         series.append(Series(label, list(claims), [100 * claim for claim in claims.values()], color=ORANGE))
     return line_plot(
-        "Claimed and audited",
+        "Claimed, audited and certified" if proved else "Claimed and audited",
         series,
         f"ε ({NORMS[entry.audit.threat.norm]})",
         ACCURACY,
-        "The band is the 95% interval. Only the marked points were measured.",
+        f"{band} Only the marked points were measured.",
         y_range=(0, 100),
         x_ticks=_spaced_ticks(list(scores)),
     )

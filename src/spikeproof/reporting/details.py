@@ -2,7 +2,8 @@
 
 from spikeproof.records.audit import AttackRecord, AuditRecord, Check, Protocols
 from spikeproof.reporting.blocks import Block, Facts, Finding, Plots, Tone
-from spikeproof.reporting.comparison import optional_percent, percent
+from spikeproof.reporting.classes import class_table
+from spikeproof.reporting.comparison import certified_cell, optional_percent, percent
 from spikeproof.reporting.curves import draws_plots, eps_plot
 from spikeproof.reporting.entries import Entry
 from spikeproof.reporting.examples import example_blocks
@@ -30,13 +31,14 @@ def audit_parts(entry: Entry, pictures: bool) -> dict[str, list[Block]]:
     """The blocks under each title. Without `pictures`, nothing is drawn."""
     audit = entry.audit
     parts: dict[str, list[Block]] = {
+        "Classes": [table] if (table := class_table(entry)) else [],
         "Attacks": _attack_blocks(audit),
         "Self-checks": _check_blocks(audit),
         "Accuracy against ε": _curve_blocks(entry, pictures),
         "Randomness": _protocol_blocks(entry.label, audit.protocols, pictures) if audit.protocols else [],
         "Attacks without a bound on ε": _unbounded_blocks(audit),
         "Adversarial examples": example_blocks(entry.folder, audit) if pictures else [],
-        "What ran": [_facts(audit), *audit.notes],
+        "What ran": [_facts(audit)],
     }
     return {title: blocks for title, blocks in parts.items() if blocks}
 
@@ -44,11 +46,18 @@ def audit_parts(entry: Entry, pictures: bool) -> dict[str, list[Block]]:
 def curve_table(entry: Entry) -> Table:
     keys = list(entry.audit.literature)
     rows: list[list[Cell]] = [
-        [eps_text(p.eps), *(optional_percent(p.literature.get(key)) for key in keys), percent(p.robust, True)]
+        [
+            eps_text(p.eps),
+            *(optional_percent(p.literature.get(key)) for key in keys),
+            percent(p.robust, True),
+            certified_cell(p.certified),
+        ]
         for p in entry.points
     ]
     caption = f"Accuracy of “{entry.label}” in % at each ε ({NORMS[entry.audit.threat.norm]})."
-    return Table(["ε", *map(literature_name, keys), "Audited"], rows, caption)
+    return Table(
+        ["ε", *map(literature_name, keys), "Audited", "Certified"], rows, caption
+    ).without_empty_columns()
 
 
 def protocol_table(label: str, protocols: Protocols) -> Table:
@@ -146,11 +155,19 @@ def _unbounded_blocks(audit: AuditRecord) -> list[Block]:
     return [Table(columns, rows, caption).without_empty_columns()] if rows else []
 
 
+def _ties(audit: AuditRecord) -> str | None:
+    ties = audit.ties
+    if ties is None or not (ties.clean or ties.attacked):
+        return None
+    return f"{ties.clean:.1%} of clean and {ties.attacked:.1%} of attacked inputs"
+
+
 def _facts(audit: AuditRecord) -> Facts:
     subject, layers = audit.subject, audit.spiking_layers
     pairs = {
         "Model": subject.model,
         "Settings": ", ".join(f"{key} = {value}" for key, value in subject.settings.items()),
+        "Weights": f"{subject.bits}-bit integers" if subject.bits else None,
         "Data": subject.data,
         "Samples": f"{audit.samples:,}"
         + (f", each {'×'.join(map(str, subject.shape))}" if subject.shape else ""),
@@ -158,9 +175,10 @@ def _facts(audit: AuditRecord) -> Facts:
         "Threat": threat_text(audit.threat),
         "Level": audit.level or "named attacks only",
         "Seed": str(audit.seed),
-        "Spiking layers": f"{layers.found} found, {layers.swapped} swapped" if layers.found else None,
+        "Spiking layers": f"{layers.found} found, {layers.swapped} reached" if layers.found else None,
         "Spikes out of reach": ", ".join(layers.unreached),
         "Best spike gradient": audit.gradient,
+        "Tied outputs": _ties(audit),
         "Kernel": audit.kernel,
         "Device": audit.device + (f", {audit.ranks} processes" if audit.ranks > 1 else ""),
         "Precision": audit.precision,

@@ -39,7 +39,9 @@ class Entry:
     def points(self) -> list[CurvePoint]:
         """One for each ε, in rising order."""
         audit = self.audit
-        shared = {key: getattr(audit, key) for key in ("robust", "literature", "attacks", "protocols")}
+        shared = {
+            key: getattr(audit, key) for key in ("robust", "certified", "literature", "attacks", "protocols")
+        }
         return sorted(audit.curve, key=lambda p: p.eps) or [CurvePoint(eps=audit.threat.eps, **shared)]
 
 
@@ -79,9 +81,16 @@ def _audits_in(folder: Path) -> list[Path]:
 def _sound_audit(folder: Path) -> AuditRecord:
     audit = read_audit(folder)
     accuracies = [audit.clean.accuracy, audit.robust.accuracy, *audit.literature.values()]
-    if audit.samples < 1 or not all(0 <= accuracy <= 1 for accuracy in accuracies):
+    accuracies += [each.robust for each in audit.per_class]
+    samples = [audit.samples, *(each.samples for each in audit.per_class)]
+    if min(samples) < 1 or not all(0 <= accuracy <= 1 for accuracy in accuracies):
         raise InputError(
             f"{folder / AUDIT} is damaged: it needs samples, and accuracies from 0 to 1. Run the audit again."
+        )
+    points = Entry("", folder, audit).points
+    if any(p.certified and not 0 <= p.certified.accuracy <= p.robust.accuracy + 1e-9 for p in points):
+        raise InputError(
+            f"{folder / AUDIT} is damaged: it certifies more than the attacks left standing. Run the audit again."
         )
     return audit
 
@@ -130,10 +139,15 @@ def _labelled(entries: list[Entry], labels: Sequence[str] | None) -> list[Entry]
             f"Found {len(labels)} labels for {len(entries)} audits. Give one for each, in order."
         )
     if not labels:
-        models = [entry.audit.subject.model for entry in entries]
+        models = [_model_name(entry.audit) for entry in entries]
         places, uses = _shortest_names([entry.folder for entry in entries]), Counter(models)
         labels = [m if uses[m] == 1 else f"{m} ({place})" for m, place in zip(models, places, strict=True)]
     return [replace(entry, label=label) for entry, label in zip(entries, labels, strict=True)]
+
+
+def _model_name(audit: AuditRecord) -> str:
+    model, bits = audit.subject.model, audit.subject.bits
+    return f"{model}, {bits} bits" if bits and "bits" not in model else model
 
 
 def _shortest_names(folders: Sequence[Path]) -> list[str]:

@@ -23,6 +23,7 @@ _REPLACEMENTS = {
     # The default text font has other glyphs, or ligatures, in these places.
     **{glyph: rf"\texttt{{\char{ord(glyph)}}}" for glyph in '\\~^<>|"`'},
     "§": r"$\mathsection$",
+    "¶": r"$\mathparagraph$",
     "–": "--",
     "—": "---",
     "−": "$-$",

@@ -1,21 +1,26 @@
 """The report on one or several audits."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from spikeproof.errors import InputError
 from spikeproof.reporting import comparison, verdicts
 from spikeproof.reporting.blocks import Block, Document, Heading, Plots, Section
+from spikeproof.reporting.classes import class_table
 from spikeproof.reporting.curves import training_plots
 from spikeproof.reporting.details import audit_parts, curve_table, protocol_table
 from spikeproof.reporting.entries import Entry, History, gather
 from spikeproof.reporting.files import output_suffix, write_document, write_tables
+from spikeproof.reporting.rounding import rounding_table
 from spikeproof.reporting.tables import Percent, Table
 
 HOW_TO_READ = (
-    "An attacker may change each test input by at most ε, in the stated norm and the input's own units. "
     "“Claimed” is the accuracy under the short attack that papers usually report. “Audited” scores each sample "
     "on the worst input that any attack found. It is an upper bound, not a proof: a better attack may lower it."
+)
+HOW_TO_READ_PROOFS = (
+    "“Certified” counts the samples that are proved to withstand every attack. It is a lower bound."
 )
 
 
@@ -60,13 +65,23 @@ def _document(entries: Sequence[Entry], histories: Sequence[History], pictures: 
 
 
 def _summary(entries: Sequence[Entry]) -> Section:
-    blocks: list[Block] = [comparison.accuracy_bars(entries), HOW_TO_READ, *_overview_tables(entries)]
+    sentences = [
+        *dict.fromkeys(verdicts.ATTACKERS[entry.audit.threat.norm] for entry in entries),
+        HOW_TO_READ,
+    ]
+    if any(entry.audit.certified for entry in entries):
+        sentences.append(HOW_TO_READ_PROOFS)
+    blocks: list[Block] = [comparison.accuracy_bars(entries), " ".join(sentences), *_overview_tables(entries)]
     return Section("Claimed against audited", blocks)
 
 
 def _overview_tables(entries: Sequence[Entry]) -> list[Table]:
-    named = comparison.named_attacks_table(entries)
-    return [comparison.comparison_table(entries), *([named] if named else [])]
+    tables = (
+        comparison.comparison_table(entries),
+        comparison.named_attacks_table(entries),
+        rounding_table(entries),
+    )
+    return [table for table in tables if table]
 
 
 def _audit_section(entry: Entry, pictures: bool, folded: bool) -> Section:
@@ -101,8 +116,11 @@ def _last_epochs(histories: Sequence[History]) -> Table:
 
 def _result_tables(entries: Sequence[Entry]) -> list[Table]:
     """The tables that a paper would print."""
-    tables = _overview_tables(entries)
+    first, *others = _overview_tables(entries)
+    tables = [replace(first, notes=[*first.notes, *verdicts.remarks(entries)]), *others]
     for entry in entries:
+        if classes := class_table(entry):
+            tables.append(classes)
         if len(entry.points) > 1:
             tables.append(curve_table(entry))
         if entry.audit.protocols:

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from spikeproof.reporting.blocks import Plot
 
 if TYPE_CHECKING:
@@ -17,6 +19,8 @@ BLUE, ORANGE, GREEN, GREY = "#1f5fbf", "#d9822b", "#1b8a6b", "#8792a2"
 COLORS = (BLUE, ORANGE, GREEN, "#b5448f", "#5bb2e0", "#7a5bc7", "#a39a1f", "#c43d3d", "#3d4756", GREY)
 DASHES = ("-", "--", ":")
 MOST_MARKERS = 25
+# A raster's most cells along time and along its channels: about one for each pixel on the page.
+RASTER_CELLS = (250, 175)
 
 STYLE = {
     "svg.fonttype": "none",
@@ -59,6 +63,7 @@ def line_plot(
     x_ticks: dict[float, str] | None = None,
     log_x: bool = False,
     marks: Sequence[tuple[str, float]] = (),
+    thin: bool = False,
 ) -> Plot:
     """`marks` are labelled vertical lines."""
     legend = []
@@ -66,7 +71,9 @@ def line_plot(
         for i, line in enumerate(series):
             color, dashes = line.color or COLORS[i % len(COLORS)], DASHES[i // len(COLORS) % len(DASHES)]
             marker = "o" if len(line.x) <= MOST_MARKERS else ""
-            axes.plot(line.x, line.y, dashes, color=color, marker=marker, clip_on=False)
+            axes.plot(
+                line.x, line.y, dashes, color=color, marker=marker, clip_on=False, lw=0.9 if thin else None
+            )
             if line.band:
                 axes.fill_between(line.x, *line.band, color=color, alpha=0.14, linewidth=0)
             legend.append((line.label, color))
@@ -107,6 +114,29 @@ def cosine_plot(title: str, cosines: Sequence[Sequence[float]], label: str, capt
         axes.set(xticks=ticks, yticks=ticks, ylim=(size + 0.5, 0.5))
         axes.tick_params(length=0)
         axes.spines[:].set_visible(False)
+        axes.grid(False)
+        return Plot(title, _svg(axes), (), caption)
+
+
+def raster_plot(title: str, values: np.ndarray, peak: float, signed: bool, caption: str = "") -> Plot:
+    """values: [T, F]. A value of `peak` is black, or with `signed` red, and its negative blue."""
+    steps, channels = values.shape
+    for axis, cells in enumerate(RASTER_CELLS):
+        # Each cell shows the strongest value in it, since resampling would drop most of the sparse spikes.
+        starts = np.arange(0, values.shape[axis], math.ceil(values.shape[axis] / cells))
+        high, low = np.maximum.reduceat(values, starts, axis), np.minimum.reduceat(values, starts, axis)
+        values = np.where(high >= -low, high, low)
+    with _axes("Time step", "Channel") as axes:
+        axes.imshow(
+            values.T / (peak or 1.0),
+            cmap="bwr" if signed else "Greys",
+            clim=(-1 if signed else 0, 1),
+            origin="lower",
+            aspect="auto",
+            interpolation="none",
+            extent=(-0.5, steps - 0.5, -0.5, channels - 0.5),
+        )
+        axes.locator_params(nbins=5, integer=True)
         axes.grid(False)
         return Plot(title, _svg(axes), (), caption)
 

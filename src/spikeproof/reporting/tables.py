@@ -16,6 +16,11 @@ class Percent:
     strong: bool = False
 
 
+@dataclass(frozen=True)
+class Points(Percent):
+    """A difference between two fractions, shown in points with its sign."""
+
+
 Cell = str | int | float | Percent | None
 
 
@@ -46,6 +51,8 @@ def cell_text(cell: Cell) -> str:
     match cell:
         case None:
             return MISSING
+        case Points():
+            return f"{round(100 * cell.value, 1) + 0.0:+.1f}".replace("-", "−")
         case Percent():
             return f"{100 * cell.value:.1f}"
         case int():

@@ -7,7 +7,16 @@ from spikeproof.records.audit import Accuracy, AuditRecord, ThreatRecord
 from spikeproof.reporting.blocks import Notice
 from spikeproof.reporting.entries import Entry
 
-NORMS = {"linf": "L∞", "l2": "L2", "l0": "L0"}
+NORMS = {"linf": "L∞", "l2": "L2", "l0": "L0", "shift": "shift in frames"}
+ATTACKERS = {
+    "linf": "An attacker may change each value of a test input by at most ε, in the input's own units.",
+    "l2": "An attacker may make any change to a test input whose length is at most ε, in the input's own units.",
+    "l0": "An attacker may change at most ε values of each test input.",
+    "shift": "An attacker may move each event by at most ε frames, but may neither add nor remove one.",
+}
+CUT_SHORT = (
+    "Its time ran out before all attacks had run. Give the same command more --minutes, and it goes on."
+)
 
 
 def eps_text(eps: float) -> str:
@@ -35,20 +44,31 @@ def verdict(entries: Sequence[Entry]) -> str:
     if not entries:
         return "No audit was found, so this report says nothing about robustness."
     if len(entries) == 1:
-        return _single_verdict(entries[0])
+        return _single_verdict(entries[0]) + _bracket(entries[0].audit)
     if mismatches(entries):
         return f"These {len(entries)} audits were made under different conditions, so they are not ranked."
     ranked = sorted((e for e in entries if e.audit.trusted), key=lambda e: -e.audit.robust.accuracy)
     if not ranked:
         return f"None of these {len(entries)} audits can be trusted, so they are not ranked."
-    return _ranking(ranked, everyone=len(ranked) == len(entries))
+    return _ranking(ranked, everyone=len(ranked) == len(entries)) + _best_proof(ranked)
 
 
 def notices(entries: Sequence[Entry]) -> list[Notice]:
     found = [_distrust(entry) for entry in entries if not entry.audit.trusted]
     if lines := mismatches(entries):
         found.append(Notice("caution", "These rows are not directly comparable.", lines))
+    if lines := remarks(entries):
+        found.append(Notice("neutral", "Read the figures with these notes.", lines))
     return found
+
+
+def remarks(entries: Sequence[Entry]) -> list[str]:
+    """Each of the audits' notes once, with the rows that it is about unless it is about all."""
+    lines = []
+    for note in dict.fromkeys(note for entry in entries for note in entry.audit.notes):
+        about = [f"“{entry.label}”" for entry in entries if note in entry.audit.notes]
+        lines.append(note if len(about) == len(entries) else f"{', '.join(about)}: {note}")
+    return lines
 
 
 def mismatches(entries: Sequence[Entry]) -> list[str]:
@@ -84,12 +104,33 @@ def _named_attacks(audit: AuditRecord) -> str:
 def _single_verdict(entry: Entry) -> str:
     audit = entry.audit
     kept = f"{_with_interval(audit.robust)} at {threat_text(audit.threat)}"
+    if not audit.complete:
+        return f"This audit was cut short: so far it has left “{entry.label}” {kept}, and the truth may be far lower."
     if not audit.trusted:
         return (
             f"This audit cannot be trusted: it left “{entry.label}” {kept}, and the truth may be far lower."
         )
     scope = "" if audit.level else " under the named attacks alone"
     return f"“{entry.label}” keeps {kept}{scope}, from {audit.clean.accuracy:.1%} on clean inputs{_claim(audit)}."
+
+
+def _bracket(audit: AuditRecord) -> str:
+    if not (audit.certified and audit.certified.accuracy):
+        return ""
+    least, most = audit.certified.accuracy, audit.robust.accuracy
+    if least == most:
+        return " Every surviving sample is certified, so no attack can lower that."
+    return (
+        f" {least:.1%} is certified, so on these samples the truth lies between {least:.1%} and {most:.1%}."
+    )
+
+
+def _best_proof(entries: Sequence[Entry]) -> str:
+    proved = {e.label: e.audit.certified.accuracy for e in entries if e.audit.certified}
+    if not any(proved.values()):
+        return ""
+    label = max(proved, key=proved.__getitem__)
+    return f" “{label}” has the highest certified accuracy, {proved[label]:.1%}."
 
 
 def _ranking(ranked: Sequence[Entry], everyone: bool) -> str:
@@ -121,4 +162,5 @@ def _distrust(entry: Entry) -> Notice:
         for check in entry.audit.checks
         if check.in_doubt
     ]
-    return Notice("bad", f"Do not quote the figure for “{entry.label}”.", lines or entry.audit.notes)
+    unexplained = ["The notes below say why."] if entry.audit.complete else [CUT_SHORT]
+    return Notice("bad", f"Do not quote the figure for “{entry.label}”.", lines or unexplained)
