@@ -18,6 +18,8 @@ from tests.docs.examples import SMALLER, commands, examples, run_commands, run_p
 from tests.reporting.audits import make_audit, make_run
 from tests.training import tiny
 
+pytestmark = pytest.mark.filterwarnings("ignore:Clean accuracy is no better than chance")
+
 
 @pytest.fixture
 def narrow(monkeypatch):

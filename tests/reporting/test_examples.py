@@ -29,7 +29,7 @@ def with_inputs(folder, clean, worst):
 def test_a_signal_shows_the_channels_that_changed_most(tmp_path, report):
     folder = make_audit(tmp_path / "a", shape=(4, 30), subject={"kind": "signal"})
     clean = np.zeros((4, 30))
-    page = report(with_inputs(folder, clean, clean + [[0], [0.5], [0], [0.25]]), suffix=".html")
+    page = report(with_inputs(folder, clean, clean + np.array([[0], [0.5], [0], [0.25]])), suffix=".html")
     assert plot_titles(page) == ["Channel 2 of 4", "Channel 4 of 4"] * 3 and "up to 0.25." in page
     assert (
         "Sample 101: square. The answer is square (right) to the original, and circle (wrong) after" in page
