@@ -17,7 +17,7 @@ AUDIT = "audit.json"
 ADVERSARIAL = "adversarial.npz"
 REPORT = "report.html"
 
-Norm = Literal["linf", "l2", "l0"]
+Norm = Literal["linf", "l2", "l0", "shift"]
 Role = Literal["literature", "named", "cascade", "probe", "escalation", "protocol"]
 
 
@@ -202,6 +202,8 @@ class Subject(BaseModel):
     """Whether the samples are event frames."""
     kind: Literal["image", "frames", "signal", "spikes", "features"] | None = None
     """What a sample is."""
+    bits: int | None = None
+    """The bits of an integer network's weights, or null for a float one."""
     scaled: bool = False
     """Whether the samples were bytes that were divided by 255."""
     settings: dict[str, str] = {}
