@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from spikeproof.adapters.foreign.options import ForeignOptions
-from spikeproof.auditing.setup.case import model_hash
 from spikeproof.auditing.setup.opening import open_target
 from spikeproof.devices import choose_device
 from spikeproof.diagnostics.diagnose import diagnose
 from spikeproof.diagnostics.samples import Samples
+from spikeproof.hashing import model_hash
 from spikeproof.records.diagnosis import Diagnosis, Subject, guard_diagnosis_folder, write_diagnosis
 from spikeproof.records.folders import working_in
 from spikeproof.reporting.diagnosis.page import write_page

@@ -1,10 +1,11 @@
 """Short digests that tell data sets and splits apart."""
 
 import hashlib
+import re
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def digest(*parts: object) -> str:
@@ -23,3 +24,16 @@ def digest(*parts: object) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def model_hash(model: nn.Module) -> str:
+    tensors = {key: value for key, value in model.state_dict().items() if isinstance(value, Tensor)}
+    weights = [digest(key, value.detach().to_dense().cpu().double()) for key, value in tensors.items()]
+    # A function in a layer prints its memory address, which differs between runs.
+    return digest(re.sub(r"0x[0-9a-f]+", "", repr(model)), weights)
+
+
+def code_hash(reference: str) -> str:
+    """Of the file in `file.py:name`; empty for anything else."""
+    path = Path(reference.rpartition(":")[0])
+    return digest(path.read_bytes()) if path.suffix == ".py" and path.is_file() else ""

@@ -13,7 +13,7 @@ from spikeproof.attacks.boundary import likeliest_rivals
 from spikeproof.attacks.dlr import dlr, targeted_dlr
 from spikeproof.attacks.losses import cross_entropy
 from spikeproof.attacks.sa_pgd import checkpoints
-from spikeproof.attacks.target import Loss, Slope, Target
+from spikeproof.attacks.target import Loss, LossGradient, Target
 from spikeproof.attacks.threat import Threat, per_sample
 
 NEW_STEP_SHARE = 0.75  # α
@@ -128,7 +128,7 @@ def _start(target: Target, x: Tensor, threat: Threat, rows: Tensor) -> _Climb:
     )
 
 
-def _record(climb: _Climb, slope: Slope) -> _Climb:
+def _record(climb: _Climb, slope: LossGradient) -> _Climb:
     higher = per_sample(slope.loss > climb.peak_loss, climb.x_adv)
     return climb._replace(
         loss=slope.loss,

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from spikeproof.attacks.retime import one_step
-from spikeproof.attacks.target import Loss, Slope, Target
+from spikeproof.attacks.target import Loss, LossGradient, Target
 from spikeproof.nn.gradients import ARCTAN, SIGMOID, TRIANGLE
 
 SURROGATES = (TRIANGLE(1.0), SIGMOID(4.0), ARCTAN(4.0), ARCTAN(12.0))
@@ -17,7 +17,7 @@ class ChoosingTarget(Target):
     The loss at the current point cannot decide: the forward pass is the same under every surrogate.
     """
 
-    def _slope(self, x: Tensor, loss: Loss, rows: Tensor) -> Slope:
+    def _slope(self, x: Tensor, loss: Loss, rows: Tensor) -> LossGradient:
         slopes = [self._backpropagate(x, loss, rows, surrogate) for surrogate in SURROGATES]
         gradients = torch.stack([slope.gradient for slope in slopes]).reshape(
             len(slopes), len(x), -1, *x.shape[1:]

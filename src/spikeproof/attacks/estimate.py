@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from spikeproof.attacks.target import Loss, Slope, Target
+from spikeproof.attacks.target import Loss, LossGradient, Target
 
 DIRECTIONS = 128
 # Wide enough to reach across rounding and spikes.
@@ -13,7 +13,7 @@ RELATIVE_SPACING, LEAST_SPACING = 0.5, 1 / 255
 class EstimatingTarget(Target):
     """Central differences along each axis of a small input, or else along random signs (SPSA, Spall 1992)."""
 
-    def _slope(self, x: Tensor, loss: Loss, rows: Tensor) -> Slope:
+    def _slope(self, x: Tensor, loss: Loss, rows: Tensor) -> LossGradient:
         threat, entries = self._threat, x[0].numel()
         reach = {"linf": threat.eps, "l2": threat.eps / entries**0.5}.get(threat.norm, 1 / RELATIVE_SPACING)
         spacing = max(RELATIVE_SPACING * reach, LEAST_SPACING)
@@ -27,7 +27,7 @@ class EstimatingTarget(Target):
             run = (ahead - behind).flatten(1)
             gradient += rise.reshape(len(x), -1, 1) * torch.where(run != 0, 1 / run, 0)[:, None]
         gradient /= DIRECTIONS if entries > DIRECTIONS else 1
-        return Slope(value, gradient.reshape(*value.shape, *x.shape[1:]), logits)
+        return LossGradient(value, gradient.reshape(*value.shape, *x.shape[1:]), logits)
 
     def _direction(self, number: int, x: Tensor, rows: Tensor) -> Tensor:
         if x[0].numel() > DIRECTIONS:

@@ -34,7 +34,7 @@ class Network(Protocol):
     def draw(self, seed: int) -> AbstractContextManager[object]: ...
 
 
-class Slope(NamedTuple):
+class LossGradient(NamedTuple):
     loss: Tensor
     gradient: Tensor
     logits: Tensor
@@ -80,7 +80,7 @@ class Target:
         draws = max(self._access.draws, 1)
         return torch.stack([self._forward(x, rows) for _ in range(draws)]).mean(0)
 
-    def gradient(self, x: Tensor, loss: Loss, rows: Tensor | None = None) -> Slope:
+    def gradient(self, x: Tensor, loss: Loss, rows: Tensor | None = None) -> LossGradient:
         """`loss(logits)`, its gradient in `x` and the logits, each averaged over draws.
 
         A loss of shape [n] gives a gradient [n, ...]; J losses, [n, J], give [n, J, ...] from one forward
@@ -89,7 +89,7 @@ class Target:
         rows = self._all_rows[: len(x)] if rows is None else rows
         value, gradient, logits = self._slope(x, loss, rows)
         self.trace.note(rows, logits, gradient)
-        return Slope(value, gradient.nan_to_num(0.0, 0.0, 0.0), logits)
+        return LossGradient(value, gradient.nan_to_num(0.0, 0.0, 0.0), logits)
 
     def fooled(self, logits: Tensor, y: Tensor) -> Tensor:
         """[n]: whether the attack may stop on each sample. Never after a lucky draw, or on a stand-in."""
@@ -107,12 +107,12 @@ class Target:
             noise[position].uniform_(generator=self._generators[row])
         return noise.to(self._x.device)
 
-    def _slope(self, x: Tensor, loss: Loss, rows: Tensor) -> Slope:
+    def _slope(self, x: Tensor, loss: Loss, rows: Tensor) -> LossGradient:
         return self._backpropagate(x, loss, rows, self._access.route.spike_gradient)
 
     def _backpropagate(
         self, x: Tensor, loss: Loss, rows: Tensor, spike_gradient: SpikeGradient | None
-    ) -> Slope:
+    ) -> LossGradient:
         run = self._run(spike_gradient, rows) if spike_gradient else None
         through = self._network.straight_through if self._access.route.straight_through else nullcontext
         draws = max(self._access.draws, 1)
@@ -129,7 +129,7 @@ class Target:
                 parts = [value.detach(), _differentiate(value, leaf), logits.detach()]
                 total = [a + b for a, b in zip(total, parts, strict=True)] if total else parts
                 self.trace.backward += value.numel()
-        return Slope(*(part / draws if draws > 1 else part for part in total))
+        return LossGradient(*(part / draws if draws > 1 else part for part in total))
 
     def _forward(self, x: Tensor, rows: Tensor | None) -> Tensor:
         self.trace.forward += len(x)

@@ -1,4 +1,4 @@
-"""What an audit returns."""
+"""What an audit returns, and the folder that it is saved in."""
 
 import os
 from pathlib import Path
@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from spikeproof.auditing.folder import ADVICE, holds_finished
-from spikeproof.auditing.running.resume import JOURNAL
+from spikeproof.auditing.running.resume import JOURNAL, fingerprint_in
 from spikeproof.auditing.running.worker import Piece
+from spikeproof.errors import InputError
 from spikeproof.records.atomic import replacing, write_json
 from spikeproof.records.audit import (
     ADVERSARIAL,
@@ -17,11 +17,14 @@ from spikeproof.records.audit import (
     REPORT,
     Adversarial,
     AuditRecord,
+    is_audit,
     read_adversarial,
     read_audit,
 )
-from spikeproof.records.folders import HoldsOtherWork
+from spikeproof.records.folders import HoldsOtherWork, guard_folder
+from spikeproof.records.run import is_run
 
+ADVICE = "Choose another folder, or give --overwrite to replace it."
 # Marks the arrays of adversarial.npz that only a later replay reads.
 FOR_REPLAY = "replay_"
 
@@ -86,6 +89,26 @@ class AuditResult:
 
     def _same_as(self, other: "AuditResult") -> bool:
         return (self.record.clean, self.record.robust) == (other.record.clean, other.record.robust)
+
+
+def holds_finished(folder: Path, fingerprint: str, overwrite: bool) -> bool:
+    """Whether `folder` holds this very audit, finished. Refuses a folder that holds anything at risk."""
+    if is_run(folder):
+        raise InputError(
+            f"{folder} holds a training run. Give the audit its own folder, such as {folder / 'audit'}."
+        )
+    records = {AUDIT: lambda _: read_audit(folder), JOURNAL: lambda _: fingerprint_in(folder)}
+    if not guard_folder(folder, records, [ADVERSARIAL, REPORT]) or overwrite:
+        return False
+    if is_audit(folder):
+        if read_audit(folder).fingerprint != fingerprint:
+            raise HoldsOtherWork(f"{folder} holds an audit of another model, data set or setting. {ADVICE}")
+        return (folder / ADVERSARIAL).is_file() and (folder / REPORT).is_file()
+    if fingerprint_in(folder) != fingerprint:
+        raise HoldsOtherWork(
+            f"{folder} holds an unfinished audit of another model, data set or setting. {ADVICE}"
+        )
+    return False
 
 
 def _relative(run: Path | None, folder: Path) -> str | None:

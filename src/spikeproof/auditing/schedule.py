@@ -5,11 +5,10 @@ from dataclasses import replace
 from functools import partial
 
 from spikeproof.attacks.spec import AttackSpec, built_in
-from spikeproof.auditing.cascade import draws as randomized
-from spikeproof.auditing.cascade import tuning
+from spikeproof.auditing.cascade import draws, tuning
 from spikeproof.auditing.cascade.levels import Stage
 from spikeproof.auditing.cascade.state import Cascade
-from spikeproof.auditing.checks import escalation, masking
+from spikeproof.auditing.checks import convergence, fallback, masking
 from spikeproof.auditing.setup.case import Plan
 from spikeproof.records.audit import Check
 
@@ -20,8 +19,8 @@ Task = Callable[[Cascade], object]
 
 def literature(plan: Plan) -> list[AttackSpec]:
     """The attacks of the papers' tables: with the model's own gradient and, if it is randomized, on one draw."""
-    applies = plan.level and plan.threats[0].norm != "l0"
-    return [replace(built_in(name), protocol="redraw") for name in LITERATURE if applies]
+    specs = [replace(built_in(name), protocol="redraw") for name in LITERATURE if plan.level]
+    return [spec for spec in specs if plan.options.norm in spec.attack.norms]
 
 
 def schedule(plan: Plan, cascade: Cascade) -> Iterator[Task]:
@@ -31,26 +30,26 @@ def schedule(plan: Plan, cascade: Cascade) -> Iterator[Task]:
     for spec in literature(plan):
         yield partial(Cascade.run, spec=spec, rows=everyone, role="literature")
     if not plan.level:
-        yield _checking(escalation.check_named_attacks)
+        yield _checking(convergence.check_named_attacks)
         return
     sparse = cascade.threat.norm == "l0"
     if sparse:
         yield tuning.use_sparse_routes
         yield from _stages(level.sparse_stages)
     elif cascade.findings.randomized:
-        yield from (randomized.run_protocols, tuning.tune, _checking(randomized.climb_ladder))
+        yield from (draws.run_protocols, tuning.tune, _checking(draws.climb_ladder))
         yield from _stages(level.random_stages)
     else:
         yield from (tuning.tune, *_stages(level.stages), tuning.refine, *_stages(level.long_stages))
-    yield _checking(escalation.check_gradients)
+    yield _checking(convergence.check_gradients)
     if not (sparse or cascade.findings.randomized):
-        yield _checking(escalation.check_convergence)
+        yield _checking(convergence.check_convergence)
     yield from map(
         _checking, (masking.check_larger_budget, masking.check_unbounded, masking.check_random_sampling)
     )
     if not sparse:
         yield from map(_checking, (masking.check_single_step, masking.check_black_box))
-    yield escalation.fall_back
+    yield fallback.fall_back
 
 
 def _stages(stages: Sequence[Stage]) -> list[Task]:

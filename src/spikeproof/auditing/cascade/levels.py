@@ -7,6 +7,7 @@ from typing import Any
 
 from spikeproof.attacks.route import Gradient, Method
 from spikeproof.attacks.spec import Source
+from spikeproof.attacks.threat import Threat
 from spikeproof.nn.gradients import ASSG, BPTR, HART, PDSG, RGA
 
 
@@ -22,11 +23,19 @@ class Tuned(Enum):
 
 BEST, SECOND, FIXED, SHARPER, SOFTER = Tuned
 OWN = None
+MAIN = "main"
+# Under l0 no stage takes the main attack.
+MAIN_ATTACKS = {"linf": "sa-pgd", "l2": "sa-pgd", "l0": "sda"}
+
+
+def main_attack(threat: Threat) -> str:
+    """The attack that `MAIN` stands for. It takes a start, `steps`, `relative_step`, `loss` and `toward`."""
+    return MAIN_ATTACKS[threat.norm]
 
 
 @dataclass(frozen=True)
 class Stage:
-    attack: str
+    attack: str  # A stage whose attack is not defined under the threat is left out.
     settings: Mapping[str, Any] = field(default_factory=dict)
     near: float | None = None  # Only survivors this near to falling; see `WorstCase.survivors`.
     gradient: Tuned | Gradient = BEST  # Any other needs spikes that take it, or the stage is left out.
@@ -56,7 +65,7 @@ class Level:
 def _climb(
     steps: int, near: float | None = None, gradient: Tuned | Gradient = BEST, **settings: Any
 ) -> Stage:
-    return Stage("sa-pgd", {"steps": steps, **settings}, near, gradient)
+    return Stage(MAIN, {"steps": steps, **settings}, near, gradient)
 
 
 def _sweep(ranks: range, steps: int, near: float | None = None) -> list[Stage]:
@@ -66,19 +75,19 @@ def _sweep(ranks: range, steps: int, near: float | None = None) -> list[Stage]:
 def _polish(
     steps: int, near: float | None, gradient: Tuned | Gradient = BEST, relative_step: float = 0.5
 ) -> Stage:
-    return Stage("sa-pgd", {"steps": steps, "relative_step": relative_step}, near, gradient, warm=True)
+    return Stage(MAIN, {"steps": steps, "relative_step": relative_step}, near, gradient, warm=True)
 
 
 def _transfer(source: Source, steps: int, near: float | None = None) -> Stage:
-    return Stage("sa-pgd", {"steps": steps}, near, source=source)
+    return Stage(MAIN, {"steps": steps}, near, source=source)
 
 
 def _cheap_sweep(steps: int, draws: int) -> list[Stage]:
     """For a randomized model: toward each likely class, on few draws and on the twin, which has no noise."""
     toward = [{"steps": steps if rank <= 3 else steps // 3, "toward": rank} for rank in range(1, 10)]
     return [
-        *(Stage("sa-pgd", settings, gradient=FIXED, draws=draws) for settings in toward),
-        *(Stage("sa-pgd", {"steps": 3 * steps, "toward": rank}, source="twin") for rank in range(1, 4)),
+        *(Stage(MAIN, settings, gradient=FIXED, draws=draws) for settings in toward),
+        *(Stage(MAIN, {"steps": 3 * steps, "toward": rank}, source="twin") for rank in range(1, 4)),
     ]
 
 

@@ -11,14 +11,13 @@ from spikeproof import progress
 from spikeproof.attacks.route import Route
 from spikeproof.attacks.spec import AttackSpec, built_in
 from spikeproof.attacks.threat import Threat
-from spikeproof.auditing.cascade.levels import Level, Stage, Tuned
+from spikeproof.auditing.cascade.levels import MAIN, Level, Stage, Tuned, main_attack
 from spikeproof.auditing.running.runner import Outcome, Runner
 from spikeproof.auditing.running.scoring import mean
 from spikeproof.auditing.setup.preflight import Findings
 from spikeproof.nn.gradients import ASSG
 from spikeproof.records.audit import Accuracy, Check, DrawsPoint, Role
 
-MAIN_ATTACK = "sa-pgd"
 SHARPENING = {Tuned.BEST: 1.0, Tuned.SHARPER: 1.3, Tuned.SOFTER: 1 / 1.3}
 
 
@@ -61,9 +60,9 @@ class Cascade:
     def may_detach_resets(self) -> bool:
         return self._runner.worker.model.adapter.may_detach_resets()
 
-    def climb(self, steps: int, **settings: object) -> AttackSpec:
-        """The audit's main attack, on the best route."""
-        return built_in(MAIN_ATTACK, self.routes[0], steps=steps, **settings)
+    def climb(self, steps: int, threat: Threat | None = None, **settings: object) -> AttackSpec:
+        """The audit's main attack, on the best route. `threat` is for a trial under another one."""
+        return built_in(main_attack(threat or self.threat), self.routes[0], steps=steps, **settings)
 
     def short_attack(self, steps: int) -> AttackSpec:
         if self.threat.norm == "l0":
@@ -139,9 +138,12 @@ class Cascade:
             return None
         if toward and (toward >= findings.classes or (findings.classes == 2 and findings.randomized)):
             return None
-        spec = replace(
-            built_in(stage.attack, route, **stage.settings), source=stage.source, draws=stage.draws
+        spec = built_in(
+            main_attack(self.threat) if stage.attack == MAIN else stage.attack, route, **stage.settings
         )
+        if self.threat.norm not in spec.attack.norms:
+            return None
+        spec = replace(spec, source=stage.source, draws=stage.draws)
         return replace(spec, start="worst", remark="from the worst so far") if stage.warm else spec
 
     def _route_of(self, stage: Stage) -> Route | None:

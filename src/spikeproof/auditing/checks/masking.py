@@ -9,7 +9,7 @@ from torch import Tensor
 from spikeproof.attacks.spec import AttackSpec, built_in
 from spikeproof.attacks.threat import Threat
 from spikeproof.auditing.cascade.state import Cascade
-from spikeproof.auditing.checks.escalation import negligible, notable, verdict
+from spikeproof.auditing.checks.verdicts import negligible, notable, verdict
 from spikeproof.auditing.running.runner import Outcome
 from spikeproof.records.audit import Check
 
@@ -72,10 +72,10 @@ def check_larger_budget(cascade: Cascade) -> Check:
 def check_unbounded(cascade: Cascade) -> Check:
     """(4) With the whole input range to move in, the attack must break every sample."""
     threat = _whole_range(cascade, "linf")
-    outcome = _trial(cascade, cascade.climb(BUDGET_STEPS), threat)
+    outcome = _trial(cascade, cascade.climb(BUDGET_STEPS, threat), threat)
     left = outcome.rows[outcome.correct > 0.5]
     for toward in range(min(cascade.findings.classes, 4)):
-        again = _trial(cascade, cascade.climb(50, toward=toward), threat, left)
+        again = _trial(cascade, cascade.climb(50, threat, toward=toward), threat, left)
         left = left[again.correct > 0.5]
     broken = len(outcome.rows) - len(left)
     detail = f"With no bound but the input range, the attack breaks {broken} of {len(outcome.rows)} samples."

@@ -1,7 +1,6 @@
 """A model, its samples and a threat, checked and ready to audit."""
 
 import math
-import re
 from collections import namedtuple
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from spikeproof import usercode
 from spikeproof.adapters.adapter import Adapter
@@ -23,7 +22,7 @@ from spikeproof.data.arrays import FRAME_AXES, Range
 from spikeproof.data.dataset import Dataset
 from spikeproof.data.sampling import balanced_indices
 from spikeproof.errors import InputError, look_up, unknown
-from spikeproof.hashing import digest
+from spikeproof.hashing import code_hash, digest, model_hash
 from spikeproof.records.audit import Subject
 
 # Stored audits are recognized by a hash of these, so they stay as they are whatever else changes.
@@ -153,16 +152,3 @@ def _with_supplied(plan: Plan, samples: Samples, x_adv: Tensor, index: Tensor | 
     proposals[place >= 0] = x_adv[place[place >= 0]]
     spec = AttackSpec("supplied", Attack(torch.clone, NORMS, queries=True), proposals=proposals)
     return replace(plan, named=[*plan.named, spec])
-
-
-def model_hash(model: nn.Module) -> str:
-    tensors = {key: value for key, value in model.state_dict().items() if isinstance(value, Tensor)}
-    weights = [digest(key, value.detach().to_dense().cpu().double()) for key, value in tensors.items()]
-    # A function in a layer prints its memory address, which differs between runs.
-    return digest(re.sub(r"0x[0-9a-f]+", "", repr(model)), weights)
-
-
-def code_hash(reference: str) -> str:
-    """Of the file in `file.py:name`; empty for anything else."""
-    path = Path(reference.rpartition(":")[0])
-    return digest(path.read_bytes()) if path.suffix == ".py" and path.is_file() else ""

@@ -14,11 +14,11 @@ from spikeproof.adapters.foreign.adapter import adapt
 from spikeproof.adapters.foreign.loading import load_model
 from spikeproof.adapters.foreign.options import ForeignOptions
 from spikeproof.adapters.wrapped import first_tensor
-from spikeproof.auditing.setup.case import code_hash
 from spikeproof.data import sources
 from spikeproof.data.dataset import Dataset, numbers
 from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError, unknown
+from spikeproof.hashing import code_hash
 from spikeproof.models.classifier import Classifier
 from spikeproof.records.run import is_run
 from spikeproof.records.settings import validate

@@ -1,64 +1,20 @@
-"""Checks on the gradient attacks' own runs, and what the audit does when a check fails."""
+"""Checks on the gradient attacks' own runs: whether they had gradients, and whether they went on long enough."""
 
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from spikeproof.attacks.route import Method, Route
-from spikeproof.attacks.spec import AttackSpec, built_in
-from spikeproof.auditing.cascade.state import MAIN_ATTACK, Cascade
+from spikeproof.auditing.cascade.levels import main_attack
+from spikeproof.auditing.cascade.state import Cascade
+from spikeproof.auditing.checks.verdicts import negligible, verdict
 from spikeproof.records.audit import Check
 
 MORE_STEPS = (100, 400, 1000)
-ESTIMATED_STEPS, ESTIMATED_RIVALS = 20, 3
 # An attack stops when a sample falls, so more steps may reach further than they were seen to.
 REACH = 1.5
 DEAD = 0.5
 HINT_SAMPLES = 16
-
-
-def negligible(cascade: Cascade) -> float:
-    """A number of samples too small to put the headline in doubt: one point, and at least two samples."""
-    return max(2, 0.01 * len(cascade.worst.clean.correct))
-
-
-def notable(cascade: Cascade) -> float:
-    """More than a black-box attack adds to working gradient attacks: three points."""
-    return max(3, 0.03 * len(cascade.worst.clean.correct))
-
-
-def fall_back(cascade: Cascade) -> None:
-    """Answer the failures that nothing has answered yet with attacks that need no backward pass.
-
-    Those attacks are weak, so they settle the doubt only by leaving no survivor.
-    """
-    unanswered = [check for check in cascade.checks if not (check.passed or check.escalation)]
-    if not unanswered:
-        return
-    before = len(cascade.worst.sure_survivors())
-    for spec in _without_gradients(cascade):
-        cascade.run(replace(spec, default_draws=1), cascade.worst.sure_survivors(), "escalation")
-    after = len(cascade.worst.sure_survivors())
-    done = f"Attacks that need no gradient of the model broke {before - after} of {before} survivors."
-    for check in unanswered:
-        cascade.add_check(check.model_copy(update={"escalation": done, "resolved": not after}))
-
-
-def _without_gradients(cascade: Cascade) -> list[AttackSpec]:
-    estimate, queries = Route(Method.ESTIMATE), cascade.level.fallback_queries
-    if cascade.threat.norm == "l0":
-        return [built_in("sda", estimate, queries=queries), built_in("random", queries=queries)]
-    rivals = range(min(cascade.findings.classes - 1, ESTIMATED_RIVALS + 1))
-    return [
-        *(replace(built_in("mi-fgsm"), source=source) for source in cascade.sources),
-        *(built_in(MAIN_ATTACK, estimate, steps=ESTIMATED_STEPS, toward=rank) for rank in rivals),
-        built_in("square", queries=queries),
-    ]
-
-
-def verdict(name: str, passed: bool, detail: str, remedy: str) -> Check:
-    return Check(name=name, passed=passed, detail=detail, remedy=None if passed else remedy)
 
 
 def check_gradients(cascade: Cascade) -> Check:
@@ -138,7 +94,7 @@ def _rising(cascade: Cascade) -> Tensor:
         if spec.start == "worst":
             gain[outcome.rows], continued[outcome.rows] = outcome.danger - outcome.danger_before, True
             widest_fall = max([widest_fall, *(-outcome.danger_before[outcome.correct == 0]).tolist()])
-        elif spec.name == MAIN_ATTACK and not (spec.source or spec.settings.get("toward")):
+        elif spec.name == main_attack(cascade.threat) and not (spec.source or spec.settings.get("toward")):
             gain[outcome.rows] = outcome.late_gain
     gain = torch.where(continued, gain, gain.clamp_min(REACH * widest_fall))
     return ((worst.danger + gain > 0) & (worst.correct > 0.5)).nonzero()[:, 0]

@@ -3,25 +3,27 @@
 A fingerprint sees weights and options, but not an imported module or an attribute in memory. So the model
 answers again for the stored inputs, clean and adversarial. An edit may leave those answers alone, so it
 also answers for a random input near each sample, and the audit's first, short attacks run once more.
-Each function that compares returns a sentence on what differs, or None.
 """
 
 import math
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from spikeproof import seeds
+from spikeproof import progress, seeds
 from spikeproof.attacks.spec import AttackSpec
-from spikeproof.auditing.result import AuditResult
+from spikeproof.auditing.result import ADVICE, AuditResult
 from spikeproof.auditing.running.resume import Journal, attack_key, scoring_key
 from spikeproof.auditing.running.scoring import mean
 from spikeproof.auditing.running.worker import Piece, Worker, joined
 from spikeproof.auditing.schedule import literature
 from spikeproof.auditing.setup.case import Case
 from spikeproof.auditing.setup.preflight import Findings
+from spikeproof.ranks import on_first_rank
+from spikeproof.records.folders import HoldsOtherWork
 
 ANSWERS = "answers"
 # With the same arithmetic every value must repeat. With another, rounding flips a spike here and there.
@@ -32,6 +34,30 @@ PLACES = {
     "nearby": "inputs near the clean ones",
     "worst": "the adversarial inputs",
 }
+
+
+def read_back(out: Path, case: Case, worker: Worker, findings: Findings) -> AuditResult:
+    """The finished audit in `out`, if the model still bears it out."""
+    result = AuditResult.read(out)
+    if change := on_first_rank(lambda: _Replay(worker, case, findings, result._answers).finished(result)):
+        raise HoldsOtherWork(f"{out} holds an audit of another model. {change} {ADVICE}")
+    progress.say(f"{out} already holds this audit.")
+    return result
+
+
+def open_journal(
+    out: Path | None, fingerprint: str, case: Case, worker: Worker, findings: Findings, overwrite: bool
+) -> Journal:
+    """The work that `out` holds of this audit, if the model still bears it out."""
+    journal = Journal.read(out, fingerprint)
+    if journal.resumed:
+        change = _Replay(worker, case, findings, journal.pieces.get(ANSWERS, {})).unfinished(journal)
+        if change and not overwrite:
+            raise HoldsOtherWork(f"{out} holds an unfinished audit of another model. {change} {ADVICE}")
+        journal = Journal(out, fingerprint) if change else journal
+    if out is not None and ANSWERS not in journal.pieces:
+        journal.pieces[ANSWERS] = take_answers(worker, case)
+    return journal
 
 
 def take_answers(worker: Worker, case: Case, worst: Tensor | None = None) -> Piece:
@@ -55,8 +81,8 @@ def take_answers(worker: Worker, case: Case, worst: Tensor | None = None) -> Pie
     return {**answers, "arithmetic": _arithmetic(worker)}
 
 
-class Replay:
-    """Compares the model with what an audit stored. `answers` is empty for an audit that stored none."""
+class _Replay:
+    """Compares the model with what an audit stored. Each comparison gives a sentence on what differs, or None."""
 
     def __init__(self, worker: Worker, case: Case, findings: Findings, answers: Piece) -> None:
         self._worker, self._case, self._findings, self._answers = worker, case, findings, answers
