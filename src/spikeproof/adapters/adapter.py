@@ -10,12 +10,15 @@ from torch import Tensor, nn
 
 from spikeproof import seeds
 from spikeproof.adapters.comparing import checked_logits
+from spikeproof.exchange.neurons import Neurons
 from spikeproof.nn.backend import kernel_name
 from spikeproof.nn.gradients import GradientRun, swap_gradient
 from spikeproof.nn.modes import evaluating, frozen
 from spikeproof.nn.neuron import LIF
 from spikeproof.nn.random import seeded_draws
 from spikeproof.records.audit import SpikingLayers
+
+OwnNeurons = LIF | Neurons
 
 
 class Adapter:
@@ -76,13 +79,15 @@ class Adapter:
             for neuron in neurons:
                 neuron.detach_reset = False
 
-    def _attached(self) -> list[LIF]:
+    def _attached(self) -> list[OwnNeurons]:
         return [
-            module for module in self.model.modules() if isinstance(module, LIF) and not module.detach_reset
+            module
+            for module in self.model.modules()
+            if isinstance(module, OwnNeurons) and not module.detach_reset
         ]
 
     def spiking_layers(self) -> SpikingLayers:
-        found = sum(isinstance(module, LIF) for module in self.model.modules())
+        found = sum(isinstance(module, OwnNeurons) for module in self.model.modules())
         return SpikingLayers(found=found, swapped=found)
 
     def kernel(self) -> str:

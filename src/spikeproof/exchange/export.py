@@ -23,7 +23,6 @@ from spikeproof.records.atomic import write_bytes
 BATCH = 16
 # Folding changes a float network's rounding, and so a rare spike. A wrong graph changes a typical sample's.
 FLOAT_TOLERANCE = 1e-3
-FOR_LIBRARIES = 'neuron.reset = "hard" and neuron.initial = 0'
 
 
 @dataclass(frozen=True)

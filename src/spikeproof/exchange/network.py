@@ -131,6 +131,12 @@ class NirNetwork(nn.Module):
     def spiking_nodes(self) -> list[str]:
         return [name for name in self.places if isinstance(self.layer(name), Neurons)]
 
+    def description(self) -> str:
+        """A sentence on the choices that the file leaves open."""
+        late = [f"{source} → {target}" for stage in self.stages for source, target in sorted(stage.late)]
+        cycles = f" The cycles are cut at {', '.join(late[:4])}{', ...' * (len(late) > 4)}." if late else ""
+        return f"The NIR graph is read as {self.reading}, with dt = {self.dt:g}. Another reading may differ.{cycles}"
+
     def extra_repr(self) -> str:
         return f"{self.reading}, dt={self.dt}, {self.usage}, {self.reduce}, sources={self.sources}"
 

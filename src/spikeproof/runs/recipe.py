@@ -71,6 +71,10 @@ class Recipe(ModelSettings):
     precision: Literal["float32", "bfloat16"] = "float32"
     """`bfloat16` uses autocast, and leaves the weights and audits in float32. On a GPU, `float32` uses TF32.
     """
+    bits: int | None = Field(None, ge=2, le=16)
+    """Make a spiking network's weights integers of this many bits, and its membranes 16-bit ones. Given to a
+    trained run, it rounds that run. Given to `train`, it trains with the rounded weights. `none` turns it off.
+    """
     accumulate: int = Field(1, ge=1, le=MOST)
     """Work through each batch in this many pieces, to save memory. Batch norm sees one piece at a time."""
     recompute: bool = False
@@ -98,6 +102,11 @@ class Recipe(ModelSettings):
     @classmethod
     def _split_names(cls, names: Any) -> Any:
         return defense_list(names)
+
+    @field_validator("bits", mode="before")
+    @classmethod
+    def _spell_float(cls, bits: Any) -> Any:
+        return None if bits == "none" else bits
 
     def as_table(self) -> dict[str, Any]:
         table = self.model_dump(exclude_none=True)
@@ -129,7 +138,13 @@ def parse_recipe(table: Mapping[str, Any], where: str) -> Recipe:
 def for_inference(recipe: Recipe, settings: Mapping[str, Any], where: str) -> Recipe:
     """`recipe` with `settings`, none of which may be one that only training reads."""
     changed = parse_recipe(merged(recipe.as_table(), settings), where)
-    training_only = Recipe.model_fields.keys() - {*ModelSettings.model_fields, "model", "defense", "dataset"}
+    training_only = Recipe.model_fields.keys() - {
+        *ModelSettings.model_fields,
+        "model",
+        "defense",
+        "dataset",
+        "bits",
+    }
     for key in sorted(training_only & merged(settings).keys()):
         own_flag = f" An audit takes --{key}." if key in ("data", "eps", "norm", "seed") else ""
         raise InputError(f"{where}: {key} has no effect on a trained model. Leave it out.{own_flag}")

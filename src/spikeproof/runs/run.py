@@ -14,6 +14,7 @@ from spikeproof.data import sources
 from spikeproof.data.dataset import Dataset
 from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError
+from spikeproof.exchange.integer_network import integer_network
 from spikeproof.records import run as files
 from spikeproof.records.run import is_run
 from spikeproof.records.weights import load_weights, read_tensors
@@ -73,7 +74,7 @@ class Run:
         model = bare_model(recipe, self.facts.shape, len(self.facts.classes), user_code)
         apply_defenses(model, make_defenses(recipe, user_code), recipe.seed)
         self.load_into(model)
-        return model.eval()
+        return integer_network(model, self.facts.shape, recipe.bits) if recipe.bits else model.eval()
 
     def load_into(self, model: nn.Module) -> None:
         weights = read_tensors(self.folder / files.WEIGHTS)[0]

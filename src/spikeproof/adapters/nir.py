@@ -1,0 +1,55 @@
+"""A NIR file as the model of an audit."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spikeproof.adapters.adapter import Adapter
+from spikeproof.errors import InputError
+from spikeproof.exchange.network import NirNetwork
+
+
+def is_nir(target: str | Path) -> bool:
+    return Path(target).suffix.lower() == ".nir" and not Path(target).is_dir()
+
+
+def split_nir_options(
+    target: str | Path, options: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The options of `NirNetwork` among those of an audit, and the others."""
+    others = {key: value for key, value in options.items() if value is not None}
+    if not is_nir(target):
+        for key in others.keys() & {"dt", "reading"}:
+            raise InputError(f"--{key} is for a NIR file, and {target} does not end in .nir. Leave it out.")
+        return {}, others
+    for key in others.keys() & {"loop", "layout"}:
+        raise InputError(f"The audit runs a NIR graph's time steps itself. Leave --{key} out.")
+    own = {key: others.pop(key) for key in ("reading", "dt", "steps", "reduce", "output") if key in others}
+    if "encoder" in others:  # The graph then gets a sequence that the adapter has made.
+        others |= {"layout": "NT", "steps": own.get("steps")}
+    return own, others
+
+
+class NirAdapter(Adapter):
+    """Refuses a graph that no spike passes through, which is what a wrong dt or reading usually causes."""
+
+    model: NirNetwork
+
+    @contextmanager
+    def prepared(self, x: Tensor, *arguments: Any, **named: Any) -> Iterator[None]:
+        with torch.no_grad():
+            values = self.model.run(self.model.sequence(x.float()))
+        logits = self.model.logits(values)
+        silent = [name for name in self.model.spiking_nodes() if not values[name].any()]
+        if silent and (logits == logits[0]).all() and not (x == x[0]).all():
+            raise InputError(
+                f"Read as {self.model.reading} with dt = {self.model.dt:g}, the node {silent[0]!r} never fires on "
+                f"{len(x)} samples, and all get the same output. Give the --reading of the library that wrote the "
+                "file, or its --dt. An IF node with r = 1 needs --dt 1."
+            )
+        with super().prepared(x, *arguments, **named):
+            yield
