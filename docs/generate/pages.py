@@ -61,7 +61,7 @@ def _save(drawing: Drawing, folder: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    from spikeproof.reporting.plots import STYLE
+    from spikeproof.reporting.document.plots import STYLE
 
     with matplotlib.rc_context(STYLE), replacing(folder / drawing.file) as scratch:
         drawing.draw(figure := Figure(layout="constrained"))

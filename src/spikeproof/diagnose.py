@@ -7,10 +7,10 @@ from typing import Any
 from spikeproof.adapters.foreign.options import ForeignOptions
 from spikeproof.auditing.setup.opening import open_target
 from spikeproof.devices import choose_device
-from spikeproof.diagnostics.diagnose import diagnose
-from spikeproof.diagnostics.samples import Samples
+from spikeproof.diagnostics.measure import measure_all
+from spikeproof.diagnostics.subset import Subset
 from spikeproof.hashing import model_hash
-from spikeproof.records.diagnosis import Diagnosis, Subject, guard_diagnosis_folder, write_diagnosis
+from spikeproof.records.diagnosis import Diagnosis, DiagnosisSubject, guard_diagnosis_folder, write_diagnosis
 from spikeproof.records.folders import working_in
 from spikeproof.reporting.diagnosis.page import write_page
 from spikeproof.runs.run import Run
@@ -36,8 +36,8 @@ def diagnose_run(
         run.dataset(data, settings),
     )
     # GTC depends on the batch's size, so it is measured at the size that the run was trained with.
-    chosen = Samples.choose(dataset.test, samples, seed, run.recipe.batch_size, where)
-    subject = Subject(
+    chosen = Subset.choose(dataset.test, samples, seed, run.recipe.batch_size, where)
+    subject = DiagnosisSubject(
         model=opened.label,
         model_hash=model_hash(opened.model),
         data=dataset.name,
@@ -51,7 +51,7 @@ def diagnose_run(
     )
     with working_in(out):
         guard_diagnosis_folder(out, subject, overwrite)
-        diagnosis, views = diagnose(opened.model.to(where), chosen, subject, run.recipe.loss == "per-step")
+        diagnosis, views = measure_all(opened.model.to(where), chosen, subject, run.recipe.loss == "per-step")
         write_diagnosis(out, diagnosis, views)
         write_page(diagnosis, views, out)
     return diagnosis

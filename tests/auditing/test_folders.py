@@ -22,7 +22,9 @@ SHORT = {"eps": EPS, "attacks": "pgd"}
 
 @pytest.fixture
 def no_page(monkeypatch):
-    monkeypatch.setattr("spikeproof.reporting.page.write_report", lambda _, out, **__: out.write_text("page"))
+    monkeypatch.setattr(
+        "spikeproof.reporting.audits.page.write_report", lambda _, out, **__: out.write_text("page")
+    )
 
 
 def findings(record):

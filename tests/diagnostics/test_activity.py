@@ -5,8 +5,8 @@ from torch import nn
 import spikeproof
 from spikeproof.defenses.stod import Stod
 from spikeproof.diagnostics.firing import measure_firing
-from spikeproof.diagnostics.kernels import measure_kernels
 from spikeproof.diagnostics.operations import count_operations, spike_denominator
+from spikeproof.diagnostics.orthogonality import measure_kernels
 from spikeproof.diagnostics.randomness import is_random, measure_randomness
 from spikeproof.nn.backend import reference_kernels
 from spikeproof.nn.ctrw import RandomWeight

@@ -6,7 +6,7 @@ from torch.func import functional_call
 
 from spikeproof.diagnostics import curvature, power
 from spikeproof.diagnostics.curvature import measure_curvature, structured_bound
-from spikeproof.diagnostics.power import power_iteration
+from spikeproof.diagnostics.eigenvalues import power_iteration
 from spikeproof.seeds import global_seed
 from tests.diagnostics.networks import TinySpiking, tiny_batch
 

@@ -8,8 +8,8 @@ from torch import nn
 
 import spikeproof
 from spikeproof.data import sources
-from spikeproof.diagnostics.diagnose import diagnose
-from spikeproof.diagnostics.samples import Samples
+from spikeproof.diagnostics.measure import measure_all
+from spikeproof.diagnostics.subset import Subset
 from spikeproof.errors import InputError
 from spikeproof.nn.backend import reference_kernels
 from spikeproof.records.diagnosis import StepViews, read_diagnosis
@@ -74,8 +74,10 @@ def test_a_relu_run_has_no_time_and_the_same_command_gives_the_same_figures(relu
 def test_nothing_else_is_overwritten(relu_run, tmp_path, cli):
     command = ("diagnose", relu_run, "--out", tmp_path, "--curvature-samples", 0)
     (tmp_path / "diagnosis.html").write_text("mine")
-    assert "already holds a file" in cli(*command).err and (tmp_path / "diagnosis.html").read_text() == "mine"
-    assert "Energy per sample" in cli(*command, "--overwrite").out
+    assert all("already holds a file" in cli(*command, *flag).err for flag in ((), ["--overwrite"]))
+    assert (tmp_path / "diagnosis.html").read_text() == "mine"
+    (tmp_path / "diagnosis.html").unlink()
+    assert "Energy per sample" in cli(*command).out
     refused = cli(*command, "--seed", 1)
     assert refused.status == 2 and "differs in seed" in refused.err
     assert read_diagnosis(tmp_path).subject.seed == 0
@@ -99,8 +101,8 @@ def test_a_diagnosis_of_the_first_format_still_reads_and_draws(tmp_path):
 
 
 def diagnosed(model):
-    samples = Samples.choose(sources.load(arrays((1, 8, 8))).test, 4, 0, 4, CPU)
-    return diagnose(model, samples, read_diagnosis(STORED).subject)[0]
+    samples = Subset.choose(sources.load(arrays((1, 8, 8))).test, 4, 0, 4, CPU)
+    return measure_all(model, samples, read_diagnosis(STORED).subject)[0]
 
 
 class WithoutSecondDerivative(nn.Module):

@@ -1,6 +1,6 @@
 import pytest
 
-from spikeproof.reporting.page import write_report
+from spikeproof.reporting.audits.page import write_report
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from spikeproof.reporting.examples import choose_rows
-from spikeproof.reporting.plots import raster_plot
+from spikeproof.reporting.audits.examples import choose_rows
+from spikeproof.reporting.document.plots import raster_plot
 from tests.reporting.audits import make_audit, plot_titles
 
 

@@ -6,8 +6,8 @@ import io
 import pytest
 
 from spikeproof.errors import InputError
-from spikeproof.reporting import curves
-from spikeproof.reporting.entries import gather
+from spikeproof.reporting.audits import curves
+from spikeproof.reporting.audits.entries import gather
 from tests.reporting.audits import accuracy, make_audit, point
 
 READABLE = (".html", ".md", ".tex")

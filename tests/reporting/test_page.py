@@ -9,8 +9,8 @@ import matplotlib
 import pytest
 
 from spikeproof.records.intervals import wilson
-from spikeproof.reporting.page import write_report
-from spikeproof.reporting.verdicts import eps_text
+from spikeproof.reporting.audits.page import write_report
+from spikeproof.reporting.audits.verdicts import eps_text
 from tests.reporting.audits import DOUBT, PROTOCOLS, attack, make_audit, make_run, plot_titles, point
 
 
@@ -192,7 +192,7 @@ def test_bad_input_is_explained_and_writes_nothing(tmp_path, cli, monkeypatch, a
 
 def test_a_table_needs_neither_torch_nor_matplotlib(tmp_path):
     script = (
-        "import sys; from pathlib import Path; from spikeproof.reporting.page import write_report;"
+        "import sys; from pathlib import Path; from spikeproof.reporting.audits.page import write_report;"
         "write_report([Path('a')], Path('r.md')); print(sorted({'torch', 'matplotlib'} & set(sys.modules)))"
     )
     make_audit(tmp_path / "a")

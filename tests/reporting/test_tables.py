@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from spikeproof.reporting import html, latex, markdown, spreadsheet
-from spikeproof.reporting.blocks import Document, Section
-from spikeproof.reporting.tables import Percent, Table, cell_text
+from spikeproof.reporting.document.blocks import Document, Section
+from spikeproof.reporting.document.tables import Percent, Table, cell_text
+from spikeproof.reporting.formats import html, latex, markdown, spreadsheet
 
 AWKWARD = [
     r"<script>alert(1)</script> &amp; $x^2$ \input{secret} 50% #1 a_b ~",

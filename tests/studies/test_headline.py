@@ -12,8 +12,8 @@ from spikeproof.models.classifier import Classifier, Normalize, PerStep
 from spikeproof.nn.encoders import DirectEncoder
 from spikeproof.records.audit import Accuracy
 from spikeproof.records.study import Measured, Outcome, RowRecord, StudyRecord, TableRecord
+from spikeproof.reporting.document.tables import Percent
 from spikeproof.reporting.study import study_table
-from spikeproof.reporting.tables import Percent
 from spikeproof.studies.clipping import clipped_accuracies, clipped_attack
 from spikeproof.studies.cost import load_or_stand_in
 from spikeproof.studies.definition import read_definition

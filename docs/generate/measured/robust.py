@@ -8,7 +8,7 @@ from docs.generate.markdown import percent, table
 from docs.generate.measured.studies import measured, read
 from docs.generate.pages import Drawing
 from spikeproof.records.study import RowRecord
-from spikeproof.reporting.plots import COLORS, GREY
+from spikeproof.reporting.document.plots import COLORS, GREY
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from benchmarks import results
 from docs.generate.markdown import paragraphs, table
 from docs.generate.pages import Drawing
-from spikeproof.reporting.plots import BLUE, GREY
+from spikeproof.reporting.document.plots import BLUE, GREY
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -5,9 +5,9 @@ import re
 from benchmarks import results
 from docs.generate.markdown import paragraphs, table
 from spikeproof.records.study import Measured, RowRecord, StudyRecord, TableRecord, read_study
-from spikeproof.reporting.markdown import escape
+from spikeproof.reporting.document.tables import MISSING, plain_rows
+from spikeproof.reporting.formats.markdown import escape
 from spikeproof.reporting.study import NOT_AVAILABLE, study_table
-from spikeproof.reporting.tables import MISSING, plain_rows
 
 MOST_COLUMNS = 12
 SAID_ONCE = {"At the small scale the attack in training has 3 steps."}

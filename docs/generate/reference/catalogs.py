@@ -20,7 +20,7 @@ from spikeproof.models.catalog import MODELS, build
 from spikeproof.nn.gradients import RULES
 from spikeproof.records.checks import CHECKS
 from spikeproof.records.settings import flattened
-from spikeproof.reporting.comparison import FOOTNOTES
+from spikeproof.reporting.audits.comparison import FOOTNOTES
 from spikeproof.runs.resolve import RECIPES
 from spikeproof.studies.definition import STUDIES
 

@@ -20,7 +20,7 @@ from spikeproof.errors import InputError, is_out_of_memory
 from spikeproof.records.audit import Subject
 from spikeproof.records.folders import HoldsOtherWork
 from spikeproof.records.run import weights_hash
-from spikeproof.reporting.entries import DEFAULT_PARENT
+from spikeproof.reporting.audits.entries import DEFAULT_PARENT
 
 # A rank without a piece waits for the slowest one, which may take far longer than NCCL's ten minutes.
 LONGEST_WAIT = timedelta(days=7)

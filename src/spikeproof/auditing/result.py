@@ -68,7 +68,7 @@ class AuditResult:
 
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write audit.json, adversarial.npz and report.html. Another audit is replaced only on request."""
-        from spikeproof.reporting.page import write_report  # Loads matplotlib, which is slow.
+        from spikeproof.reporting.audits.page import write_report  # Loads matplotlib, which is slow.
 
         folder = Path(folder).expanduser()
         if holds_finished(folder, self.record.fingerprint, overwrite) and not self._same_as(

@@ -15,8 +15,8 @@ def command(
 ) -> None:
     """Train small spiking networks, audit them and write one report. Needs no network."""
     from spikeproof.records.audit import REPORT
-    from spikeproof.reporting.comparison import comparison_table, shared_conditions
-    from spikeproof.reporting.tables import plain_rows
+    from spikeproof.reporting.audits.comparison import comparison_table, shared_conditions
+    from spikeproof.reporting.document.tables import plain_rows
     from spikeproof.studies.demo import run_demo
 
     entries = run_demo(out, device, overwrite)

@@ -23,8 +23,8 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Write a page, or tables for a paper, from one or several audits."""
-    from spikeproof.reporting.page import write_report
-    from spikeproof.reporting.verdicts import mismatches, verdict
+    from spikeproof.reporting.audits.page import write_report
+    from spikeproof.reporting.audits.verdicts import mismatches, verdict
 
     entries = write_report(folders, out, labels=label, overwrite=overwrite)
     audits = [{"label": entry.label, "folder": str(entry.folder)} for entry in entries]

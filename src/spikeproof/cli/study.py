@@ -39,8 +39,8 @@ def command(
     deadline = math.inf if minutes is None else time.monotonic() + 60 * minutes
     from spikeproof.devices import choose_device
     from spikeproof.errors import InputError
+    from spikeproof.reporting.document.tables import plain_rows
     from spikeproof.reporting.study import study_table, summary
-    from spikeproof.reporting.tables import plain_rows
     from spikeproof.studies.cost import estimate, load_or_stand_in
     from spikeproof.studies.definition import read_definition, study_file
     from spikeproof.studies.grid import cells, relocate

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from spikeproof import progress, seeds
 from spikeproof.diagnostics.collinearity import network_weights
+from spikeproof.diagnostics.eigenvalues import power_iteration
 from spikeproof.diagnostics.hessians import Hessian, Softmax, flat_gradient
-from spikeproof.diagnostics.power import power_iteration
 from spikeproof.models.classifier import step_logits
 from spikeproof.records.diagnosis import Curvature, Eigenvalues, SampleCurvature
 

@@ -20,7 +20,7 @@ PAGE = "diagnosis.html"
 Matrix = list[list[float]]
 
 
-class Subject(BaseModel):
+class DiagnosisSubject(BaseModel):
     """What was diagnosed. Two diagnoses with equal subjects differ only in their timings."""
 
     model: str
@@ -222,7 +222,7 @@ class Diagnosis(BaseModel):
     """diagnosis.json."""
 
     format: int = FORMAT
-    subject: Subject
+    subject: DiagnosisSubject
     """What was diagnosed."""
     accuracy: float
     """The accuracy on the diagnosed samples."""
@@ -268,7 +268,7 @@ def read_diagnosis(folder: Path) -> Diagnosis:
     return validate(Diagnosis, parse_record(read_text(path), FORMAT, path), str(path))
 
 
-def guard_diagnosis_folder(folder: Path, subject: Subject, overwrite: bool) -> None:
+def guard_diagnosis_folder(folder: Path, subject: DiagnosisSubject, overwrite: bool) -> None:
     """A diagnosis replaces only an earlier one, and without `overwrite` only one of the same subject."""
     if guard_folder(folder, {DIAGNOSIS: lambda path: read_diagnosis(path.parent)}, (STEPS, PAGE)):
         earlier = read_diagnosis(folder).subject

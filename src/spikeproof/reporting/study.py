@@ -8,11 +8,11 @@ from statistics import mean, stdev
 from spikeproof.records.atomic import write_text
 from spikeproof.records.audit import Accuracy
 from spikeproof.records.study import Measured, RowRecord, StudyRecord, TableRecord
-from spikeproof.reporting import spreadsheet
-from spikeproof.reporting.blocks import Block, Document, Plot, Plots, Section
-from spikeproof.reporting.files import is_report, write_document
-from spikeproof.reporting.plots import Series, line_plot
-from spikeproof.reporting.tables import Cell, Percent, Table
+from spikeproof.reporting.document.blocks import Block, Document, Plot, Plots, Section
+from spikeproof.reporting.document.plots import Series, line_plot
+from spikeproof.reporting.document.tables import Cell, Percent, Table
+from spikeproof.reporting.formats import spreadsheet
+from spikeproof.reporting.formats.files import is_report, write_document
 
 NOT_AVAILABLE = "not available"
 # A model whose clean accuracy may lie within this of chance says nothing about its defense.

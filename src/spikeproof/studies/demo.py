@@ -8,9 +8,9 @@ from spikeproof import progress
 from spikeproof.auditing.from_disk import audit_run
 from spikeproof.records.audit import REPORT
 from spikeproof.records.folders import HoldsOtherWork, guard_folder
-from spikeproof.reporting.entries import Entry
-from spikeproof.reporting.files import is_report
-from spikeproof.reporting.page import write_report
+from spikeproof.reporting.audits.entries import Entry
+from spikeproof.reporting.audits.page import write_report
+from spikeproof.reporting.formats.files import is_report
 from spikeproof.training.api import train
 from spikeproof.training.folder import remove_results
 

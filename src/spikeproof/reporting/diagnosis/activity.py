@@ -6,10 +6,10 @@ from itertools import pairwise
 import numpy as np
 
 from spikeproof.records.diagnosis import Diagnosis, Firing, Kernels, Operations
-from spikeproof.reporting.blocks import Block, Facts, Plot, Plots
-from spikeproof.reporting.comparison import optional_percent
-from spikeproof.reporting.plots import Series, cosine_plot, line_plot
-from spikeproof.reporting.tables import Cell, Percent, Table, cell_text
+from spikeproof.reporting.audits.comparison import optional_percent
+from spikeproof.reporting.document.blocks import Block, Facts, Plot, Plots
+from spikeproof.reporting.document.plots import Series, cosine_plot, line_plot
+from spikeproof.reporting.document.tables import Cell, Percent, Table, cell_text
 
 MOST_LINES = 6
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from spikeproof.records.diagnosis import Histogram, Randomness, RandomWeights
-from spikeproof.reporting.blocks import Block, Facts, Heading, Plot, Plots
-from spikeproof.reporting.plots import histogram_plot
+from spikeproof.reporting.document.blocks import Block, Facts, Heading, Plot, Plots
+from spikeproof.reporting.document.plots import histogram_plot
 
 
 def randomness_blocks(randomness: Randomness | None) -> list[Block]:

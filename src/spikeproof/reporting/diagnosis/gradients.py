@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from spikeproof.records.diagnosis import Collinearity, Curvature, StepViews, Subject
-from spikeproof.reporting.blocks import Block, Gallery, Picture, Plots
-from spikeproof.reporting.pictures import input_frames, shown_steps, signed_frames
-from spikeproof.reporting.plots import Series, cosine_plot, line_plot
-from spikeproof.reporting.tables import Cell, Table
+from spikeproof.records.diagnosis import Collinearity, Curvature, DiagnosisSubject, StepViews
+from spikeproof.reporting.document.blocks import Block, Gallery, Picture, Plots
+from spikeproof.reporting.document.pictures import input_frames, shown_steps, signed_frames
+from spikeproof.reporting.document.plots import Series, cosine_plot, line_plot
+from spikeproof.reporting.document.tables import Cell, Table
 
 
 def collinearity_blocks(collinearity: Collinearity | None) -> list[Block]:
@@ -43,7 +43,7 @@ def collinearity_blocks(collinearity: Collinearity | None) -> list[Block]:
     ]
 
 
-def step_blocks(views: StepViews, subject: Subject) -> list[Block]:
+def step_blocks(views: StepViews, subject: DiagnosisSubject) -> list[Block]:
     steps, cards = views.gradients.shape[1], []
     for x, y, inputs, gradients in zip(*views, strict=True):
         pictures = [Picture("Original", input_frames(x, events=subject.events))]

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from spikeproof.records.diagnosis import PAGE, Diagnosis, StepViews
-from spikeproof.reporting.blocks import Block, Document, Facts, Notice, Section
 from spikeproof.reporting.diagnosis import activity, draws, gradients
-from spikeproof.reporting.files import write_document
-from spikeproof.reporting.tables import cell_text
+from spikeproof.reporting.document.blocks import Block, Document, Facts, Notice, Section
+from spikeproof.reporting.document.tables import cell_text
+from spikeproof.reporting.formats.files import write_document
 
 NOT_ROBUSTNESS = (
     "These figures describe the network. None of them shows that it is robust: only an audit can."

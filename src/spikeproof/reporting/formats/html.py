@@ -5,8 +5,8 @@ from functools import cache
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from spikeproof.progress import printable
-from spikeproof.reporting.blocks import Document
-from spikeproof.reporting.tables import cell_text, is_strong, uncertainty_text
+from spikeproof.reporting.document.blocks import Document
+from spikeproof.reporting.document.tables import cell_text, is_strong, uncertainty_text
 
 SIGNATURE = "<!doctype html>\n<!-- Written by spikeproof. -->"
 
@@ -18,7 +18,7 @@ def document(content: Document) -> str:
 @cache
 def _template() -> Template:
     environment = Environment(
-        loader=PackageLoader("spikeproof.reporting"),
+        loader=PackageLoader("spikeproof.reporting.formats"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.lib import format as npy
 
 from spikeproof.records.audit import ADVERSARIAL, AuditRecord
-from spikeproof.reporting.blocks import Block, Gallery, Picture, Plot, Plots
-from spikeproof.reporting.classes import class_name
-from spikeproof.reporting.pictures import MOST_FRAMES, input_frames, signed_frames
-from spikeproof.reporting.plots import BLUE, GREY, ORANGE, Series, line_plot, raster_plot
+from spikeproof.reporting.audits.classes import class_name
+from spikeproof.reporting.document.blocks import Block, Gallery, Picture, Plot, Plots
+from spikeproof.reporting.document.pictures import MOST_FRAMES, input_frames, signed_frames
+from spikeproof.reporting.document.plots import BLUE, GREY, ORANGE, Series, line_plot, raster_plot
 
 SHOWN = {"image": 6, "frames": 2, "signal": 3, "spikes": 2, "features": 2}
 MOST_CHANNELS = 2

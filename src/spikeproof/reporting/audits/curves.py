@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from spikeproof.records.audit import Protocols
-from spikeproof.reporting.blocks import Plot
-from spikeproof.reporting.entries import Entry, History
-from spikeproof.reporting.plots import BLUE, GREEN, ORANGE, Series, line_plot
-from spikeproof.reporting.verdicts import NORMS, claimed_key, eps_text, literature_name
+from spikeproof.reporting.audits.entries import Entry, History
+from spikeproof.reporting.audits.verdicts import NORMS, claimed_key, eps_text, literature_name
+from spikeproof.reporting.document.blocks import Plot
+from spikeproof.reporting.document.plots import BLUE, GREEN, ORANGE, Series, line_plot
 
 ACCURACY = "Accuracy, %"
 TRAINING_PLOTS = (

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Sequence
 
 from spikeproof.records.audit import Accuracy, AuditRecord, ThreatRecord
-from spikeproof.reporting.blocks import Notice
-from spikeproof.reporting.entries import Entry
+from spikeproof.reporting.audits.entries import Entry
+from spikeproof.reporting.document.blocks import Notice
 
 NORMS = {"linf": "L∞", "l2": "L2", "l0": "L0", "shift": "shift in frames"}
 ATTACKERS = {

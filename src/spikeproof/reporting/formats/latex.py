@@ -4,8 +4,8 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from spikeproof.reporting.markdown import one_line
-from spikeproof.reporting.tables import Cell, Table, cell_text, is_strong, uncertainty_text
+from spikeproof.reporting.document.tables import Cell, Table, cell_text, is_strong, uncertainty_text
+from spikeproof.reporting.formats.markdown import one_line
 
 SIGNATURE = r"% Written by spikeproof. Needs \usepackage{booktabs}."
 ROOMY_COLUMNS, TIGHT = 6, r"\scriptsize\setlength{\tabcolsep}{3pt}"

@@ -4,8 +4,8 @@ import csv
 import io
 from collections.abc import Sequence
 
-from spikeproof.reporting.markdown import one_line
-from spikeproof.reporting.tables import Cell, Percent, Table
+from spikeproof.reporting.document.tables import Cell, Percent, Table
+from spikeproof.reporting.formats.markdown import one_line
 
 FORMULA_STARTS = tuple("=+-@＝＋－＠")
 SIGNATURE_COLUMNS = 10

@@ -12,14 +12,14 @@ from spikeproof.data.sampling import balanced_indices
 
 
 @dataclass(frozen=True)
-class Samples:
+class Subset:
     split: Split
     indices: Tensor
     batch_size: int
     device: torch.device
 
     @classmethod
-    def choose(cls, split: Split, count: int, seed: int, batch_size: int, device: torch.device) -> "Samples":
+    def choose(cls, split: Split, count: int, seed: int, batch_size: int, device: torch.device) -> "Subset":
         """Class-balanced, and shuffled: in a test set sorted by class, a batch would hold only one."""
         chosen = balanced_indices(split.labels, count, seed)
         order = torch.randperm(len(chosen), generator=seeds.generator(seed, "diagnosis"))

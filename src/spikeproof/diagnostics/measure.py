@@ -12,25 +12,25 @@ from spikeproof.devices import repeatable_convolutions
 from spikeproof.diagnostics.collinearity import gtc
 from spikeproof.diagnostics.curvature import measure_curvature
 from spikeproof.diagnostics.firing import measure_firing
-from spikeproof.diagnostics.kernels import measure_kernels
+from spikeproof.diagnostics.layer_collinearity import measure_collinearity
 from spikeproof.diagnostics.observing import same_draws
 from spikeproof.diagnostics.operations import count_operations
+from spikeproof.diagnostics.orthogonality import measure_kernels
 from spikeproof.diagnostics.randomness import is_random, measure_randomness
-from spikeproof.diagnostics.samples import Samples
-from spikeproof.diagnostics.splits import measure_collinearity
-from spikeproof.diagnostics.steps import step_views
+from spikeproof.diagnostics.step_views import step_views
+from spikeproof.diagnostics.subset import Subset
 from spikeproof.errors import InputError
 from spikeproof.nn.backend import kernel_name, reference_kernels
 from spikeproof.nn.modes import evaluating
-from spikeproof.records.diagnosis import Curvature, Diagnosis, StepViews, Subject
+from spikeproof.records.diagnosis import Curvature, Diagnosis, DiagnosisSubject, StepViews
 
 SHOWN_SAMPLES = 2
 RANDOMNESS_SAMPLES = 32
 
 
 @repeatable_convolutions(full_precision=True)
-def diagnose(
-    model: nn.Module, samples: Samples, subject: Subject, per_step_loss: bool = True
+def measure_all(
+    model: nn.Module, samples: Subset, subject: DiagnosisSubject, per_step_loss: bool = True
 ) -> tuple[Diagnosis, StepViews]:
     """Measure `model`, which lies on the samples' device, in eval mode. It is left as it was found."""
     start, seed, notes = time.perf_counter(), subject.seed, list[str]()
@@ -79,7 +79,7 @@ def diagnose(
 
 
 @torch.no_grad()
-def _accuracy(model: nn.Module, samples: Samples) -> float:
+def _accuracy(model: nn.Module, samples: Subset) -> float:
     correct = 0
     for x, y in samples.batches():
         logits = model(x)
@@ -91,14 +91,16 @@ def _accuracy(model: nn.Module, samples: Samples) -> float:
     return correct / len(samples)
 
 
-def _train_mode_gtc(model: nn.Module, samples: Samples, per_step_loss: bool) -> float | None:
+def _train_mode_gtc(model: nn.Module, samples: Subset, per_step_loss: bool) -> float | None:
     """None for a single sample, which has no batch statistics."""
     # Leaving this block puts back eval mode.
     with evaluating(model):
         return gtc(model.train(), samples.whole_batches(), per_step_loss) if len(samples) > 1 else None
 
 
-def _curvature(model: nn.Module, samples: Samples, subject: Subject, notes: list[str]) -> Curvature | None:
+def _curvature(
+    model: nn.Module, samples: Subset, subject: DiagnosisSubject, notes: list[str]
+) -> Curvature | None:
     count = subject.curvature_samples
     if not count:
         return None

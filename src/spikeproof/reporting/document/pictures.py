@@ -6,7 +6,7 @@ import math
 import numpy as np
 from PIL import Image
 
-from spikeproof.reporting.plots import data_uri
+from spikeproof.reporting.document.plots import data_uri
 
 MOST_FRAMES = 8
 LONGEST_SIDE = 256

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from spikeproof.records.audit import Accuracy, CurvePoint
 from spikeproof.records.intervals import wilson
-from spikeproof.reporting.blocks import Bar, Bars
-from spikeproof.reporting.entries import Entry
-from spikeproof.reporting.tables import Cell, Percent, Table
-from spikeproof.reporting.verdicts import claimed_key, literature_name, mismatches, threat_text
+from spikeproof.reporting.audits.entries import Entry
+from spikeproof.reporting.audits.verdicts import claimed_key, literature_name, mismatches, threat_text
+from spikeproof.reporting.document.blocks import Bar, Bars
+from spikeproof.reporting.document.tables import Cell, Percent, Table
 
 FOOTNOTES = {
     "†": "A self-check left doubt: the true figure may be far lower.",

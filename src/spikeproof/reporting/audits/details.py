@@ -1,14 +1,15 @@
 """Everything that a report shows about one audit."""
 
 from spikeproof.records.audit import AttackRecord, AuditRecord, Check, Protocols
-from spikeproof.reporting.blocks import Block, Facts, Finding, Plots, Tone
-from spikeproof.reporting.classes import class_table
-from spikeproof.reporting.comparison import certified_cell, optional_percent, percent
-from spikeproof.reporting.curves import draws_plots, eps_plot
-from spikeproof.reporting.entries import Entry
-from spikeproof.reporting.examples import example_blocks
-from spikeproof.reporting.tables import Cell, Percent, Table
-from spikeproof.reporting.verdicts import NORMS, eps_text, literature_name, threat_text
+from spikeproof.records.checks import CHECKS
+from spikeproof.reporting.audits.classes import class_table
+from spikeproof.reporting.audits.comparison import certified_cell, optional_percent, percent
+from spikeproof.reporting.audits.curves import draws_plots, eps_plot
+from spikeproof.reporting.audits.entries import Entry
+from spikeproof.reporting.audits.examples import example_blocks
+from spikeproof.reporting.audits.verdicts import NORMS, eps_text, literature_name, threat_text
+from spikeproof.reporting.document.blocks import Block, CheckCard, Facts, Plots, Tone
+from spikeproof.reporting.document.tables import Cell, Percent, Table
 
 PROTOCOLS = {
     "known": ("Draw known", "the attacker knows the draw that will score the input"),
@@ -110,18 +111,20 @@ def _check_blocks(audit: AuditRecord) -> list[Block]:
     if doubts:
         summary += f"; {doubts} left doubt"
     ordered = sorted(audit.checks, key=lambda check: (not check.in_doubt, check.passed))
-    return [f"{summary}.", *map(_finding, ordered)]
+    return [f"{summary}.", *map(_check_card, ordered)]
 
 
-def _finding(check: Check) -> Finding:
+def _check_card(check: Check) -> CheckCard:
     tone: Tone = "good" if check.passed else "bad" if check.in_doubt else "caution"
     status = {"good": "passed", "bad": "in doubt", "caution": "resolved"}[tone]
+    meaning = CHECKS.get(check.name)
     lines = [
         ("", check.detail),
+        ("The check fails if", meaning.fails_if if meaning and not check.passed else None),
         ("The audit's response", check.escalation),
         ("What to do", check.remedy if check.in_doubt else None),
     ]
-    return Finding(tone, status, check.name, [(label, text) for label, text in lines if text])
+    return CheckCard(tone, status, check.name, [(label, text) for label, text in lines if text])
 
 
 def _curve_blocks(entry: Entry, pictures: bool) -> list[Block]:

@@ -3,17 +3,17 @@
 from collections.abc import Iterator, Sequence
 
 from spikeproof.records.audit import Accuracy
-from spikeproof.reporting.comparison import marked_label, percent
-from spikeproof.reporting.entries import Entry
-from spikeproof.reporting.tables import Cell, Points, Table
-from spikeproof.reporting.verdicts import mismatches
+from spikeproof.reporting.audits.comparison import marked_label, percent
+from spikeproof.reporting.audits.entries import Entry
+from spikeproof.reporting.audits.verdicts import mismatches
+from spikeproof.reporting.document.tables import Cell, Points, Table
 
 
-def rounding_table(entries: Sequence[Entry]) -> Table | None:
+def integer_table(entries: Sequence[Entry]) -> Table | None:
     rows = [
         row
         for original in entries
-        if (rounded := [entry for entry in entries if _is_rounded_from(entry, original)])
+        if (rounded := [entry for entry in entries if _is_made_from(entry, original)])
         for row in _rows(original, rounded)
     ]
     caption = "Integer networks beside their float originals, on the same samples. Accuracy in %."
@@ -21,7 +21,7 @@ def rounding_table(entries: Sequence[Entry]) -> Table | None:
     return table.without_empty_columns() if rows else None
 
 
-def _is_rounded_from(entry: Entry, original: Entry) -> bool:
+def _is_made_from(entry: Entry, original: Entry) -> bool:
     """Whether the two audits are of one run's weights, and differ in nothing but the bits."""
     ours, theirs = entry.audit.subject, original.audit.subject
     return (

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from spikeproof.reporting.blocks import Plot
+from spikeproof.reporting.document.blocks import Plot
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from spikeproof.reporting.tables import Percent, Table
+from spikeproof.reporting.document.tables import Percent, Table
 
 Tone = Literal["good", "caution", "bad", "neutral"]
 
@@ -22,7 +22,7 @@ class Notice:
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckCard:
     """One self-check. `lines` are labelled sentences."""
 
     tone: Tone
@@ -86,7 +86,7 @@ class Gallery:
         return max((len(picture.frames) for _, pictures in self.cards for picture in pictures), default=1)
 
 
-Block = str | Heading | Notice | Finding | Facts | Table | Bars | Plots | Gallery
+Block = str | Heading | Notice | CheckCard | Facts | Table | Bars | Plots | Gallery
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from spikeproof.errors import InputError
-from spikeproof.reporting import comparison, verdicts
-from spikeproof.reporting.blocks import Block, Document, Heading, Plots, Section
-from spikeproof.reporting.classes import class_table
-from spikeproof.reporting.curves import training_plots
-from spikeproof.reporting.details import audit_parts, curve_table, protocol_table
-from spikeproof.reporting.entries import Entry, History, gather
-from spikeproof.reporting.files import output_suffix, write_document, write_tables
-from spikeproof.reporting.rounding import rounding_table
-from spikeproof.reporting.tables import Percent, Table
+from spikeproof.reporting.audits import comparison, verdicts
+from spikeproof.reporting.audits.classes import class_table
+from spikeproof.reporting.audits.curves import training_plots
+from spikeproof.reporting.audits.details import audit_parts, curve_table, protocol_table
+from spikeproof.reporting.audits.entries import Entry, History, gather
+from spikeproof.reporting.audits.integers import integer_table
+from spikeproof.reporting.document.blocks import Block, Document, Heading, Plots, Section
+from spikeproof.reporting.document.tables import Percent, Table
+from spikeproof.reporting.formats.files import output_suffix, write_document, write_tables
 
 HOW_TO_READ = (
     "“Claimed” is the accuracy under the short attack that papers usually report. “Audited” scores each sample "
@@ -79,7 +79,7 @@ def _overview_tables(entries: Sequence[Entry]) -> list[Table]:
     tables = (
         comparison.comparison_table(entries),
         comparison.named_attacks_table(entries),
-        rounding_table(entries),
+        integer_table(entries),
     )
     return [table for table in tables if table]
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 
 from spikeproof.progress import printable
-from spikeproof.reporting.blocks import Block, Document, Facts, Finding, Heading, Notice
-from spikeproof.reporting.tables import Cell, Table, cell_text, is_strong, uncertainty_text
+from spikeproof.reporting.document.blocks import Block, CheckCard, Document, Facts, Heading, Notice
+from spikeproof.reporting.document.tables import Cell, Table, cell_text, is_strong, uncertainty_text
 
 SIGNATURE = "<!-- Written by spikeproof. -->"
 # Inline markup anywhere, and what would open a list or a rule at the start of a line.
@@ -48,7 +48,7 @@ def _block(block: Block) -> str:
             return table(block)
         case Notice():
             return "\n".join([f"> **{escape(block.title)}**", *(f"> - {escape(s)}" for s in block.lines)])
-        case Finding():
+        case CheckCard():
             sentences = (f"{label}: {text}" if label else text for label, text in block.lines)
             return f"- **{escape(block.name)}** ({block.status}). {escape(' '.join(sentences))}"
         case Facts():

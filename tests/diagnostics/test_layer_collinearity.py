@@ -4,8 +4,8 @@ import torch
 import spikeproof
 from spikeproof.defenses.base import cross_entropy
 from spikeproof.diagnostics.collinearity import gtc, network_weights, step_components
-from spikeproof.diagnostics.splits import measure_collinearity, spike_components
-from spikeproof.diagnostics.steps import input_components, step_views
+from spikeproof.diagnostics.layer_collinearity import measure_collinearity, spike_components
+from spikeproof.diagnostics.step_views import input_components, step_views
 from spikeproof.nn.backend import reference_kernels
 from tests.diagnostics.networks import TinySpiking, tiny_batch
 

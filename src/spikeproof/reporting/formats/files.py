@@ -8,9 +8,9 @@ from pathlib import Path
 from spikeproof import progress
 from spikeproof.errors import InputError
 from spikeproof.records.atomic import write_text
-from spikeproof.reporting import html, latex, markdown, spreadsheet
-from spikeproof.reporting.blocks import Document
-from spikeproof.reporting.tables import Table
+from spikeproof.reporting.document.blocks import Document
+from spikeproof.reporting.document.tables import Table
+from spikeproof.reporting.formats import html, latex, markdown, spreadsheet
 
 SUFFIXES = (".html", ".md", ".tex", ".csv")
 
