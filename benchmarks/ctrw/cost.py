@@ -13,7 +13,7 @@ import torch
 import spikeproof
 from benchmarks import results
 from spikeproof.attacks.threat import Threat
-from spikeproof.cli.allocator import tune_allocator
+from spikeproof.cli.process import tune_allocator
 from spikeproof.defenses.at import AdversarialTraining
 from spikeproof.defenses.base import Step
 from spikeproof.defenses.ctrw import Ctrw

@@ -16,7 +16,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks import results
-from spikeproof.cli.allocator import tune_allocator
+from spikeproof.cli.process import tune_allocator
 from spikeproof.records.atomic import write_json
 
 # Each part's module, and whether it is also run under the default allocator.

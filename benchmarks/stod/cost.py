@@ -21,8 +21,7 @@ from spikeproof.nn.backend import kernel_name, reference_kernels
 from spikeproof.records.text import read_toml
 from spikeproof.runs.assembly import apply_defenses, bare_model, make_defenses
 from spikeproof.runs.own_code import UserCode
-from spikeproof.runs.recipe import parse_recipe
-from spikeproof.runs.resolve import RECIPES
+from spikeproof.runs.recipe import RECIPES, parse_recipe
 from spikeproof.training.update import Updater
 
 MOST_OVERHEAD = 0.10

@@ -12,12 +12,12 @@ from tempfile import TemporaryDirectory
 import torch
 
 from benchmarks import results
-from spikeproof.cli.allocator import tune_allocator
+from spikeproof.cli.process import tune_allocator
 from spikeproof.studies import cost as cost_module
 from spikeproof.studies.cost import estimate, load_or_stand_in
 from spikeproof.studies.definition import STUDIES, read_definition
+from spikeproof.studies.folder import StudyFolder
 from spikeproof.studies.grid import cells
-from spikeproof.studies.store import Store
 
 
 def main(scale: str) -> None:
@@ -25,9 +25,9 @@ def main(scale: str) -> None:
     cost_module.TIMED_PIXELS = 0  # Batches of two: no time is reported here.
     found, paces = {}, {}
     with TemporaryDirectory() as empty:
-        store = Store(Path(empty), load_or_stand_in)
+        home = StudyFolder(Path(empty), load_or_stand_in)
         for name in STUDIES:
-            cost = estimate(cells(read_definition(name, scale)), store, torch.device("cpu"), paces)
+            cost = estimate(cells(read_definition(name, scale)), home, torch.device("cpu"), paces)
             found[name] = {"cells": cost.audits, "new_runs": cost.runs, "errors": cost.errors}
             print(name, found[name], flush=True)
     results.update("studies/cells", {scale: found})

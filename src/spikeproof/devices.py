@@ -1,18 +1,13 @@
-"""Choosing the device, and this process's place among those that torchrun started."""
+"""Choosing the device, and making it compute the same bits in every run."""
 
-import itertools
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from spikeproof.errors import InputError
-
-_joins = itertools.count()
 
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
@@ -63,45 +58,3 @@ def repeatable_convolutions(*, full_precision: bool = False) -> Iterator[None]:
                     undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
                 torch.set_float32_matmul_precision("highest")
         yield
-
-
-def _in_group() -> bool:
-    # A build of PyTorch without distributed support has only the first of these.
-    return dist.is_available() and dist.is_initialized()
-
-
-def rank() -> int:
-    return dist.get_rank() if _in_group() else 0
-
-
-def ranks() -> int:
-    return dist.get_world_size() if _in_group() else 1
-
-
-@contextmanager
-def joined_ranks(device: torch.device, longest_wait: timedelta | None = None) -> Iterator[None]:
-    """Join torchrun's process group for the length of the block. Does nothing in a lone process.
-
-    `longest_wait` is how long a rank may wait for the others, in place of the backend's default.
-    """
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ or _in_group():
-        yield
-        return
-    if not dist.is_available():
-        raise InputError("This build of PyTorch cannot join several processes. Run without torchrun.")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    store, place, count = next(dist.rendezvous("env://"))
-    # torchrun's store outlives a group, and a second one would hang on the addresses that the first left there.
-    store = dist.PrefixStore(f"spikeproof{next(_joins)}", store)
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo",
-        store=store,
-        rank=place,
-        world_size=count,
-        timeout=longest_wait,
-    )
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""Short digests that tell data sets and splits apart."""
+"""Short digests that tell data, models and code apart. Stored work is known by them, so none may change."""
 
 import hashlib
 import re

@@ -10,8 +10,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from spikeproof import devices
 from spikeproof.defenses.catalog import DEFENSES
+from spikeproof.ranks import rank, ranks
 from spikeproof.runs.recipe import Recipe
 from tests.training import tiny
 
@@ -94,4 +94,4 @@ def test_every_number_of_a_recipe_has_an_upper_limit(settings):
 def test_a_build_without_distributed_support_is_one_process(monkeypatch):
     monkeypatch.setattr(torch.distributed, "is_available", lambda: False)
     monkeypatch.delattr(torch.distributed, "is_initialized")
-    assert (devices.rank(), devices.ranks()) == (0, 1)
+    assert (rank(), ranks()) == (0, 1)

@@ -72,6 +72,8 @@ def test_an_edited_attack_or_model_is_measured_again(cli):
     assert [row["Data"] for row in table()] == ["left", "right"]
     write_attack("x * 0")
     assert study(cli) == (0, [[1, pytest.approx(1 / 3)]] * 2)
+    write_helper([3 / 6, 5 / 6, 1 / 6])
+    assert study(cli) == (0, [[0, 0], [0, 0]])
 
 
 def test_a_cell_whose_data_has_gone_keeps_its_figures_and_fails_the_command(cli):

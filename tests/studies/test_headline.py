@@ -11,14 +11,14 @@ from torch import nn
 from spikeproof.models.classifier import Classifier, Normalize, PerStep
 from spikeproof.nn.encoders import DirectEncoder
 from spikeproof.records.audit import Accuracy
-from spikeproof.records.study import Measured, Outcome, RowRecord, StudyRecord, TableRecord
+from spikeproof.records.study import CellRecord, Measured, RowRecord, StudyRecord, TableRecord
 from spikeproof.reporting.document.tables import Percent
 from spikeproof.reporting.study import study_table
 from spikeproof.studies.clipping import clipped_accuracies, clipped_attack
 from spikeproof.studies.cost import load_or_stand_in
 from spikeproof.studies.definition import read_definition
+from spikeproof.studies.folder import StudyFolder
 from spikeproof.studies.grid import cells
-from spikeproof.studies.store import Store
 from tests.training import tiny
 
 STUDY = """
@@ -81,11 +81,11 @@ def test_a_study_without_a_medium_scale_is_not_run_at_full_size(cli, tmp_path):
 
 
 def test_the_headline_is_tables_1_and_2_on_cifar10_and_shares_their_runs(tmp_path):
-    store = Store(tmp_path, load_or_stand_in)
+    home = StudyFolder(tmp_path, load_or_stand_in)
 
     def audits(name, scale):
         found = [cell for cell in cells(read_definition(name, scale)) if cell.data.name == "cifar10"]
-        return {cell.row: store.audit_folder(cell) for cell in found}
+        return {cell.row: home.audit_folder(cell) for cell in found}
 
     for scale in ("medium", "paper"):
         tables, headline = (
@@ -98,10 +98,10 @@ def test_the_headline_is_tables_1_and_2_on_cifar10_and_shares_their_runs(tmp_pat
 
 @pytest.mark.parametrize(("name", "rows"), [("stod-headline", 3), ("stod-authors", 3), ("ctrw-table1", 2)])
 def test_the_medium_scale_has_all_the_data_and_a_standard_audit(tmp_path, name, rows):
-    store, found = Store(tmp_path, load_or_stand_in), cells(read_definition(name, "medium"))
+    home, found = StudyFolder(tmp_path, load_or_stand_in), cells(read_definition(name, "medium"))
     assert len(found) == rows
     for cell in found:
-        recipe = store.request(cell, cell.train).recipe
+        recipe = home.request(cell, cell.train).recipe
         assert (recipe.data, recipe.train_samples) == ("cifar10", None)
         assert (cell.audit["level"], cell.audit["samples"]) == ("standard", 500)
         assert recipe.neuron.detach_membrane == (name == "stod-authors")
@@ -137,7 +137,7 @@ def test_a_certified_figure_stands_beside_the_audited_one_with_the_spikes():
         audited = Accuracy(accuracy=0.7, low=0.6, high=0.8)
         facts = {"columns": [], "trusted": True, "samples": 100, "classes": 10, "data": "d", "spikes": 1234.4}
         measured = Measured(clean=audited, audited=audited, certified=certified, **facts)
-        return RowRecord(name=name, series=name, outcomes=[Outcome(seed=0, measured=measured)])
+        return RowRecord(name=name, series=name, outcomes=[CellRecord(seed=0, measured=measured)])
 
     rows = [row("Proved", Accuracy(accuracy=0.65, low=0.55, high=0.75)), row("Noisy", None)]
     table = TableRecord(data="d", rows=rows)

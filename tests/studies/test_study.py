@@ -12,9 +12,9 @@ from spikeproof.defenses.at import AdversarialTraining
 from spikeproof.records.study import read_study
 from spikeproof.studies.cost import load_or_stand_in
 from spikeproof.studies.definition import STUDIES, read_definition
+from spikeproof.studies.folder import StudyFolder
 from spikeproof.studies.grid import cells
 from spikeproof.studies.measure import check_audit
-from spikeproof.studies.store import Store
 from tests.training import tiny
 
 STUDY = """
@@ -114,11 +114,11 @@ def test_a_skipped_column_takes_its_published_figure_along(folder):
 
 
 def test_edited_code_gets_a_run_of_its_own(folder):
-    store, cell = Store(folder), cells(read_definition("mine.toml", "small"))[0]
+    home, cell = StudyFolder(folder), cells(read_definition("mine.toml", "small"))[0]
 
     def run_folder(line):
         Path("own.py").write_text(f"import spikeproof\nclass Own(spikeproof.Defense): pass\n{line}")
-        return store.run_folder(store.request(cell, {"defense": "own.py:Own"}))
+        return home.run_folder(home.request(cell, {"defense": "own.py:Own"}))
 
     assert run_folder("SCALE = 1") == run_folder("SCALE = 1  # same") != run_folder("SCALE = 2")
 
@@ -137,7 +137,7 @@ def test_a_substitute_drops_the_settings_of_the_rows_defense(folder):
     text = STUDY.replace('"stod"', '"at"\ntrain.at.steps = 2').replace('"fgsm"', '"fgsm(source=source)"')
     Path("mine.toml").write_text(text)
     cell = cells(read_definition("mine.toml", "small"))[-1]
-    recipe = Store(folder).request(cell, cell.substitute).recipe
+    recipe = StudyFolder(folder).request(cell, cell.substitute).recipe
     assert (cell.train["at"], recipe.defense, recipe.seed) == ({"steps": 2}, [], 1001)
 
 
@@ -195,19 +195,19 @@ def test_every_published_figure_of_a_built_in_study_has_its_row(name):
 
 @pytest.mark.parametrize("name", STUDIES)
 def test_every_small_cell_has_a_valid_recipe_and_audit(name, tmp_path):
-    store = Store(tmp_path, lambda _, options: load_or_stand_in("cifar10", DataOptions()))
+    home = StudyFolder(tmp_path, lambda _, options: load_or_stand_in("cifar10", DataOptions()))
     found = cells(read_definition(name, "small"))
     assert found
     for cell in found:
-        check_audit(cell, store)
+        check_audit(cell, home)
 
 
 def test_tables_about_the_same_models_share_their_runs(tmp_path):
-    store = Store(tmp_path, load_or_stand_in)
+    home = StudyFolder(tmp_path, load_or_stand_in)
 
     def runs(name):
         study = read_definition(name, "small")
-        return {store.run_folder(store.request(cell, cell.train)) for cell in cells(study)}
+        return {home.run_folder(home.request(cell, cell.train)) for cell in cells(study)}
 
     assert len(runs("stod-table1")) == 7
     assert runs("stod-table2") | runs("stod-table3") | runs("stod-table9") | runs("stod-table11") < runs(

@@ -5,7 +5,7 @@ import torch
 
 import spikeproof
 from spikeproof.nn.random import random_layers, seeded_draws
-from spikeproof.training import logbook, loop
+from spikeproof.training.checkpoint import TrainingState
 from tests.training import tiny
 from tests.training.cases import CASES, settings_of
 
@@ -15,12 +15,12 @@ def case(request, tmp_path_factory):
     """The settings, the finished run, and the model that the loop itself held."""
     settings, held = settings_of(request.param), []
 
-    def publish(folder, state, recipe):
+    def publish(state, *arguments, real=TrainingState.publish):
         held.append(state.model)
-        logbook.publish(folder, state, recipe)
+        real(state, *arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loop, "publish", publish)
+        patch.setattr(TrainingState, "publish", publish)
         run = tiny.train(tmp_path_factory.mktemp("run"), **settings)
     return settings, run, held[-1].eval()
 

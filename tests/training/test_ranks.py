@@ -33,7 +33,7 @@ class Witness(spikeproof.Defense):
 
 TWICE = """
 import os, time, torch
-from spikeproof.devices import joined_ranks
+from spikeproof.ranks import joined_ranks
 
 for late in "01":
     time.sleep(0.5 * (os.environ["RANK"] == late))

@@ -4,8 +4,7 @@ import torch
 import spikeproof
 from spikeproof.data.sources import NAMES
 from spikeproof.records.text import read_toml
-from spikeproof.runs.recipe import parse_recipe
-from spikeproof.runs.resolve import RECIPES
+from spikeproof.runs.recipe import RECIPES, parse_recipe
 
 # Model, T, learning rate, weight decay, epochs, batch size and p.
 TABLE_7 = {

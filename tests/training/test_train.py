@@ -14,8 +14,8 @@ import spikeproof
 from spikeproof import InputError
 from spikeproof.nn.backend import reference_kernels
 from spikeproof.records.folders import working_in
-from spikeproof.runs.recipe import Recipe
-from spikeproof.runs.resolve import RECIPES, resolve
+from spikeproof.runs.recipe import RECIPES, Recipe
+from spikeproof.runs.resolve import resolve
 from spikeproof.runs.run import Run
 from spikeproof.training.optimizers import rate_factor
 from tests.training import tiny

@@ -21,7 +21,7 @@ from spikeproof.nn.gradients import RULES
 from spikeproof.records.checks import CHECKS
 from spikeproof.records.settings import flattened
 from spikeproof.reporting.audits.comparison import FOOTNOTES
-from spikeproof.runs.resolve import RECIPES
+from spikeproof.runs.recipe import RECIPES
 from spikeproof.studies.definition import STUDIES
 
 

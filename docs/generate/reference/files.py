@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from docs.generate.markdown import paragraphs, prose
 from docs.generate.reference.fields import arrays_table, record_table, settings_table
 from spikeproof.runs.recipe import Recipe
-from spikeproof.studies.definition import Study
+from spikeproof.studies.definition import StudyDefinition
 
 
 def recipe_keys() -> str:
@@ -16,7 +16,7 @@ def recipe_keys() -> str:
 
 
 def study_keys() -> str:
-    return paragraphs(prose(Study.__doc__), settings_table(Study))
+    return paragraphs(prose(StudyDefinition.__doc__), settings_table(StudyDefinition))
 
 
 def record(name: str) -> str:

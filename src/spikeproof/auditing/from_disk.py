@@ -15,8 +15,9 @@ from spikeproof.auditing.setup.case import Case, build_case
 from spikeproof.auditing.setup.opening import NO_FLAGS, adapter_for, labelled_for, open_data, open_target
 from spikeproof.auditing.setup.options import split_options
 from spikeproof.auditing.setup.supplied import read_supplied
-from spikeproof.devices import choose_device, joined_ranks
+from spikeproof.devices import choose_device
 from spikeproof.errors import InputError, is_out_of_memory
+from spikeproof.ranks import joined_ranks
 from spikeproof.records.audit import Subject
 from spikeproof.records.folders import HoldsOtherWork
 from spikeproof.records.run import weights_hash

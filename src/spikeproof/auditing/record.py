@@ -16,8 +16,8 @@ from spikeproof.auditing.schedule import LITERATURE
 from spikeproof.auditing.setup.case import Case
 from spikeproof.auditing.setup.options import DEFAULT_EPS
 from spikeproof.auditing.setup.preflight import Findings, attacked_ties
-from spikeproof.devices import ranks
 from spikeproof.hashing import digest
+from spikeproof.ranks import ranks
 from spikeproof.records.audit import (
     Adversarial,
     AttackRecord,

@@ -5,5 +5,5 @@ when it runs, so `--help` never loads PyTorch. Results go to standard output and
 
 - `options` has the flags that several commands share, and `output` prints.
 - `status` turns every failure into a message and an exit status.
-- `allocator` tunes the process, which nothing but the command line may do.
+- `process` tunes the process, which nothing but the command line may do.
 """

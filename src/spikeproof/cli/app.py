@@ -10,8 +10,8 @@ from typing import Annotated
 import typer
 
 from spikeproof import progress
-from spikeproof.cli.allocator import tune_allocator, wait_passively
 from spikeproof.cli.output import only_results, plain_warnings
+from spikeproof.cli.process import tune_allocator, wait_passively
 from spikeproof.cli.status import with_exit_status
 
 COMMANDS = ("demo", "train", "audit", "diagnose", "predict", "export", "report", "study", "data", "list")

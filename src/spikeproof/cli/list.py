@@ -10,7 +10,7 @@ def command(as_json: Json = False) -> None:
     from spikeproof.data.sources import NAMES
     from spikeproof.defenses.catalog import DEFENSES
     from spikeproof.models.catalog import MODELS
-    from spikeproof.runs.resolve import RECIPES
+    from spikeproof.runs.recipe import RECIPES
     from spikeproof.studies.definition import STUDIES
 
     names = {

@@ -25,8 +25,9 @@ def command(
     from spikeproof.runs.run import Run
 
     opened, settings = Run(run), parse_assignments(assignments or [])
+    options = opened.data_options(settings)
     model = opened.load(code, **settings).to(choose_device(device))
-    predictions = predict(opened, model, files, opened.data_options(settings), seed, draws)
+    predictions = predict(opened, model, files, options, seed, draws)
     several = {p.file for p in predictions if p.index}
     rows = [
         (f"{p.file}[{p.index}]" if p.file in several else p.file, p.name, f"{p.probability:.1%}")

@@ -43,21 +43,21 @@ def command(
     from spikeproof.reporting.study import study_table, summary
     from spikeproof.studies.cost import estimate, load_or_stand_in
     from spikeproof.studies.definition import read_definition, study_file
+    from spikeproof.studies.folder import StudyFolder
     from spikeproof.studies.grid import cells, relocate
-    from spikeproof.studies.runner import StudyJob, parse_shard, shard_of
-    from spikeproof.studies.store import Store
+    from spikeproof.studies.job import StudyJob, parse_shard, shard_of
 
     definition, part, where = read_definition(study, scale), parse_shard(shard), choose_device(device)
     relocate(definition, data or [])
     if seeds:
         definition.seeds = list(range(seeds))
     if dry_run:
-        cost = estimate(shard_of(cells(definition), *part), Store(out, load_or_stand_in), where)
+        cost = estimate(shard_of(cells(definition), *part), StudyFolder(out, load_or_stand_in), where)
         if cost.errors:
             raise InputError("\n".join(f"{cell}: {error}" for cell, error in cost.errors.items()))
         emit(asdict(cost), str(cost), as_json)
         return
-    job = StudyJob(definition, study_file(study), scale, Store(out), where)
+    job = StudyJob(definition, study_file(study), scale, StudyFolder(out), where)
     record = job.run(part, deadline)
     tables = [study_table(record, table) for table in record.tables]
     text = [f"{table.caption}\n{columns(plain_rows(table))}\n" for table in tables]

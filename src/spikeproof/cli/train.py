@@ -30,16 +30,12 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Train a model. The same command resumes a run that was stopped."""
-    from spikeproof.devices import choose_device, joined_ranks
     from spikeproof.records.text import parse_assignments
-    from spikeproof.runs.resolve import loader_for, resolve
-    from spikeproof.training.api import train_request
+    from spikeproof.training.api import train_into
 
     flags = {"data": data, "model": model, "defense": defense, "epochs": epochs, "seed": seed, "init": init}
     settings = parse_assignments(assignments or []) | {k: v for k, v in flags.items() if v is not None}
-    chosen = choose_device(device)
-    with joined_ranks(chosen):
-        run = train_request(resolve(recipe, settings, loader_for(out, overwrite)), out, chosen, overwrite)
+    run = train_into(out, recipe, settings, device, overwrite)
     last = run.metrics[-1]
     record = {**run.facts.model_dump(), "run": str(out), **last.model_dump(exclude_none=True)}
     own_code = [name for name in (run.recipe.model, *run.recipe.defense) if is_reference(name)]

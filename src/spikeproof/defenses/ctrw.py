@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from spikeproof import progress
 from spikeproof.defenses.base import Defense, Descend, Preparation, Step
 from spikeproof.defenses.ctrw_bounds import HIGHEST, Formula, derived_ceiling, derived_floor
-from spikeproof.devices import ranks
 from spikeproof.errors import InputError, unknown
 from spikeproof.models.classifier import Classifier
 from spikeproof.nn.ctrw import DEFAULT_CEILING, DEFAULT_FLOOR, RandomWeight
+from spikeproof.ranks import ranks
 from spikeproof.records.settings import LARGEST, Number
 
 CALIBRATION_SAMPLES = 32

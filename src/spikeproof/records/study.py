@@ -47,7 +47,7 @@ class Measured(BaseModel):
     audit_seconds: float = 0.0
 
 
-class Outcome(BaseModel):
+class CellRecord(BaseModel):
     """One row under one seed. With neither `measured` nor `error`, it has not run yet.
 
     With both, the figures are from an earlier day, and the cell could not be run or checked again.
@@ -72,7 +72,7 @@ class RowRecord(BaseModel):
     """That key's value."""
     published: list[float | None] = []
     """The published accuracy for each column."""
-    outcomes: list[Outcome]
+    outcomes: list[CellRecord]
     """One result for each seed."""
 
 
@@ -101,7 +101,7 @@ class StudyRecord(BaseModel):
     """One table for each data set."""
 
     @property
-    def outcomes(self) -> list[Outcome]:
+    def outcomes(self) -> list[CellRecord]:
         return [outcome for table in self.tables for row in table.rows for outcome in row.outcomes]
 
 

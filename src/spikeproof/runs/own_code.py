@@ -55,7 +55,11 @@ class UserCode:
     @property
     def hash(self) -> str | None:
         """Changes when the code does, and not with its comments or layout. None without code."""
-        return digest(self.sources) if self.sources else None
+        sources = digest(self.sources) if self.sources else None
+        if not isinstance(self.model, nn.Module):
+            return sources
+        # A module may be put together from stock layers, so its source alone does not tell it from another.
+        return digest(sources, [(name, type(layer).__name__) for name, layer in self.model.named_modules()])
 
     @property
     def imports_hash(self) -> str | None:

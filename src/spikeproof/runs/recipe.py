@@ -1,16 +1,26 @@
 """The recipe: every choice that decides what a run's weights come out as."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tomli_w
 from pydantic import Field, field_validator
 
+from spikeproof import seeds
+from spikeproof.data.dataset import Split
 from spikeproof.data.options import DataOptions
+from spikeproof.data.sampling import balanced_indices, holdout
 from spikeproof.errors import InputError
 from spikeproof.models.blueprint import ModelSettings
 from spikeproof.records.run import FORMAT
 from spikeproof.records.settings import LARGEST, MOST, Number, Settings, flattened, merged, validate
+
+RECIPES = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}
+# The `data` of a run that was given tensors or a Dataset.
+IN_MEMORY = "(in memory)"
+# The keys that decide which samples are held out.
+HOLDOUT_KEYS = ("validation", "train_samples", "dataset.split_seed")
 
 
 class Augmentation(Settings):
@@ -149,6 +159,16 @@ def for_inference(recipe: Recipe, settings: Mapping[str, Any], where: str) -> Re
         own_flag = f" An audit takes --{key}." if key in ("data", "eps", "norm", "seed") else ""
         raise InputError(f"{where}: {key} has no effect on a trained model. Leave it out.{own_flag}")
     return changed
+
+
+def kept_and_held(recipe: Recipe, available: Split) -> tuple[Split, Split]:
+    """The samples that `recipe` trains on, and those that it holds out for validation."""
+    # The data's own split seed, so that runs with different seeds are validated on the same samples.
+    seed = seeds.derive(recipe.dataset.split_seed, "validation")
+    if recipe.train_samples:
+        available = available.subset(balanced_indices(available.labels, recipe.train_samples, seed))
+    kept, held = holdout(available.labels, recipe.validation, seed)
+    return available.subset(kept), available.subset(held)
 
 
 def defense_list(names: Any) -> list[Any]:

@@ -1,7 +1,8 @@
 """From what the user asked for (a recipe, flags, Python objects) to a complete recipe and its data."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,25 +13,26 @@ from spikeproof import usercode
 from spikeproof.attacks.threat import COUNTED, Threat, parse_eps
 from spikeproof.data import sources
 from spikeproof.data.dataset import Dataset
-from spikeproof.data.options import DataOptions, FirstReaders, Orientation
-from spikeproof.defenses.at import InnerAttack
+from spikeproof.data.options import FirstReaders
 from spikeproof.defenses.base import Defense
 from spikeproof.defenses.catalog import DEFENSES
 from spikeproof.errors import InputError, look_up
-from spikeproof.hashing import file_digest
-from spikeproof.models.blueprint import ModelSettings
 from spikeproof.models.catalog import MODELS
-from spikeproof.models.conversion import CONVERSION_NEURON
-from spikeproof.records.run import FACTS, FORMAT, WEIGHTS, is_run, read_facts, read_recipe
-from spikeproof.records.settings import flattened, merged, validate
+from spikeproof.records.run import FACTS, FORMAT, is_run, read_facts
+from spikeproof.records.settings import merged
 from spikeproof.records.text import check_format, read_toml
 from spikeproof.runs.assembly import defense_class, spell_out_defenses
-from spikeproof.runs.holdout import HOLDOUT_KEYS
+from spikeproof.runs.origin import Loader, Origin
 from spikeproof.runs.own_code import UserCode
-from spikeproof.runs.recipe import Recipe, defense_list, parse_recipe, table_name
+from spikeproof.runs.recipe import (
+    IN_MEMORY,
+    RECIPES,
+    Recipe,
+    defense_list,
+    parse_recipe,
+    table_name,
+)
 
-RECIPES = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}
-IN_MEMORY = "(in memory)"
 SHARED_WITH_TWIN = {"seed", "width", "norm", "eps", "validation", "train_samples", "dataset"}
 # Keys that take a name, each with the way to write the setting that was probably meant.
 NOT_TABLES = {"data": "dataset.size = 32", "model": "width = 0.5", "defense": "at.steps = 3"}
@@ -49,31 +51,27 @@ class Request:
     @property
     def init_hash(self) -> str | None:
         """Of the weights that `init` names, where they lie on disk."""
-        if not self.recipe.init or self.recipe.init in RECIPES:
-            return None
-        init = Path(self.recipe.init)
-        weights = init / WEIGHTS if init.is_dir() else init
-        return file_digest(weights) if weights.is_file() else None
+        return Origin(self.recipe.init).weights_hash
 
     def twin(self) -> "Request | None":
         """The run to train first, where `init` names a built-in recipe."""
-        recipe = self.recipe
-        if recipe.init in RECIPES:
-            relu_twin = _twin_to_convert(recipe.model, recipe.init)
-            shared = recipe.model_dump(include=SHARED_WITH_TWIN) | ({"model": relu_twin} if relu_twin else {})
-            twin = self._related(recipe.init, merged(shared, recipe.twin))
-            if twin.recipe.model not in (recipe.model, relu_twin) or twin.recipe.width != recipe.width:
+        recipe, origin = self.recipe, Origin(self.recipe.init)
+        if not origin.built_in:
+            if recipe.twin:
                 raise InputError(
-                    f"init = {recipe.init} trains a {twin.recipe.model} of width {twin.recipe.width:g}, whose "
-                    f"weights cannot start a {recipe.model} of width {recipe.width:g}. Use the same model and "
-                    "width for both, or a spiking model with its ReLU twin."
+                    "The twin table changes the built-in recipe that init names, and init names none. Drop it."
                 )
-            return twin
-        if recipe.twin:
+            return None
+        relu_twin = origin.twin_of(recipe.model)
+        shared = recipe.model_dump(include=SHARED_WITH_TWIN) | ({"model": relu_twin} if relu_twin else {})
+        twin = self._related(recipe.init, merged(shared, recipe.twin))
+        if twin.recipe.model not in (recipe.model, relu_twin) or twin.recipe.width != recipe.width:
             raise InputError(
-                "The twin table changes the built-in recipe that init names, and init names none. Drop it."
+                f"init = {recipe.init} trains a {twin.recipe.model} of width {twin.recipe.width:g}, whose "
+                f"weights cannot start a {recipe.model} of width {recipe.width:g}. Use the same model and "
+                "width for both, or a spiking model with its ReLU twin."
             )
-        return None
+        return twin
 
     def plain(self, changes: Mapping[str, Any]) -> "Request":
         """This recipe from scratch, without its defenses and with `changes`."""
@@ -93,74 +91,68 @@ class Request:
         return related
 
 
-def resolve(
-    source: str | Path | None,
-    overrides: Mapping[str, Any],
-    load: Callable[[Any, DataOptions], Dataset] = sources.load,
-) -> Request:
-    """`overrides` win over the recipe in `source`, which wins over the model's and defenses' defaults."""
-    overrides = {key: value for key, value in overrides.items() if value is not None}
-    written, where = _read(source), f"Recipe {source}" if source else "Recipe"
-    _refuse_tables_for_names(written, overrides)
-    code = UserCode()
+def resolve(source: str | Path | None, flags: Mapping[str, Any], load: Loader = sources.load) -> Request:
+    """`source` is a built-in recipe's name or a file. `flags` are recipe keys from the command line or a call."""
+    written, code = _read(source), UserCode()
+    flags = {key: value for key, value in flags.items() if value is not None}
+    _refuse_tables_for_names(written, flags)
     # A recipe that lies in a run folder may be someone else's, so the code that it names is not run.
-    own_file = source is None or not (Path(source).parent / FACTS).exists()
-    named = _register_code({**written, **overrides} if own_file else overrides, code)
-    named |= {"init": _init_path(overrides["init"])} if "init" in overrides else {}
-    chosen = {"model": Recipe.model_fields["model"].default, "defense": [], **written, **overrides, **named}
+    theirs = source is not None and (Path(source).parent / FACTS).exists()
+    named = _register_code(flags if theirs else written | flags, code)
+    named |= {"init": _init_path(flags["init"])} if "init" in flags else {}
+
+    # The data, the model, the defenses and `init` are settled first, since they bring the layers of defaults.
+    chosen = {key: Recipe.model_fields[key].default for key in ("data", "model", "init")}
+    chosen |= {"defense": [], **written, **flags, **named}
+    model, origin, data = str(chosen["model"]), Origin(chosen["init"]), _data_name(chosen["data"])
     names = sorted(map(str, defense_list(chosen["defense"])), key=_place_in_catalog)
     unused = DEFENSES.keys() - set(names)
-    _refuse_stray_tables(merged(overrides) if "defense" in overrides else merged(written, overrides), unused)
-
-    data = chosen.get("data", Recipe.model_fields["data"].default)
-    defaults = _defaults(str(chosen["model"]), chosen.get("init"), names, code)
-    below = merged(_holdout_of(chosen.get("init"), data, load), *defaults, written)
-    below = {key: value for key, value in below.items() if key not in unused}
-    table = merged(below, overrides if "data" not in overrides else {**overrides, "data": ""}, named)
-    recipe = parse_recipe({**table, "defense": names, "data": _data_name(data)}, where)
+    _refuse_stray_tables(merged(flags) if "defense" in flags else merged(written, flags), unused)
+    # Each layer wins over those above it, and all of them over the defaults in `Recipe`.
+    layers = {
+        "the holdout of the run that it starts from": {} if data == IN_MEMORY else origin.holdout(data, load),
+        "the model's defaults": {}
+        if usercode.is_reference(model)
+        else look_up("model", model, MODELS).defaults,
+        "the model settings of the run that it starts from": origin.model_settings(model),
+        "the defenses' defaults": merged(*(defense_class(name, code).recipe_defaults for name in names)),
+        "a conversion's defaults": origin.conversion(model),
+        "the recipe": written,
+        "the flags": flags | {"data": data},
+        "the user's own objects": named,
+        "what was settled first": {"defense": names} | ({"init": str(origin.path)} if origin.path else {}),
+    }
+    table = {key: value for key, value in merged(*layers.values()).items() if key not in unused}
+    recipe = parse_recipe(table, f"Recipe {source}" if source else "Recipe")
     defenses = spell_out_defenses(recipe, code)
-    if recipe.init and recipe.init not in RECIPES:
-        recipe.init = str(Path(recipe.init).expanduser().resolve())
 
-    dataset = load(data, _oriented_as_init(recipe))
+    request = Request(recipe, load(chosen["data"], origin.oriented(recipe.dataset)), code)
     if "eps" not in table:
-        recipe.eps = _default_eps(recipe.norm, dataset)
-    inner = [d.eps for d in defenses.values() if isinstance(d, InnerAttack) and d.eps is not None]
-    parse_eps([recipe.eps, *inner], recipe.norm, dataset.form.range != (0, 1))
-    if dataset.events:
-        recipe.steps = _one_step_per_frame({**written, **overrides}.get("steps"), dataset)
-    if recipe.norm in COUNTED and dataset.form.kind not in ("frames", "spikes"):
-        raise InputError(f"{recipe.norm} changes events, and {dataset.name} holds none. Use linf or l2.")
-    request = Request(recipe, dataset, code)
-    for name, defense in defenses.items():
-        defense.check_threat(name, request.threat)
+        recipe.eps = _default_eps(recipe.norm, request.dataset)
+    if request.dataset.events:
+        recipe.steps = _one_step_per_frame((written | flags).get("steps"), request.dataset)
+    _check_threat(request, defenses)
     return request
 
 
-def loader_for(out: Path, overwrite: bool) -> Callable[[Any, DataOptions], Dataset]:
+def loader_for(out: Path, overwrite: bool) -> Loader:
     """A run that the first readers began goes on with their samples."""
-    if overwrite or _readers_of(out)[0] > 1:
-        return sources.load
-    return lambda data, options: sources.load(
-        data, FirstReaders(**options.model_dump(exclude={"orientation"}))
-    )
+    with suppress(InputError):
+        if not overwrite and read_facts(out).readers == 1:
+            return lambda data, options: sources.load(
+                data, FirstReaders(**options.model_dump(exclude={"orientation"}))
+            )
+    return sources.load
 
 
-def _oriented_as_init(recipe: Recipe) -> DataOptions:
-    """A run that starts from another sees recordings the same way up."""
-    if not recipe.init or recipe.init in RECIPES:
-        return recipe.dataset
-    readers, orientation = _readers_of(Path(recipe.init))
-    return recipe.dataset.as_read_before(DataOptions.readers, "cifar10-dvs" if readers == 1 else orientation)
-
-
-def _readers_of(folder: Path) -> tuple[int, Orientation | None]:
-    """How the data of the run in `folder` was read. Without such a run, that is the present default."""
-    try:
-        facts = read_facts(folder)
-    except InputError:
-        return DataOptions.readers, None
-    return facts.readers, facts.orientation
+def _check_threat(request: Request, defenses: Mapping[str, Defense]) -> None:
+    norm, dataset = request.recipe.norm, request.dataset
+    own = [eps for defense in defenses.values() for eps in defense.own_budgets()]
+    parse_eps([request.recipe.eps, *own], norm, dataset.form.range != (0, 1))
+    if norm in COUNTED and dataset.form.kind not in ("frames", "spikes"):
+        raise InputError(f"{norm} changes events, and {dataset.name} holds none. Use linf or l2.")
+    for name, defense in defenses.items():
+        defense.check_threat(name, request.threat)
 
 
 def _default_eps(norm: str, dataset: Dataset) -> float:
@@ -224,53 +216,9 @@ def _init_path(init: Any) -> Any:
     return str(Path(init).expanduser().resolve()) if is_path else init
 
 
-def _defaults(model: str, init: Any, defenses: list[str], code: UserCode) -> list[Mapping[str, Any]]:
-    """In rising order: the model's, the settings of the run that it starts from, the defenses', a conversion's."""
-    of_model = {} if usercode.is_reference(model) else look_up("model", model, MODELS).defaults
-    of_defenses = [defense_class(name, code).recipe_defaults for name in defenses]
-    start, converts = _recipe_of(init), _twin_to_convert(model, init)
-    if start.get("model") == model and init not in RECIPES:
-        return [
-            of_model,
-            {key: start[key] for key in ModelSettings.model_fields if key in start},
-            *of_defenses,
-        ]
-    conversion = {"width": start.get("width", 1.0), "neuron": CONVERSION_NEURON, "loss": "mean"}
-    return [of_model, *of_defenses, conversion if converts else {}]
-
-
-def _holdout_of(init: Any, data: Any, load: Callable[[Any, DataOptions], Dataset]) -> dict[str, Any]:
-    """A run that starts from another on the same data holds out the same samples, which neither trains on."""
-    start = _recipe_of(init)
-    if not (isinstance(data, str | Path) and "data" in start):
-        return {}
-    same_data = start["data"] == _data_name(data)
-    if not same_data and init not in RECIPES and Path(start["data"]).name == Path(_data_name(data)).name:
-        # The project may have been moved or copied.
-        options = validate(DataOptions, start.get("dataset", {}), str(init))
-        same_data = load(data, options).content_hash == read_facts(Path(init).expanduser()).data_hash
-    return {key: value for key, value in flattened(start).items() if same_data and key in HOLDOUT_KEYS}
-
-
-def _recipe_of(init: Any) -> dict[str, Any]:
-    """Empty unless `init` names a run or a built-in recipe."""
-    if not (init and isinstance(init, str)):
-        return {}
-    folder = Path(init).expanduser()
-    return read_toml(RECIPES[init]) if init in RECIPES else read_recipe(folder) if is_run(folder) else {}
-
-
-def _twin_to_convert(model: str, init: Any) -> str | None:
-    """The model's ReLU twin, if `init` is a run of it, or a built-in recipe for ReLU networks."""
-    twin, start = MODELS[model].twin if model in MODELS else None, _recipe_of(init).get("model")
-    if start is None:
-        return None
-    return twin if start == twin or (init in RECIPES and not MODELS[start].spiking) else None
-
-
-def _refuse_tables_for_names(written: Mapping[str, Any], overrides: Mapping[str, Any]) -> None:
+def _refuse_tables_for_names(written: Mapping[str, Any], flags: Mapping[str, Any]) -> None:
     for key, meant in NOT_TABLES.items():
-        dotted = any(given.startswith(f"{key}.") for given in overrides)
+        dotted = any(given.startswith(f"{key}.") for given in flags)
         if dotted or isinstance(written.get(key), Mapping):
             raise InputError(
                 f"{key} takes a name, and has no keys of its own. Write a setting as in {meant}."

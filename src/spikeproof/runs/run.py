@@ -19,10 +19,8 @@ from spikeproof.records import run as files
 from spikeproof.records.run import is_run
 from spikeproof.records.weights import load_weights, read_tensors
 from spikeproof.runs.assembly import apply_defenses, bare_model, make_defenses
-from spikeproof.runs.holdout import HOLDOUT_KEYS, kept_and_held
 from spikeproof.runs.own_code import UserCode
-from spikeproof.runs.recipe import Recipe, for_inference, parse_recipe
-from spikeproof.runs.resolve import IN_MEMORY
+from spikeproof.runs.recipe import HOLDOUT_KEYS, IN_MEMORY, Recipe, for_inference, kept_and_held, parse_recipe
 
 
 class Run:

@@ -21,9 +21,9 @@ from spikeproof.records.run import is_run
 from spikeproof.runs.assembly import make_defenses
 from spikeproof.runs.resolve import Request
 from spikeproof.runs.run import Run
-from spikeproof.studies.grid import Cell
+from spikeproof.studies.folder import StudyFolder
+from spikeproof.studies.grid import StudyCell
 from spikeproof.studies.measure import check_audit
-from spikeproof.studies.store import Store
 from spikeproof.training.initial_model import starting_model
 from spikeproof.training.update import Updater
 
@@ -67,7 +67,7 @@ class Pace:
 
 
 def estimate(
-    cells: Sequence[Cell], store: Store, device: torch.device, paces: dict[Path, Pace] | None = None
+    cells: Sequence[StudyCell], home: StudyFolder, device: torch.device, paces: dict[Path, Pace] | None = None
 ) -> Cost:
     """Finished runs, and those already in `paces`, cost nothing. A cell that cannot take a step is in `errors`."""
     cost, paces = Cost(), {} if paces is None else paces
@@ -75,7 +75,7 @@ def estimate(
     def pace_of(request: Request) -> Pace:
         if twin := request.twin():
             pace_of(twin)
-        if (folder := store.run_folder(request)) not in paces:
+        if (folder := home.run_folder(request)) not in paces:
             paces[folder] = _time_one_step(request, device, cold=not paces)
             if not (is_run(folder) and Run(folder).finished):
                 cost.runs += 1
@@ -87,13 +87,13 @@ def estimate(
     with progress.track("timing one step of each run", len(cells)) as advance:
         for cell in cells:
             try:
-                check_audit(cell, store)
-                if not is_audit(store.audit_folder(cell)):
+                check_audit(cell, home)
+                if not is_audit(home.audit_folder(cell)):
                     cost.audits += 1
                     if cell.substitute:
-                        pace_of(store.request(cell, cell.substitute))
+                        pace_of(home.request(cell, cell.substitute))
                     if cell.target is None:
-                        cost.audit_seconds += _audit_seconds(cell, pace_of(store.request(cell, cell.train)))
+                        cost.audit_seconds += _audit_seconds(cell, pace_of(home.request(cell, cell.train)))
             except Exception as error:
                 cost.errors[str(cell)] = explain(error)
             advance(1)
@@ -136,7 +136,7 @@ def _training_samples(request: Request) -> float:
     return min(available, recipe.train_samples or available) * (1 - recipe.validation)
 
 
-def _audit_seconds(cell: Cell, pace: Pace) -> float:
+def _audit_seconds(cell: StudyCell, pace: Pace) -> float:
     passes = AUDIT_PASSES.get(cell.audit["level"], (0, 0))[pace.randomized]
     passes += PASSES_PER_NAMED_ATTACK * len(cell.audit["attacks"])
     return pace.gradient * passes * cell.audit.get("samples", 1000)

@@ -32,7 +32,7 @@ RowName = Annotated[str, AfterValidator(partial(unicodedata.normalize, "NFC"))]
 Percentage = Annotated[float, Field(ge=0, le=100)] | Literal["-"]
 
 
-class Part(Settings):
+class Choices(Settings):
     """The study, a data set and a row may each set recipe keys and audit options. The later one wins."""
 
     train: dict[str, Any] = Field(default_factory=dict)
@@ -45,7 +45,7 @@ class Part(Settings):
     """
 
 
-class Data(Part):
+class DataDefinition(Choices):
     name: str
     """A built-in data set's name, or any name for the one at `location`."""
     location: str | None = None
@@ -54,14 +54,14 @@ class Data(Part):
     """
 
 
-class Column(Settings):
+class ColumnDefinition(Settings):
     name: str
     """The column's heading. Without `attack` it must be an attack's name, such as `PGD-7`, or `Clean`."""
     attack: str | None = None
     """An attack as `--attacks` takes it, or `none` for the clean accuracy."""
 
     @model_validator(mode="after")
-    def _attack_from_name(self) -> "Column":
+    def _attack_from_name(self) -> "ColumnDefinition":
         """A column without an attack is what its name says, so that "PGD-7" never shows clean accuracy."""
         words = re.findall(r"[^\W_]+", self.name.lower())
         attacks = {name.replace("-", ""): name for name in ATTACKS}
@@ -79,7 +79,7 @@ class Column(Settings):
         return self
 
 
-class Row(Part):
+class RowDefinition(Choices):
     name: RowName
     """The row's heading."""
     target: str | None = None
@@ -112,7 +112,7 @@ class Row(Part):
         return [self.name, *(f"{key.rpartition('.')[2]} = {value}" for key, value in point.items())]
 
 
-class Study(Part):
+class StudyDefinition(Choices):
     """The keys of a study's file.
 
     `extends` names a built-in study or another file to start from. The study, a data set, a column and a row
@@ -136,19 +136,19 @@ class Study(Part):
     substitute: dict[str, Any] = Field(default_factory=lambda: {"defense": "none"})
     """Changes to a row's recipe for the model that `source=source` attacks. Its seed is the row's plus 1,000.
     """
-    data: list[Data] = Field(min_length=1)
+    data: list[DataDefinition] = Field(min_length=1)
     """The data sets, with one table for each."""
-    columns: list[Column] = Field(default_factory=lambda: [Column(name="Clean")])
+    columns: list[ColumnDefinition] = Field(default_factory=lambda: [ColumnDefinition(name="Clean")])
     """The columns beside the audited accuracy."""
     authors_clipping: bool = False
     """Add three columns for the STOD authors' attacks on normalized, clipped images: ε = 0, FGSM and PGD-7."""
-    rows: list[Row] = Field(min_length=1)
+    rows: list[RowDefinition] = Field(min_length=1)
     """The models."""
     published: dict[str, dict[RowName, list[Percentage]]] = Field(default_factory=dict)
     """For each data set and row, one percentage for each column (skipped ones too), or `"-"`."""
 
     @model_validator(mode="after")
-    def _one_figure_per_column(self) -> "Study":
+    def _one_figure_per_column(self) -> "StudyDefinition":
         if self.published and not self.source:
             raise InputError('There are published figures, and no source. Name it, as in source = "Table 1".')
         for data, rows in self.published.items():
@@ -168,7 +168,7 @@ def study_file(source: str) -> Path:
     )
 
 
-def read_definition(source: str, scale: str) -> Study:
+def read_definition(source: str, scale: str) -> StudyDefinition:
     """The built-in study of that name, or the file at that path, as it stands at `scale`."""
     look_up("scale", scale, dict.fromkeys(SCALES))
     path = study_file(source)
@@ -184,7 +184,7 @@ def read_definition(source: str, scale: str) -> Study:
         if isinstance(table.get(key), list):
             table[key] = _entries(table, key, scale)
             skipped[key] = {n for n, entry in enumerate(table[key]) if entry.pop("skip", False) is True}
-    study = validate(Study, table, str(path))
+    study = validate(StudyDefinition, table, str(path))
     _refuse_unknown_names(study, lineage)
     for figures in (figures for rows in study.published.values() for figures in rows.values()):
         figures[:] = _without(figures, skipped["columns"])
@@ -205,7 +205,7 @@ def _without(entries: list[Any], places: set[int]) -> list[Any]:
     return [entry for place, entry in enumerate(entries) if place not in places]
 
 
-def _refuse_unknown_names(study: Study, lineage: list[dict[str, Any]]) -> None:
+def _refuse_unknown_names(study: StudyDefinition, lineage: list[dict[str, Any]]) -> None:
     """A name may also be one that the study has only at another scale, or that a study it extends has."""
     data: dict[str, None] = {}
     rows: dict[str, None] = {}
@@ -213,7 +213,9 @@ def _refuse_unknown_names(study: Study, lineage: list[dict[str, Any]]) -> None:
         table = _at_scale(ancestor, scale)
         data |= {str(entry.get("name")): None for entry in _entries(table, "data", scale)}
         for entry in _entries(table, "rows", scale):
-            row = validate(Row, {key: entry[key] for key in ("name", "vary") if key in entry}, "rows")
+            row = validate(
+                RowDefinition, {key: entry[key] for key in ("name", "vary") if key in entry}, "rows"
+            )
             rows |= {", ".join(row.labels(point)): None for point in row.points()}
     for row in study.rows:
         for name in row.data or ():

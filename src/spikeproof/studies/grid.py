@@ -11,7 +11,7 @@ from spikeproof.errors import InputError, unknown
 from spikeproof.hashing import digest
 from spikeproof.records.settings import flattened, merged, parse_fraction
 from spikeproof.runs.recipe import defense_list, table_name
-from spikeproof.studies.definition import MAX_CELLS, Data, Row, Study
+from spikeproof.studies.definition import MAX_CELLS, DataDefinition, RowDefinition, StudyDefinition
 
 # A substitute model must not share its target's starting weights or batch order.
 SUBSTITUTE_SEED_OFFSET = 1000
@@ -24,8 +24,8 @@ STUDY_KEYS = {
 
 
 @dataclass(frozen=True)
-class Cell:
-    data: Data
+class StudyCell:
+    data: DataDefinition
     row: str
     series: str
     x: float | None
@@ -51,7 +51,7 @@ class Cell:
         return f"{self.row} on {self.data.name}, seed {self.seed}"
 
 
-def cells(study: Study) -> list[Cell]:
+def cells(study: StudyDefinition) -> list[StudyCell]:
     points = sum(math.prod(len(values) for values in row.axes.values()) for row in study.rows)
     if (count := points * len(study.data) * len(study.seeds)) > MAX_CELLS:
         raise InputError(f"The study has {count:,} cells, and the limit is {MAX_CELLS:,}. Split it up.")
@@ -71,7 +71,7 @@ def cells(study: Study) -> list[Cell]:
     return found
 
 
-def relocate(study: Study, locations: Sequence[str]) -> None:
+def relocate(study: StudyDefinition, locations: Sequence[str]) -> None:
     """`NAME=PATH` says where a data set lies; a bare path or name stands in for the first one."""
     by_name = {data.name: data for data in study.data}
     for text in locations:
@@ -84,7 +84,7 @@ def relocate(study: Study, locations: Sequence[str]) -> None:
             study.data[0].location = text
 
 
-def _expand(study: Study, data: Data, row: Row) -> Iterator[Cell]:
+def _expand(study: StudyDefinition, data: DataDefinition, row: RowDefinition) -> Iterator[StudyCell]:
     attacks = list(dict.fromkeys(column.attack for column in study.columns if column.attack))
     black_box = any("source=source" in attack.replace(" ", "") for attack in attacks)
     for point in row.points():
@@ -94,7 +94,7 @@ def _expand(study: Study, data: Data, row: Row) -> Iterator[Cell]:
             raise InputError(f"{row.name} sets {key}, which the study decides. Use {STUDY_KEYS[key]}.")
         for seed in study.seeds:
             train = {**both["train"], "seed": seed}
-            yield Cell(
+            yield StudyCell(
                 data,
                 row=", ".join(labels),
                 series=", ".join(labels[:-1] or labels),

@@ -28,9 +28,9 @@ from spikeproof.runs.assembly import make_defenses
 from spikeproof.runs.recipe import for_inference
 from spikeproof.runs.run import Run
 from spikeproof.studies.clipping import clipped_accuracies
-from spikeproof.studies.definition import Study
-from spikeproof.studies.grid import Cell
-from spikeproof.studies.store import Store
+from spikeproof.studies.definition import StudyDefinition
+from spikeproof.studies.folder import StudyFolder
+from spikeproof.studies.grid import StudyCell
 from spikeproof.training.api import train_request
 from spikeproof.training.loop import OutOfTime
 from spikeproof.usercode import is_reference
@@ -42,15 +42,19 @@ OUTSIDE_THE_PLAN = ("eps", "set", "code", "split")
 
 
 def measure(
-    study: Study, cell: Cell, store: Store, device: torch.device, deadline: float = math.inf
+    study: StudyDefinition,
+    cell: StudyCell,
+    home: StudyFolder,
+    device: torch.device,
+    deadline: float = math.inf,
 ) -> Measured:
     """Train what the cell needs and audit it, or read back whatever of that is finished."""
 
     def trained(recipe: Mapping[str, Any]) -> Run:
-        request = store.request(cell, recipe)
-        return train_request(request, store.run_folder(request), device, False, store.run_folder, deadline)
+        request = home.request(cell, recipe)
+        return train_request(request, home.run_folder(request), device, False, home.run_folder, deadline)
 
-    check_audit(cell, store)
+    check_audit(cell, home)
     options = {"seed": cell.seed, **cell.audit, "data": cell.location, "device": str(device)}
     settings = options["settings"] = flattened(options.pop("set", {}))
     if weights := options.get("weights"):
@@ -58,8 +62,8 @@ def measure(
     if cell.substitute:
         options["source"] = trained(cell.substitute).folder
     if cell.target is None:
-        options["code"] = store.request(cell, cell.train).code.pieces
-    target, folder = cell.target or trained(cell.train).folder, store.audit_folder(cell)
+        options["code"] = home.request(cell, cell.train).code.pieces
+    target, folder = cell.target or trained(cell.train).folder, home.audit_folder(cell)
     if time.monotonic() >= deadline and not is_audit(folder):
         raise OutOfTime
     try:
@@ -84,11 +88,11 @@ def measure(
     return measured
 
 
-def check_audit(cell: Cell, store: Store) -> None:
+def check_audit(cell: StudyCell, home: StudyFolder) -> None:
     """Refuse a misspelt attack or option before anything is trained for it."""
     if cell.target is None:
         options = {key: value for key, value in cell.audit.items() if key not in OUTSIDE_THE_PLAN}
-        request = store.request(cell, cell.train)
+        request = home.request(cell, cell.train)
         make_plan(split_options(options)[0], cell.audit.get("eps"), request.dataset.test.take([0]))
         make_defenses(for_inference(request.recipe, cell.audit.get("set", {}), "audit.set"), request.code)
     elif not (is_run(Path(cell.target)) or is_reference(cell.target)):
@@ -97,7 +101,7 @@ def check_audit(cell: Cell, store: Store) -> None:
         )
 
 
-def _scores(study: Study, result: AuditResult) -> Measured:
+def _scores(study: StudyDefinition, result: AuditResult) -> Measured:
     record = result.record
     named = {
         attack.name: attack.accuracy

@@ -11,20 +11,22 @@ from filelock import FileLock
 from spikeproof.errors import InputError
 from spikeproof.records.atomic import write_json
 from spikeproof.records.folders import LOCK, guard_folder
-from spikeproof.records.study import Outcome, RowRecord, Scale, StudyRecord, TableRecord, read_study
+from spikeproof.records.study import CellRecord, RowRecord, Scale, StudyRecord, TableRecord, read_study
 from spikeproof.records.text import read_toml
 from spikeproof.reporting.study import is_study_table, study_files, write_scales, write_study
-from spikeproof.studies.definition import SCALES, STUDIES, Study
-from spikeproof.studies.grid import Cell
+from spikeproof.studies.definition import SCALES, STUDIES, StudyDefinition
+from spikeproof.studies.grid import StudyCell
 
 
 class StudyTables:
     """NAME-SCALE.json with its four tables, and NAME-scales.* once the study has run at several scales."""
 
-    def __init__(self, study: Study, file: Path, scale: Scale, folder: Path, cells: Sequence[Cell]) -> None:
+    def __init__(
+        self, study: StudyDefinition, file: Path, scale: Scale, folder: Path, cells: Sequence[StudyCell]
+    ) -> None:
         self.study, self.file, self.scale, self.folder, self.cells = study, file, scale, folder, cells
         self.stem, self._scales_stem = (folder / f"{file.stem}-{end}" for end in (scale, "scales"))
-        self._earlier: dict[tuple[str, str, int], Outcome] = {}
+        self._earlier: dict[tuple[str, str, int], CellRecord] = {}
 
     def claim(self) -> None:
         """Refuse to replace somebody else's file, or the tables of another study of this name."""
@@ -46,7 +48,7 @@ class StudyTables:
         self.folder.mkdir(parents=True, exist_ok=True)
         return FileLock(self.folder / f".{self.stem.name}{LOCK}")
 
-    def write(self, outcomes: Mapping[str, Outcome]) -> StudyRecord:
+    def write(self, outcomes: Mapping[str, CellRecord]) -> StudyRecord:
         """`outcomes` are by the cell's name. A cell without one has not run."""
         record = self._record(outcomes)
         write_json(self._record_path(self.scale), record.model_dump(mode="json", exclude_none=True))
@@ -73,7 +75,7 @@ class StudyTables:
         then, now = {row.name for t in record.tables for row in t.rows}, {cell.row for cell in self.cells}
         return then == now or (record.title == self.study.title and bool(then & now))
 
-    def _record(self, outcomes: Mapping[str, Outcome]) -> StudyRecord:
+    def _record(self, outcomes: Mapping[str, CellRecord]) -> StudyRecord:
         tables = []
         for data, cells in groupby(self.cells, lambda cell: cell.data.name):
             rows = [self._row([*seeds], outcomes) for _, seeds in groupby(cells, lambda cell: cell.row)]
@@ -89,7 +91,7 @@ class StudyTables:
             **self.study.model_dump(include={"title", "source", "notes", "plot"}),
         )
 
-    def _row(self, seeds: list[Cell], outcomes: Mapping[str, Outcome]) -> RowRecord:
+    def _row(self, seeds: list[StudyCell], outcomes: Mapping[str, CellRecord]) -> RowRecord:
         first = seeds[0]
         figures = self.study.published.get(first.data.name, {}).get(first.row, [])
         return RowRecord(
@@ -98,11 +100,11 @@ class StudyTables:
             x=first.x,
             published=[None if isinstance(figure, str) else round(figure / 100, 6) for figure in figures],
             outcomes=[
-                self._outcome(cell, outcomes.get(str(cell), Outcome(seed=cell.seed))) for cell in seeds
+                self._outcome(cell, outcomes.get(str(cell), CellRecord(seed=cell.seed))) for cell in seeds
             ],
         )
 
-    def _outcome(self, cell: Cell, today: Outcome) -> Outcome:
+    def _outcome(self, cell: StudyCell, today: CellRecord) -> CellRecord:
         """A cell that was finished and fails today, as when its data has moved, keeps its figures."""
         outcome = today.model_copy(update={"key": cell.key})
         earlier = self._earlier.get((cell.data.name, cell.row, cell.seed))

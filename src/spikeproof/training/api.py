@@ -1,10 +1,11 @@
-"""`spikeproof.train`."""
+"""`spikeproof.train`: from a request to a finished run folder."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from copy import deepcopy
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +14,20 @@ from torch import nn
 
 from spikeproof import progress, seeds
 from spikeproof.data.dataset import Split
-from spikeproof.devices import choose_device, joined_ranks, rank, ranks, repeatable_convolutions
+from spikeproof.devices import choose_device, repeatable_convolutions
 from spikeproof.errors import InputError
-from spikeproof.hashing import digest
 from spikeproof.nn.backend import kernel_name
 from spikeproof.nn.modes import evaluating
 from spikeproof.nn.random import random_layers
-from spikeproof.ranks import on_first_rank
+from spikeproof.ranks import joined_ranks, on_first_rank, rank, ranks
 from spikeproof.records import run as files
 from spikeproof.records.folders import working_in
 from spikeproof.runs.assembly import make_defenses
-from spikeproof.runs.holdout import kept_and_held
-from spikeproof.runs.own_code import UserCode
+from spikeproof.runs.recipe import kept_and_held
 from spikeproof.runs.resolve import Request, loader_for, resolve
 from spikeproof.runs.run import Run
 from spikeproof.training.folder import REFERENCES, claim, guard_run_folder
-from spikeproof.training.initial_model import Preparation, starting_model
-from spikeproof.training.logbook import check_extras
+from spikeproof.training.initial_model import RunPreparation, starting_model
 from spikeproof.training.loop import Loop, smallest_batch
 
 
@@ -47,11 +45,19 @@ def train(
     `data`, `model`, `defense`, `epochs`, `stod={"patch": 4}` and so on. `data` may also be tensors or a
     `Dataset`, `model` a module or a function that returns one, and `defense` a `spikeproof.Defense`.
     """
+    return train_into(Path(out), recipe, settings, device, overwrite)
+
+
+def train_into(
+    out: Path,
+    recipe: str | Path | None,
+    settings: Mapping[str, Any],
+    device: str | torch.device | None,
+    overwrite: bool,
+) -> Run:
     chosen = choose_device(device)
     with joined_ranks(chosen), torch.inference_mode(False), torch.enable_grad():
-        return train_request(
-            resolve(recipe, settings, loader_for(Path(out), overwrite)), Path(out), chosen, overwrite
-        )
+        return train_request(resolve(recipe, settings, loader_for(out, overwrite)), out, chosen, overwrite)
 
 
 def train_request(
@@ -67,7 +73,8 @@ def train_request(
     Once `time.monotonic` passes `deadline`, the next step ends in a checkpoint and `OutOfTime`.
     """
     recipe = request.recipe
-    check_extras(recipe)
+    if recipe.tensorboard and not find_spec("tensorboard"):
+        raise InputError("tensorboard = true needs that package. Install it with `pip install tensorboard`.")
     training, validation = training_splits(request)
     defenses = make_defenses(recipe, request.code)
     twin = request.twin()
@@ -102,7 +109,7 @@ def train_request(
         for layer in random_layers(model):
             layer.rank = rank()
         if fresh:
-            preparation = Preparation(training, recipe.batch_size, device, load_reference)
+            preparation = RunPreparation(training, recipe.batch_size, device, load_reference)
             for name, defense in defenses.items():
                 with seeds.global_seed(recipe.seed, "prepare", name, device=device):
                     defense.prepare(model, preparation)
@@ -153,16 +160,9 @@ def _facts(
         device=str(device),
         precision=request.recipe.precision,
         ranks=ranks(),
-        code_hash=_code_hash(request.code),
+        code_hash=request.code.hash,
         imports_hash=request.code.imports_hash,
         init_hash=request.init_hash,
         readers=dataset.options.readers,
         orientation=dataset.options.orientation,
     )
-
-
-def _code_hash(code: UserCode) -> str | None:
-    """A module may be put together from stock layers, so its source alone does not tell it from another."""
-    if not isinstance(code.model, nn.Module):
-        return code.hash
-    return digest(code.hash, [(name, type(layer).__name__) for name, layer in code.model.named_modules()])

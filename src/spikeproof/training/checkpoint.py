@@ -1,4 +1,4 @@
-"""Everything that a killed run needs to go on, in one file, so that its parts cannot disagree."""
+"""The state of a run in training. Its checkpoint is one file, so that the parts cannot disagree after a kill."""
 
 import json
 from dataclasses import dataclass, field
@@ -8,11 +8,15 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from spikeproof.devices import rank
 from spikeproof.errors import InputError
-from spikeproof.ranks import from_every_rank, on_first_rank
-from spikeproof.records.run import Epoch
+from spikeproof.ranks import from_every_rank, on_first_rank, rank
+from spikeproof.records.atomic import write_text
+from spikeproof.records.run import METRICS, WEIGHTS, Epoch
 from spikeproof.records.weights import load_weights, read_tensors, write_tensors
+
+TENSORBOARD = "tensorboard"
+# Tells our event files from those that another program logs into the same folder.
+TENSORBOARD_SUFFIX = ".spikeproof"
 
 
 class Position(BaseModel):
@@ -58,6 +62,22 @@ class TrainingState:
         memory = _section(tensors, f"memory{rank()}")
         self.memory = {key: t.to(device) if isinstance(t, Tensor) else t for key, t in memory.items()}
         self.position = Position.model_validate_json(metadata["position"])
+
+    def publish(self, folder: Path, tensorboard: bool) -> None:
+        """Write the weights and the metrics. The metrics go last: a run counts as finished once they are complete."""
+        metrics, last = self.position.metrics, self.position.metrics[-1]
+        write_tensors(folder / WEIGHTS, self.model.state_dict())
+        write_text(
+            folder / METRICS, "".join(line.model_dump_json(exclude_none=True) + "\n" for line in metrics)
+        )
+        if tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            with SummaryWriter(
+                folder / TENSORBOARD, purge_step=last.epoch, filename_suffix=TENSORBOARD_SUFFIX
+            ) as log:
+                for name, value in last.model_dump(exclude={"format", "epoch"}, exclude_none=True).items():
+                    log.add_scalar(name, value, last.epoch)
 
 
 def _as_json(values: dict[str, object]) -> str:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from spikeproof.defenses.base import Defense, Step
-from spikeproof.devices import ranks
 from spikeproof.models.catalog import MODELS
 from spikeproof.nn.random import random_layers
+from spikeproof.ranks import ranks
 from spikeproof.runs.recipe import Recipe
 
 # Kernels are compiled and libraries set up at first use, which a capture does not allow.
@@ -36,7 +36,7 @@ def is_steady(step: Step, defenses: Sequence[Defense]) -> bool:
     return step.x.is_cuda and all(step.progress >= defense.steady_from() for defense in defenses)
 
 
-class Replay:
+class GraphReplay:
     """`passes` leaves the gradients on the model and gives the loss. So does this, with the same bits."""
 
     def __init__(self, batch_size: int) -> None:

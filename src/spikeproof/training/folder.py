@@ -14,7 +14,7 @@ from spikeproof.runs.assembly import spell_out_defenses
 from spikeproof.runs.recipe import Recipe
 from spikeproof.runs.resolve import Request
 from spikeproof.runs.run import Run
-from spikeproof.training.logbook import TENSORBOARD, TENSORBOARD_SUFFIX
+from spikeproof.training.checkpoint import TENSORBOARD, TENSORBOARD_SUFFIX
 
 REFERENCES = "references"
 # In the order of their removal: without its metrics a run no longer counts as finished.

@@ -28,8 +28,8 @@ STATISTICS_PIXELS = 1 << 23
 
 
 @dataclass(frozen=True)
-class Preparation:
-    """See `spikeproof.defenses.base.Preparation`."""
+class RunPreparation:
+    """What `Defense.prepare` gets. Its methods are described in `defenses.base.Preparation`."""
 
     training: Split
     batch_size: int

@@ -12,13 +12,11 @@ from spikeproof import progress, seeds
 from spikeproof.data.augment import augment
 from spikeproof.data.dataset import Split
 from spikeproof.defenses.base import Defense, Step
-from spikeproof.devices import rank, ranks
 from spikeproof.errors import InputError, is_out_of_memory
-from spikeproof.ranks import on_first_rank, total
+from spikeproof.ranks import on_first_rank, rank, ranks, total
 from spikeproof.records import run as files
 from spikeproof.runs.resolve import Request
 from spikeproof.training.checkpoint import Position, TrainingState
-from spikeproof.training.logbook import describe, publish
 from spikeproof.training.optimizers import rate_factor, set_rates
 from spikeproof.training.update import Updater
 from spikeproof.training.validation import validate_epoch
@@ -68,7 +66,7 @@ class Loop:
                     f"{self.device} ran out of memory at a batch_size of {self.recipe.batch_size}. Set "
                     "recompute = true and resume; or raise accumulate or lower batch_size, with --overwrite."
                 ) from None
-        on_first_rank(lambda: publish(self.folder, self.state, self.recipe))
+        on_first_rank(lambda: self.state.publish(self.folder, self.recipe.tensorboard))
         on_first_rank(self.checkpoint.unlink)
 
     def _run_epoch(self, epoch: int) -> None:
@@ -82,8 +80,8 @@ class Loop:
         line = files.Epoch(epoch=epoch, loss=loss, accuracy=scores.accuracy, gtc=scores.gtc, seconds=seconds)
         self.state.position = Position(metrics=[*position.metrics, line])
         self._save()
-        on_first_rank(lambda: publish(self.folder, self.state, self.recipe))
-        progress.say(describe(line, self.recipe.epochs))
+        on_first_rank(lambda: self.state.publish(self.folder, self.recipe.tensorboard))
+        progress.say(_describe(line, self.recipe.epochs))
 
     def _train(self, epoch: int) -> None:
         position, order = self.state.position, self._batch_order(epoch)
@@ -171,3 +169,9 @@ class Loop:
 def smallest_batch(accumulate: int) -> int:
     """Batch norm needs two samples in every piece of a batch."""
     return 2 * ranks() * accumulate
+
+
+def _describe(line: files.Epoch, epochs: int) -> str:
+    gtc = "" if line.gtc is None else f", GTC {line.gtc:.2f}"
+    scores = f"loss {line.loss:.3f}, validation accuracy {line.accuracy:.1%}{gtc}"
+    return f"epoch {line.epoch}/{epochs}: {scores} ({line.seconds:.1f} s)"

@@ -12,11 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from spikeproof import seeds
 from spikeproof.defenses.base import Defense, Descend, Step
-from spikeproof.devices import ranks
 from spikeproof.models.classifier import Classifier
-from spikeproof.ranks import average_buffers
+from spikeproof.ranks import average_buffers, ranks
 from spikeproof.runs.recipe import Recipe
-from spikeproof.training.cuda_graph import Replay, can_replay, is_steady
+from spikeproof.training.cuda_graph import GraphReplay, can_replay, is_steady
 from spikeproof.training.optimizers import all_optimizers
 
 Objective = Callable[[Step], Tensor]
@@ -28,7 +27,7 @@ class Updater:
         self.optimizers = all_optimizers(recipe, model, defenses)
         self._losses: list[Tensor] = []
         self._runner: nn.Module = _ObjectiveRunner(model)
-        self._replay = Replay(recipe.batch_size) if can_replay(recipe, model, defenses) else None
+        self._replay = GraphReplay(recipe.batch_size) if can_replay(recipe, model, defenses) else None
         if ranks() > 1:
             # A defense may leave parameters out of a pass, during a warm-up or in a second update,
             # and a user's model may have some that it never uses.

@@ -7,12 +7,11 @@ from torch import nn
 
 from spikeproof import seeds
 from spikeproof.data.dataset import Split
-from spikeproof.devices import rank, ranks
 from spikeproof.diagnostics.collinearity import gtc
 from spikeproof.models.classifier import is_spiking
 from spikeproof.nn.modes import evaluating
 from spikeproof.nn.random import seeded_draws
-from spikeproof.ranks import total
+from spikeproof.ranks import rank, ranks, total
 from spikeproof.runs.recipe import Recipe
 
 

@@ -19,8 +19,8 @@ from spikeproof.attacks.threat import Threat
 from spikeproof.auditing.running.worker import Piece
 from spikeproof.auditing.running.worst_case import WorstInputs
 from spikeproof.auditing.setup.case import stored_threat
-from spikeproof.devices import rank, ranks
 from spikeproof.hashing import digest
+from spikeproof.ranks import rank, ranks
 from spikeproof.records.atomic import write_bytes
 
 FORMAT = 1

@@ -16,8 +16,7 @@ from spikeproof.auditing.running.resume import Journal, attack_key, scoring_key
 from spikeproof.auditing.running.scoring import Score
 from spikeproof.auditing.running.worker import Piece, Worker, joined
 from spikeproof.auditing.running.worst_case import WorstCase
-from spikeproof.devices import rank, ranks
-from spikeproof.ranks import from_every_rank
+from spikeproof.ranks import from_every_rank, rank, ranks
 
 BATCHES_PER_REFILLED_PIECE = 4
 

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only 
 # Prints whether the allocator was tuned, and whether a freed block of 64 MiB was used again without faults.
 PROBE = """
 from resource import RUSAGE_SELF, getrusage
-from spikeproof.cli.allocator import tune_allocator
+from spikeproof.cli.process import tune_allocator
 
 tuned = tune_allocator()
 bytearray(2**26)

@@ -6,17 +6,16 @@ import pytest
 import torch
 
 from spikeproof.defenses.at import AdversarialTraining
-from spikeproof.training import cuda_graph as replay
-from spikeproof.training import update
+from spikeproof.training import cuda_graph, update
 from tests.training import tiny
 
 
 def test_only_whole_batches_are_replayed_and_only_after_two_were_launched(monkeypatch):
-    monkeypatch.setattr(replay, "_has_room", lambda _: True)
-    monkeypatch.setattr(replay, "_Captured", lambda *_: lambda _: "replayed")
+    monkeypatch.setattr(cuda_graph, "_has_room", lambda _: True)
+    monkeypatch.setattr(cuda_graph, "_Captured", lambda *_: lambda _: "replayed")
     steps, runner = (
         (SimpleNamespace(x=torch.ones(n), y=torch.ones(n)) for n in (8, 3, 8, 8, 3, 8)),
-        replay.Replay(8),
+        cuda_graph.GraphReplay(8),
     )
     assert [runner(lambda _: "launched", step) == "replayed" for step in steps] == [0, 0, 0, 1, 0, 1]
 
@@ -24,7 +23,7 @@ def test_only_whole_batches_are_replayed_and_only_after_two_were_launched(monkey
 @pytest.mark.parametrize(("progress", "steady"), [(0.19, False), (0.2, True)])
 def test_a_growing_eps_is_not_replayed(progress, steady):
     step = SimpleNamespace(x=SimpleNamespace(is_cuda=True), progress=progress)
-    assert replay.is_steady(step, [AdversarialTraining(warmup=0.2)]) == steady
+    assert cuda_graph.is_steady(step, [AdversarialTraining(warmup=0.2)]) == steady
 
 
 @pytest.mark.parametrize(
@@ -41,6 +40,6 @@ def test_a_growing_eps_is_not_replayed(progress, steady):
 def test_the_replayable_path_trains_to_the_same_bits(settings, replayable, tmp_path, monkeypatch):
     expected, taken = tiny.weights(tiny.train(tmp_path / "plain", **settings)), []
     monkeypatch.setattr(update, "is_steady", lambda *_: taken.append(True) or True)
-    monkeypatch.setattr(replay, "_has_room", lambda _: False)
+    monkeypatch.setattr(cuda_graph, "_has_room", lambda _: False)
     assert tiny.weights(tiny.train(tmp_path / "split", cuda_graph=True, **settings)) == expected
     assert bool(taken) == replayable

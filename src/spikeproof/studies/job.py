@@ -15,13 +15,13 @@ from spikeproof.errors import InputError, is_disk_full
 from spikeproof.records.atomic import write_text
 from spikeproof.records.audit import is_audit
 from spikeproof.records.folders import FolderBusy
-from spikeproof.records.study import Outcome, Scale, StudyRecord
+from spikeproof.records.study import CellRecord, Scale, StudyRecord
 from spikeproof.records.text import read_text
 from spikeproof.studies.cost import estimate, explain
-from spikeproof.studies.definition import Study
-from spikeproof.studies.grid import Cell, cells
+from spikeproof.studies.definition import StudyDefinition
+from spikeproof.studies.folder import StudyFolder
+from spikeproof.studies.grid import StudyCell, cells
 from spikeproof.studies.measure import measure
-from spikeproof.studies.store import Store
 from spikeproof.studies.tables import StudyTables
 from spikeproof.training.loop import OutOfTime
 
@@ -32,15 +32,17 @@ SECONDS_BETWEEN_TRIES = 2.0
 class StudyJob:
     """After `run`, `failed` lists this job's cells that failed, and `stopped` says whether its time ran out."""
 
-    def __init__(self, study: Study, file: Path, scale: Scale, store: Store, device: torch.device) -> None:
-        self.study, self.store, self.device, self.cells = study, store, device, cells(study)
-        self.tables = StudyTables(study, file, scale, store.folder, self.cells)
-        self.failed: list[Cell] = []
+    def __init__(
+        self, study: StudyDefinition, file: Path, scale: Scale, home: StudyFolder, device: torch.device
+    ) -> None:
+        self.study, self.home, self.device, self.cells = study, home, device, cells(study)
+        self.tables = StudyTables(study, file, scale, home.path, self.cells)
+        self.failed: list[StudyCell] = []
         self.stopped = False
-        self._outcomes: dict[str, Outcome] = {}
+        self._outcomes: dict[str, CellRecord] = {}
         self._tried: set[str] = set()
         by_name = {str(cell): cell for cell in self.cells}
-        self._audit_folder = cache(lambda name: store.audit_folder(by_name[name]))
+        self._audit_folder = cache(lambda name: home.audit_folder(by_name[name]))
 
     def run(self, shard: tuple[int, int] = (1, 1), deadline: float = math.inf) -> StudyRecord:
         """Run this shard's cells until `deadline`, and write the record and the tables after each."""
@@ -48,7 +50,7 @@ class StudyJob:
             raise InputError("A study does not run under torchrun. Start one process for each --device.")
         self.tables.claim()
         mine = shard_of(self.cells, *shard)
-        cost = estimate(mine, self.store, self.device)
+        cost = estimate(mine, self.home, self.device)
         if mine and len(cost.errors) == len(mine):
             first, error = next(iter(cost.errors.items()))
             raise InputError(f"No cell of {self.tables.file.stem} can run. {first}: {error}")
@@ -59,7 +61,7 @@ class StudyJob:
             self.stopped = True
         return self._publish()
 
-    def _work_through(self, mine: Sequence[Cell], deadline: float) -> None:
+    def _work_through(self, mine: Sequence[StudyCell], deadline: float) -> None:
         waiting = deque(mine)
         while waiting:
             cell = waiting.popleft()
@@ -88,14 +90,14 @@ class StudyJob:
                     self._outcomes[str(cell)] = self._left_by_others(cell)
             return self.tables.write(self._outcomes)
 
-    def _is_measured(self, cell: Cell) -> bool:
+    def _is_measured(self, cell: StudyCell) -> bool:
         return str(cell) in self._outcomes and self._outcomes[str(cell)].measured is not None
 
-    def _attempt(self, cell: Cell, deadline: float) -> Outcome:
+    def _attempt(self, cell: StudyCell, deadline: float) -> CellRecord:
         folder = None
         try:
             folder = self._audit_folder(str(cell))
-            measured = measure(self.study, cell, self.store, self.device, deadline)
+            measured = measure(self.study, cell, self.home, self.device, deadline)
         except (FolderBusy, OutOfTime):
             raise
         except Exception as error:
@@ -103,27 +105,27 @@ class StudyJob:
                 raise
             if folder:
                 write_text(folder / FAILURE, explain(error))
-            return Outcome(seed=cell.seed, error=explain(error))
+            return CellRecord(seed=cell.seed, error=explain(error))
         (folder / FAILURE).unlink(missing_ok=True)
-        audit = folder.relative_to(self.store.folder).as_posix()
-        return Outcome(seed=cell.seed, measured=measured, audit=audit)
+        audit = folder.relative_to(self.home.path).as_posix()
+        return CellRecord(seed=cell.seed, measured=measured, audit=audit)
 
-    def _left_by_others(self, cell: Cell) -> Outcome:
+    def _left_by_others(self, cell: StudyCell) -> CellRecord:
         """A cell of another process or of an earlier day: read back if it is finished, and never started here."""
         try:
             folder = self._audit_folder(str(cell))
         except Exception as error:
             self._tried.add(str(cell))
-            return Outcome(seed=cell.seed, error=explain(error))
+            return CellRecord(seed=cell.seed, error=explain(error))
         while is_audit(folder):
             try:
                 return self._attempt(cell, deadline=-math.inf)
             except OutOfTime:
-                return Outcome(seed=cell.seed)
+                return CellRecord(seed=cell.seed)
             except FolderBusy:
                 time.sleep(SECONDS_BETWEEN_TRIES)
         failure = folder / FAILURE
-        return Outcome(seed=cell.seed, error=read_text(failure) if failure.exists() else None)
+        return CellRecord(seed=cell.seed, error=read_text(failure) if failure.exists() else None)
 
 
 def parse_shard(text: str) -> tuple[int, int]:
@@ -133,14 +135,14 @@ def parse_shard(text: str) -> tuple[int, int]:
     return int(number), int(count)
 
 
-def shard_of(every: Sequence[Cell], number: int, count: int) -> list[Cell]:
+def shard_of(every: Sequence[StudyCell], number: int, count: int) -> list[StudyCell]:
     """Cells that share a run stay together, so that no job waits for another's training."""
     runs = [repr((cell.data.name, cell.target, cell.train)) for cell in every]
     places = {run: place for place, run in enumerate(dict.fromkeys(runs))}
     return [cell for cell, run in zip(every, runs, strict=True) if places[run] % count == number - 1]
 
 
-def _verdict(outcome: Outcome) -> str:
+def _verdict(outcome: CellRecord) -> str:
     if outcome.measured is None:
         return f"failed: {outcome.error}"
     return f"clean {outcome.measured.clean.accuracy:.1%}, audited {outcome.measured.audited.accuracy:.1%}"

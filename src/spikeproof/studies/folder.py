@@ -13,16 +13,16 @@ from spikeproof.data.options import DataOptions
 from spikeproof.hashing import file_digest
 from spikeproof.records.run import WEIGHTS, is_run, read_facts
 from spikeproof.runs.resolve import Request, resolve
-from spikeproof.studies.grid import Cell
+from spikeproof.studies.grid import StudyCell
 
 
 @dataclass
-class Store:
-    folder: Path
+class StudyFolder:
+    path: Path
     load: Callable[[str, DataOptions], Dataset] = sources.load
     _datasets: dict[tuple[str, str], Dataset] = field(default_factory=dict)
 
-    def request(self, cell: Cell, train: Mapping[str, Any]) -> Request:
+    def request(self, cell: StudyCell, train: Mapping[str, Any]) -> Request:
         """`train` holds recipe keys, and under `recipe` the name or file of a recipe to start from."""
         settings = {key: value for key, value in train.items() if key != "recipe"}
         return resolve(train.get("recipe") or None, {**settings, "data": cell.location}, load=self._dataset)
@@ -31,7 +31,7 @@ class Store:
         choices = request.recipe.deciding_keys()
         name = "-".join(part.rpartition(":")[2] for part in (request.recipe.model, *request.recipe.defense))
         inputs = [*filter(None, (request.dataset.content_hash, request.code.hash, request.init_hash))]
-        first = self.folder / "runs" / f"{name}-{_digest(choices, *inputs)}"
+        first = self.path / "runs" / f"{name}-{_digest(choices, *inputs)}"
         # The first release named a run by where its starting weights lay, and not by the modules it imports.
         if is_run(first) and read_facts(first).imports_hash is None:
             return first
@@ -41,7 +41,7 @@ class Store:
             f"{name}-{_digest(choices, *inputs, *filter(None, [request.code.imports_hash]))}"
         )
 
-    def audit_folder(self, cell: Cell) -> Path:
+    def audit_folder(self, cell: StudyCell) -> Path:
         substitute = cell.substitute and self.run_folder(self.request(cell, cell.substitute)).name
         if cell.target is None:
             subject = [self.run_folder(self.request(cell, cell.train)).name]
@@ -52,7 +52,7 @@ class Store:
                 Path(cell.audit.get("weights", "")),
             ]
             subject = [cell.target, cell.location, *(file_digest(path) for path in files if path.is_file())]
-        return self.folder / "audits" / _digest(subject, substitute, cell.seed, cell.audit)
+        return self.path / "audits" / _digest(subject, substitute, cell.seed, cell.audit)
 
     def _dataset(self, location: str, options: DataOptions) -> Dataset:
         key = (location, options.model_dump_json())
