@@ -2,6 +2,8 @@
 
 import csv
 import io
+import json
+from pathlib import Path
 
 import pytest
 
@@ -23,7 +25,7 @@ def by_class(label, robust):
 
 def test_the_bracket_stands_in_every_format(tmp_path, report):
     proved, plain = make_audit(tmp_path / "a", certified=accuracy(0.215)), make_audit(tmp_path / "b", 0.5)
-    assert "on these samples the truth lies between 21.5% and 25.0%" in report(proved)
+    assert "the truth on these samples between 21.5% and 25.0%" in report(proved)
     assert "“b” keeps the most" in (both := report(proved, plain))
     assert "“a” has the highest certified accuracy, 21.5%" in both and "**50.0** (43.1–56.9) | – |" in both
     assert r"\textbf{25.0} {\scriptsize (19.5--31.4)} & \textbf{21.5}" in report(proved, suffix=".tex")
@@ -105,3 +107,10 @@ def test_an_integer_network_stands_beside_its_own_float_one(tmp_path, report, di
     text = report(original, make_audit(tmp_path / "b", 0.26, certified=accuracy(0.195), subject=subject))
     assert "| net, 8 bits |" in text
     assert ("| Change in points | +0.0 | +1.0 | −0.5 |" in text) == paired
+
+
+@pytest.mark.parametrize("suffix", [*READABLE, ".csv"])
+def test_the_releases_records_render(report, suffix):
+    folder = Path(__file__).parents[1] / "released/694bbad/audits/randomized"
+    robust = json.loads((folder / "audit.json").read_text())["robust"]["accuracy"]
+    assert (str(robust) if suffix == ".csv" else f"{100 * robust:.1f}") in report(folder, suffix=suffix)

@@ -29,7 +29,7 @@ def eps_plot(entry: Entry) -> Plot:
             Series("Audited", list(audited), list(audited.values()), color=BLUE),
             Series("Certified", list(proved), bracket[0], bracket, GREEN),
         ]
-        band = "On these samples, the true accuracy lies within the band."
+        band = "At each ε, these samples' true accuracy lies within the band."
     else:
         interval = ([100 * s.low for s in scores.values()], [100 * s.high for s in scores.values()])
         series = [Series("Audited", list(audited), list(audited.values()), interval, BLUE)]

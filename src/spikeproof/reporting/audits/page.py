@@ -15,13 +15,12 @@ from spikeproof.reporting.document.blocks import Block, Document, Heading, Plots
 from spikeproof.reporting.document.tables import Percent, Table
 from spikeproof.reporting.formats.files import output_suffix, write_document, write_tables
 
-HOW_TO_READ = (
-    "“Claimed” is the accuracy under the short attack that papers usually report. “Audited” scores each sample "
-    "on the worst input that any attack found. It is an upper bound, not a proof: a better attack may lower it."
+CLAIMED = "“Claimed” is the accuracy under the short attack that papers usually report."
+AUDITED = (
+    "“Audited” scores each sample on the worst input that any attack found. "
+    "It is an upper bound, not a proof: a better attack may lower it."
 )
-HOW_TO_READ_PROOFS = (
-    "“Certified” counts the samples that are proved to withstand every attack. It is a lower bound."
-)
+CERTIFIED = "“Certified” counts the samples that are proved to withstand every attack. It is a lower bound."
 
 
 def write_report(
@@ -65,12 +64,13 @@ def _document(entries: Sequence[Entry], histories: Sequence[History], pictures: 
 
 
 def _summary(entries: Sequence[Entry]) -> Section:
+    audits = [entry.audit for entry in entries]
     sentences = [
-        *dict.fromkeys(verdicts.ATTACKERS[entry.audit.threat.norm] for entry in entries),
-        HOW_TO_READ,
+        *dict.fromkeys(verdicts.ATTACKERS[audit.threat.norm] for audit in audits),
+        *([CLAIMED] if any(audit.literature for audit in audits) else []),
+        AUDITED,
+        *([CERTIFIED] if any(audit.certified for audit in audits) else []),
     ]
-    if any(entry.audit.certified for entry in entries):
-        sentences.append(HOW_TO_READ_PROOFS)
     blocks: list[Block] = [comparison.accuracy_bars(entries), " ".join(sentences), *_overview_tables(entries)]
     return Section("Claimed against audited", blocks)
 

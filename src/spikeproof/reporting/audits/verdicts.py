@@ -120,9 +120,7 @@ def _bracket(audit: AuditRecord) -> str:
     least, most = audit.certified.accuracy, audit.robust.accuracy
     if least == most:
         return " Every surviving sample is certified, so no attack can lower that."
-    return (
-        f" {least:.1%} is certified, so on these samples the truth lies between {least:.1%} and {most:.1%}."
-    )
+    return f" The certificates put the truth on these samples between {least:.1%} and {most:.1%}."
 
 
 def _best_proof(entries: Sequence[Entry]) -> str:
