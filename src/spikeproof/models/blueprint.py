@@ -18,11 +18,11 @@ class NeuronSettings(Settings):
     tau: float | Literal["none"] = 1.1
     """The membrane's time constant τ, at least 1. The leak factor is λ = 1 − 1/τ, and `"none"` means no leak.
     """
-    threshold: float = Field(1.0, le=LARGEST)
+    threshold: float = Field(default=1.0, le=LARGEST)
     """The threshold θ."""
     reset: Literal["soft", "hard"] = "soft"
     """A soft reset subtracts θ from the membrane, and a hard one sets it to zero."""
-    initial: float = Field(0.0, ge=-LARGEST, le=LARGEST)
+    initial: float = Field(default=0.0, ge=-LARGEST, le=LARGEST)
     """The membrane before the first step. It leaks like any other."""
     surrogate: str = "triangle:1"
     """The spike gradient that the network trains with."""
