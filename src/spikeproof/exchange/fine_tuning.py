@@ -5,61 +5,62 @@ small changes collect in unrounded copies, which are rounded anew after each upd
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
 from spikeproof.errors import InputError
 from spikeproof.exchange.folding import WEIGHTED
-from spikeproof.exchange.integer_network import probe
 from spikeproof.exchange.rounding import rounded
-from spikeproof.models.graph import Node, NotUnderstood, walk
+from spikeproof.models.graph import Graph, Node, NotUnderstood, walk
 
 
 class WeightRounding:
-    """Call it after each update, with a `memory` that lasts and is checkpointed."""
+    """Call it after each update, with a batch of inputs and a `memory` that lasts and is checkpointed."""
 
-    def __init__(self, model: nn.Module, shape: Sequence[int], bits: int) -> None:
-        self.bits, names = bits, {id(parameter): name for name, parameter in model.named_parameters()}
+    def __init__(self, model: nn.Module, bits: int) -> None:
+        self.model, self.bits = model, bits
+        self.graph: Graph | None = None
+        self.weights: dict[tuple, tuple[str, Tensor]] = {}
+
+    @torch.no_grad()
+    def __call__(self, x: Tensor, memory: dict[str, Tensor]) -> None:
         try:
-            self.graph = walk(model, probe(shape).to(next(model.parameters())))
-            uses = Counter(map(_key, self._ratios_by_node()))
+            self.graph = self.graph or self._find_weights(walk(self.model, x))
+            for name, weight in self.weights.values():
+                weight += memory.get(name, 0)
+            ratios = dict(_ratios(self.graph, self.bits))
         except NotUnderstood as failure:
             raise InputError(f"This network has no integer form. {failure}") from None
-        self.weights = {}
-        for node in self.graph.nodes:
+        for key, (name, weight) in self.weights.items():
+            on_grid = weight * ratios[key].to(weight)
+            memory[name] = weight - on_grid
+            weight.copy_(on_grid)
+
+    def _find_weights(self, graph: Graph) -> Graph:
+        names = {id(parameter): name for name, parameter in self.model.named_parameters()}
+        uses = Counter(key for key, _ in _ratios(graph, self.bits))
+        for node in graph.nodes:
             if isinstance(node.layer, WEIGHTED):
-                if id(node.layer.weight) not in names or uses[_key(node)] != 1:
+                name = names.pop(id(node.layer.weight), None)
+                if name is None or uses[_key(node)] != 1:
                     raise InputError(
                         f"{node.name} cannot be trained with bits, since its weights are computed from others or "
                         "fold into several layers. Train without bits, and give them to the audit or the export."
                     )
-                self.weights[_key(node)] = f"bits.{names[id(node.layer.weight)]}", node.layer.weight
+                self.weights[_key(node)] = f"bits.{name}", node.layer.weight
+        return graph
 
-    @torch.no_grad()
-    def __call__(self, memory: dict[str, Tensor]) -> None:
-        for name, weight in self.weights.values():
-            if name in memory:
-                weight += memory[name]
-        for node, ratio in self._ratios_by_node().items():
-            if _key(node) in self.weights:
-                name, weight = self.weights[_key(node)]
-                on_grid = weight * ratio.to(weight)
-                memory[name] = weight - on_grid
-                weight.copy_(on_grid)
 
-    def _ratios_by_node(self) -> dict[Node, Tensor]:
-        """For each layer of weights, the factors by which rounding changes them."""
-        network, ratios = rounded(self.graph, self.bits), {}
-        for before, after, unit in zip(
-            network.folded[1:], network.blocks[2:], network.units[2:], strict=True
-        ):
-            for term, whole in zip(before.terms, after.terms, strict=True):
-                for place in term.weighted[-1:]:
-                    exact = term.weight(place) * unit / network.output_units[whole.source]
-                    ratios[term.path[place]] = torch.where(exact == 0, 1.0, whole.weight(place) / exact)
-        return ratios
+def _ratios(graph: Graph, bits: int) -> Iterator[tuple[tuple, Tensor]]:
+    """The factors by which rounding changes the last weights of each term."""
+    network = rounded(graph, bits)
+    for before, after, unit in zip(network.folded[1:], network.blocks[2:], network.units[2:], strict=True):
+        for term, whole in zip(before.terms, after.terms, strict=True):
+            for place in term.weighted[-1:]:
+                exact = term.weight(place) * unit / network.output_units[whole.source]
+                yield _key(term.path[place]), torch.where(exact == 0, 1.0, whole.weight(place) / exact)
 
 
 def _key(node: Node) -> tuple:

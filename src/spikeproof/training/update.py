@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from spikeproof import seeds
 from spikeproof.defenses.base import Defense, Descend, Step
+from spikeproof.exchange.fine_tuning import WeightRounding
 from spikeproof.models.classifier import Classifier
 from spikeproof.ranks import average_buffers, ranks
 from spikeproof.runs.recipe import Recipe
@@ -28,6 +29,7 @@ class Updater:
         self._losses: list[Tensor] = []
         self._runner: nn.Module = _ObjectiveRunner(model)
         self._replay = GraphReplay(recipe.batch_size) if can_replay(recipe, model, defenses) else None
+        self._rounding = WeightRounding(model, recipe.bits) if recipe.bits else None
         if ranks() > 1:
             # A defense may leave parameters out of a pass, during a warm-up or in a second update,
             # and a user's model may have some that it never uses.
@@ -38,6 +40,12 @@ class Updater:
 
     def __call__(self, step: Step) -> Tensor:
         """Train on one batch and return its loss, without waiting for the device."""
+        loss = self._train(step)
+        if self._rounding:
+            self._rounding(step.clean, step.memory)
+        return loss
+
+    def _train(self, step: Step) -> Tensor:
         self._losses = []
         if self._replay and is_steady(step, self.defenses):
             loss = self._replay(self._passes, step)

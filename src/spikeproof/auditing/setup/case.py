@@ -22,6 +22,7 @@ from spikeproof.data.arrays import FRAME_AXES, Range
 from spikeproof.data.dataset import Dataset
 from spikeproof.data.sampling import balanced_indices
 from spikeproof.errors import InputError, look_up, unknown
+from spikeproof.exchange.integer_network import IntegerNetwork
 from spikeproof.hashing import code_hash, digest, model_hash
 from spikeproof.records.audit import Subject
 
@@ -105,7 +106,10 @@ def build_case(
     if supplied is not None:
         plan = _with_supplied(plan, samples, *supplied, len(test))
     described = {"events": dataset.events, "kind": form.kind, "scaled": form.scaled}
-    subject = subject.model_copy(update={**described, "classes": subject.classes or dataset.classes})
+    bits = adapter.model.bits if isinstance(adapter.model, IntegerNetwork) else None
+    subject = subject.model_copy(
+        update={**described, "bits": bits, "classes": subject.classes or dataset.classes}
+    )
     built_in = built_in and not any(usercode.is_reference(spec.name) for spec in plan.named)
     return Case(adapter, samples, plan, subject, source, (*notes, *dataset.notes), run, built_in)
 
