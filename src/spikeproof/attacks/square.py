@@ -1,12 +1,14 @@
 """Square attack (Andriushchenko et al., ECCV 2020): random search that changes one square at a time."""
 
 from bisect import bisect_left
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from spikeproof.attacks import square_l2
 from spikeproof.attacks.best import Best
+from spikeproof.attacks.retime import one_step
 from spikeproof.attacks.target import Target
 from spikeproof.attacks.threat import Threat
 from spikeproof.attacks.windows import Canvas, signs
@@ -23,11 +25,15 @@ def square(
     """Squares start at `first_share` of the image, and shrink on the authors' schedule for 5,000 queries.
 
     With fewer queries they shrink that much sooner. A spiking model's loss has plateaus, so ties are
-    accepted, and a draw that would change nothing has its signs turned.
+    accepted, and a draw that would change nothing has its signs turned. The form for shift is ours.
     """
-    canvas, best = Canvas.of(x), Best(target, x, y)
+    canvas, best = Canvas.of(x[:, 0] if threat.norm == "shift" else x), Best(target, x, y)
     planes, rows = canvas.planes(x), best.standing()
-    start, propose = (_stripes, _flip) if threat.norm == "linf" else (square_l2.tiles, square_l2.shift)
+    start, propose = {
+        "linf": (_stripes, _flip),
+        "l2": (square_l2.tiles, square_l2.shift),
+        "shift": (lambda *_: planes, partial(_retime, frames=x.shape[1])),
+    }[threat.norm]
     rows = rows[~best.query(rows, start(target, planes, canvas, threat).view(x.shape))]
     for query in range(queries - 1):
         if not len(rows):
@@ -59,3 +65,21 @@ def _flip(
     # A query that changes nothing is wasted, so such a draw is turned round.
     idle = (chosen == x_adv.gather(2, square)).flatten(1).all(1)
     return x_adv.scatter_(2, square, torch.where(idle[:, None, None], opposite, chosen))
+
+
+def _retime(
+    x_adv: Tensor,
+    x: Tensor,
+    canvas: Canvas,
+    share: float,
+    placing: Tensor,
+    sign: Tensor,
+    threat: Threat,
+    frames: int,
+) -> Tensor:
+    """Move the events of one square to the frames whose sign is positive. Changes `x_adv` in place."""
+    square = canvas.place(canvas.window(share), placing).expand(-1, x.shape[1], -1)
+    clean, appeal = (
+        part.unflatten(1, (frames, -1)) for part in (x.gather(2, square), sign.expand(square.shape))
+    )
+    return x_adv.scatter_(2, square, one_step(appeal.to(x.dtype), clean, threat).flatten(1, 2))
