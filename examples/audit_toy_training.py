@@ -5,12 +5,12 @@ import argparse
 import torch
 from torch import nn
 
-from spikeproof.data.sources import load
+import spikeproof
 
 
 def train_and_save(model, logits_of, path):
     """logits_of: images [N, 1, 28, 28] -> [N, 10], by way of `model`."""
-    data, settings = load("fashion-mini").train, argparse.Namespace(rate=3e-3, batches=60)
+    data, settings = spikeproof.load_data("fashion-mini").train, argparse.Namespace(rate=3e-3, batches=60)
     optimizer = torch.optim.Adam(model.parameters(), settings.rate)
     for batch in torch.randint(len(data), (settings.batches, 64)):
         optimizer.zero_grad()

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from spikeproof import progress
-from spikeproof.data.preview.simulated_sets import write_recordings
+from spikeproof.data.simulated_recordings import write_recordings
 from spikeproof.errors import InputError
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from spikeproof import nn
     from spikeproof.auditing.api import audit
     from spikeproof.bounds.proof import certify
+    from spikeproof.data.sources import load_data
     from spikeproof.defenses.base import Defense
     from spikeproof.errors import InputError
     from spikeproof.models.catalog import build
@@ -24,10 +25,11 @@ _HOMES = {
     "build": "spikeproof.models.catalog",
     "certify": "spikeproof.bounds.proof",
     "load": "spikeproof.runs.run",
+    "load_data": "spikeproof.data.sources",
     "train": "spikeproof.training.api",
 }
 
-__all__ = ["Defense", "InputError", "audit", "build", "certify", "load", "nn", "train"]
+__all__ = ["Defense", "InputError", "audit", "build", "certify", "load", "load_data", "nn", "train"]
 
 
 def _load(name: str) -> Any:

@@ -3,8 +3,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from spikeproof.data.named import downloads
-from spikeproof.data.named import locate as names
+from spikeproof.data.named import downloads, locate
 
 
 class Mirror(HTTPServer):
@@ -55,7 +54,7 @@ def mirror(server, tmp_path_factory, monkeypatch):
     monkeypatch.delenv("SPIKEPROOF_OFFLINE")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.delenv("SPIKEPROOF_DATA", raising=False)
-    monkeypatch.setattr(names, "DEBIAN_DATASETS", home / "debian")
+    monkeypatch.setattr(locate, "DEBIAN_DATASETS", home / "debian")
     monkeypatch.chdir(home)
     monkeypatch.setattr(downloads, "SECONDS_OF_BACKOFF", 0)
     server.replies, server.asked, server.sent = {}, [], 0

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import IterableDataset, TensorDataset
 
 from spikeproof.data.arrays import as_inputs, as_labels
 from spikeproof.data.options import DataOptions, FirstReaders
@@ -140,8 +140,6 @@ def test_a_pair_of_datasets_is_train_and_test_and_leaves_no_file():
     path = data.train.store.path
     del data
     assert not path.parent.exists()
-    with pytest.raises(InputError, match=r"loader\.dataset"):
-        load(DataLoader(Pictures()))
 
 
 def test_event_arrays_become_frames():

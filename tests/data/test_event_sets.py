@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from spikeproof.data.events.frames import Framing
-from spikeproof.data.events.simulate import simulate
-from spikeproof.data.named import locate as names
+from spikeproof.data.events import Framing
+from spikeproof.data.named import sets
 from spikeproof.data.options import DataOptions
+from spikeproof.data.simulation.saccades import simulate
 from spikeproof.data.sources import load
 from spikeproof.data.storage import listing
 from spikeproof.data.storage.cache import cache_folder
@@ -81,9 +81,9 @@ def test_gesture_windows_are_half_open_and_a_class_may_repeat(tmp_path):
 
 
 def test_fashion_mini_events_are_the_frames_of_its_simulated_recordings(tmp_path, monkeypatch):
-    with np.load(names.FASHION_MINI) as mini:
+    with np.load(sets.FASHION_MINI) as mini:
         first = {key: array[:10] for key, array in mini.items()}
-    monkeypatch.setattr(names, "FASHION_MINI", put(tmp_path / "mini.npz", npz(**first)))
+    monkeypatch.setattr(sets, "FASHION_MINI", put(tmp_path / "mini.npz", npz(**first)))
     data = load("fashion-mini-events", DataOptions(frames=3))
     assert (data.name, data.test.labels.tolist()) == (
         "fashion-mini (simulated events)",

@@ -7,9 +7,9 @@ from unittest.mock import MagicMock
 import numpy as np
 import pytest
 
-from spikeproof.data.events.frames import Events, Framing, frame_by_time
-from spikeproof.data.events.simulate import simulate
+from spikeproof.data.events import Events, Framing, frame_by_time
 from spikeproof.data.formats.recordings import as_events, read_events
+from spikeproof.data.simulation.saccades import simulate
 from spikeproof.errors import InputError
 from tests.data.writers import (
     RECORDINGS,

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from spikeproof.data.options import DataOptions
-from spikeproof.data.readers import images as image_sets
+from spikeproof.data.readers import images
 from spikeproof.data.sources import load
 from spikeproof.errors import InputError
 from tests.data.writers import (
@@ -163,7 +163,7 @@ def test_mixed_sizes_are_brought_to_the_commonest(tmp_path):
 
 
 def test_a_grey_set_stays_grey_unless_one_image_has_colour(tmp_path, monkeypatch):
-    monkeypatch.setattr(image_sets, "IMAGES_TO_JUDGE_BY", 2)
+    monkeypatch.setattr(images, "IMAGES_TO_JUDGE_BY", 2)
     files = {name: encoded(pixels(n)[..., 0]) for n, name in enumerate(CLEAN)}
     files["train/cat/0.png"] = encoded(pixels(0)[..., [0, 0, 0]])
     assert load(put_all(tmp_path, files)).shape == (1, 8, 8)

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from spikeproof.data.events import moving_bars
-from spikeproof.data.events.frames import Framing
-from spikeproof.data.events.moving_bars import DIRECTIONS, SENSOR, record_bar
+from spikeproof.data.events import Framing
 from spikeproof.data.options import DataOptions
+from spikeproof.data.simulation import moving_bars
+from spikeproof.data.simulation.moving_bars import DIRECTIONS, SENSOR, record_bar
 from spikeproof.data.sources import load
 from tests.data.writers import assert_same, everything
 

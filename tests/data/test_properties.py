@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from spikeproof.data.events.frames import Framing
+from spikeproof.data.events import Framing
 from spikeproof.data.folders.label_tables import from_label_tables
 from spikeproof.data.folders.tree import Tree
 from spikeproof.data.formats.archives import Unpacker

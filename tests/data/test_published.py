@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from spikeproof.data.formats.cifar import read_batch
-from spikeproof.data.named import locate as names
 from spikeproof.data.named.catalog import PUBLISHED
 from spikeproof.data.options import DataOptions
 from spikeproof.data.sources import load
@@ -187,7 +186,7 @@ def publish(monkeypatch, mirror, name, files):
     """Serve `files` from the loopback mirror, and expect their checksums."""
     remotes = [remote for remote in PUBLISHED[name].remotes if remote.name in files]
     remotes = tuple(remote._replace(md5=hashlib.md5(files[remote.name]).hexdigest()) for remote in remotes)
-    monkeypatch.setitem(names.PUBLISHED, name, replace(PUBLISHED[name], remotes=remotes))
+    monkeypatch.setitem(PUBLISHED, name, replace(PUBLISHED[name], remotes=remotes))
     mirror.replies = {file: (200, content, len(content)) for file, content in files.items()}
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 from spikeproof.data.options import DataOptions
 from spikeproof.data.sources import load
 from spikeproof.data.storage import workers
-from spikeproof.data.storage.decoding import decode_chunks
+from spikeproof.data.storage.workers import decode_chunks
 from spikeproof.data.unlabelled import read_inputs
 from spikeproof.errors import InputError
 from tests.data.writers import encoded, image_files, pixels, put, put_all
@@ -65,13 +65,17 @@ def test_workers_read_a_bounded_way_ahead_and_end_with_their_consumer():
 def test_a_crash_is_traced_to_its_sample():
     ((first, crashed, last),) = decode_chunks(eval, [["1", "__import__('os')._exit(9)", "3"]], workers=1)
     assert (first, last) == (1, 3)
-    assert "_exit(9) is truncated or corrupt (its decoder died with status 9)" in str(crashed)
+    assert "_exit(9) is truncated or corrupt (its decoder died on it)" in str(crashed)
+
+
+def test_jobs_around_a_crash_keep_their_results():
+    chunks = [["1"], ["__import__('os')._exit(9)"], ["3"], ["4"]]
+    (one,), (crashed,), *rest = decode_chunks(eval, chunks, workers=2)
+    assert (one, type(crashed), rest) == (1, InputError, [[3], [4]])
 
 
 def test_workers_neither_run_the_users_script_again_nor_import_torch(tmp_path):
-    task = (
-        "[__import__('spikeproof.data.' + n) for n in ('formats.recordings', 'formats.images', 'decoding')]"
-    )
+    task = "[__import__('spikeproof.data.' + n) for n in ('formats.recordings', 'formats.images', 'events')]"
     script = f"""
 from spikeproof.data.storage.workers import ordered_map
 print(*ordered_map(eval, ["{task} and 'torch' in __import__('sys').modules"], 1))

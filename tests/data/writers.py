@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from spikeproof.data.events.frames import Events
+from spikeproof.data.events import Events
 
 
 def put(path, content):
@@ -192,6 +192,29 @@ def aedat4(events, side=128):
     return b"#!AER-DAT4.0\r\n" + struct.pack("<I", len(header)) + header + framed
 
 
+def evt2(events, header="% evt 2.0\n% geometry 128x128\n% end\n"):
+    words = (
+        word
+        for t, x, y, p in each_event(events)
+        for word in (8 << 28 | t >> 6, p << 28 | (t & 63) << 22 | x << 11 | y)
+    )
+    return header.encode() + np.fromiter(words, "<u4").tobytes()
+
+
+def evt3(events, header="% format EVT3;height=128;width=128\n"):
+    words = (
+        word
+        for t, x, y, p in each_event(events)
+        for word in (8 << 12 | t >> 12, 6 << 12 | t & 4095, y, 2 << 12 | p << 11 | x)
+    )
+    return header.encode() + np.fromiter(words, "<u2").tobytes()
+
+
+def dat(events, header="% Data file containing CD events\n% Version 2\n% Width 128\n% Height 128\n"):
+    body = (struct.pack("<II", t, p << 28 | y << 14 | x) for t, x, y, p in each_event(events))
+    return header.encode() + b"\x0c\x08" + b"".join(body)
+
+
 def structured(events):
     """As tonic gives them."""
     array = np.zeros(len(events), [("x", "<i2"), ("y", "<i2"), ("t", "<i8"), ("p", "?")])
@@ -204,6 +227,9 @@ RECORDINGS = {
     "v2.aedat": aedat2,
     "v3.aedat": aedat3,
     "a.aedat4": aedat4,
+    "evt2.raw": evt2,
+    "evt3.raw": evt3,
+    "a.dat": dat,
     "a.npy": lambda events: npy(structured(events)),
     "a.npz": lambda events: npz(t=events.t, x=events.x, y=events.y, p=events.p),
 }

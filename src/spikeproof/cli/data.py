@@ -36,8 +36,8 @@ def command(
 ) -> None:
     """Describe a data set: its sizes, classes, shape and range, and any samples that are in both splits."""
     from spikeproof.data.options import DataOptions
-    from spikeproof.data.preview.simulated_sets import write_recordings
     from spikeproof.data.preview.summary import describe
+    from spikeproof.data.simulated_recordings import write_recordings
     from spikeproof.records.settings import validate
     from spikeproof.records.text import parse_assignments
 

@@ -26,11 +26,15 @@ GIVE_RANGE = "If they are no images, give their range, as in --range 0,inf for c
 
 
 class Form(NamedTuple):
-    """What the samples are, the range of their values, and whether their bytes were divided by 255."""
+    """What the samples are, the range of their values, and whether their bytes were divided by 255.
+
+    Samples of two axes are taken for grey images and get a channel. `given_kind` says what they are without it.
+    """
 
     kind: Kind
     range: Range
     scaled: bool = False
+    given_kind: Kind | None = None
 
 
 IMAGES = Form("image", (0.0, 1.0), scaled=True)
@@ -43,6 +47,7 @@ class Values(NamedTuple):
     dtype: torch.dtype
     high: float
     are_counts: bool
+    axes: int
 
 
 def as_inputs(array: Any, where: str = "x", options: DataOptions | None = None) -> Tensor:
@@ -65,7 +70,7 @@ def checked_samples(array: Any, where: str, options: DataOptions) -> tuple[Tenso
             f"{where} has shape {list(x.shape)}. Expected the samples on the first axis and one to four more, "
             "as in images [N, C, H, W], signals [N, C, L] or frames [N, T, C, H, W]."
         )
-    dtype = x.dtype
+    dtype, axes = x.dtype, x.ndim
     x = x if options.range else _channels_first(x)
     if dtype == torch.bool:
         x = x.byte() * (255 if options.readers == 1 and x.ndim != FRAME_AXES else 1)
@@ -81,22 +86,12 @@ def checked_samples(array: Any, where: str, options: DataOptions) -> tuple[Tenso
     stored = x.byte() if fits_bytes else x.float()
     if low < bounds[0] or high > bounds[1]:
         stored = stored.clamp(*bounds)
-    # Only two-axis samples need this to tell their kind, and the test copies the array.
-    are_counts = low >= 0 and (is_whole or (x.ndim == 3 and torch.equal(x, x.round())))
-    return stored.contiguous(), Values(dtype, high, are_counts)
+    # Rounding copies the array, so it is tried only where the samples may be spike trains.
+    are_counts = low >= 0 and (is_whole or (1 in (axes - 2, x.shape[-2]) and torch.equal(x, x.round())))
+    return stored.contiguous(), Values(dtype, high, are_counts, axes)
 
 
-def as_stored(array: Any, where: str = "x") -> Tensor:
-    """A whole set of samples in one array, with only its pixels left as bytes."""
-    stored, values = checked_samples(array, where, DataOptions())
-    return (
-        stored
-        if form_of(tuple(stored.shape[1:]), [values], DataOptions(), where, []).scaled
-        else stored.float()
-    )
-
-
-def to_float(stored: Tensor, scaled: bool = True) -> Tensor:
+def to_float(stored: Tensor, scaled: bool) -> Tensor:
     """A batch as the model takes it."""
     return stored.float().div_(255) if scaled and stored.dtype == torch.uint8 else stored.float()
 
@@ -106,13 +101,17 @@ def form_of(
 ) -> Form:
     """The form of a whole set, since one sample or one split may be darker than the rest."""
     seen = list(seen)
-    kind = kind_of_samples(shape, all(values.are_counts for values in seen))
+    are_counts = all(values.are_counts for values in seen)
+    kind = kind_of_samples(shape, are_counts)
     if options.range or kind == "frames":
         return Form(kind, options.range or FRAMES.range)
+    got_channel = all(values.axes == 3 for values in seen)
     whole = [values for values in seen if not values.dtype.is_floating_point]
     high = max((values.high for values in whole), default=0)
     if not whole or (high <= 1 and options.readers > 1):
-        return Form(kind, IMAGES.range)
+        return Form(
+            kind, IMAGES.range, False, kind_of_samples(shape[1:], are_counts) if got_channel else None
+        )
     are_bytes = all(values.dtype == torch.uint8 for values in whole)
     if options.readers > 1 and not _are_pixels(shape, high, are_bytes):
         raise InputError(
@@ -123,11 +122,16 @@ def form_of(
         notes.append(
             f"{where} holds whole numbers up to {high:g}. They are taken for pixels, and divided by 255."
         )
-    return Form(kind, IMAGES.range, scaled=True)
+    return Form(kind, IMAGES.range, True, kind_of_samples(shape[1:], False) if got_channel else None)
 
 
 def kind_of_samples(shape: tuple[int, ...], are_counts: bool) -> Kind:
-    """Two axes are a signal [C, L] if the first is short, and otherwise steps by features [T, F]."""
+    """Two axes are a signal [C, L] if the first is short, and otherwise steps by features [T, F].
+
+    tonic gives spike trains as [T, 1, F].
+    """
+    if are_counts and len(shape) == 3 and shape[0] > MAX_CHANNELS and shape[1] == 1:
+        return "spikes"
     if len(shape) != 2:
         return "frames" if len(shape) == 4 else "image" if len(shape) == 3 else "features"
     if are_counts:

@@ -11,17 +11,27 @@ from torch.utils.data import DataLoader
 from torch.utils.data import Dataset as TorchDataset
 
 from spikeproof import progress
+from spikeproof.data.collection import Collection, Purpose, assemble
 from spikeproof.data.dataset import Dataset
 from spikeproof.data.formats.recordings import holds_events
-from spikeproof.data.named.locate import NAMES, collect_named, name_fashion_mnist
+from spikeproof.data.named.sets import NAMES, collect_named, name_fashion_mnist
 from spikeproof.data.options import DataOptions
 from spikeproof.data.readers.arrays import from_arrays
 from spikeproof.data.readers.recognize import collect_path
 from spikeproof.data.readers.torch_datasets import from_datasets
-from spikeproof.data.splitting import Collection, Purpose, assemble
 from spikeproof.errors import InputError, unknown
+from spikeproof.records.settings import validate
 
-__all__ = ["NAMES", "load"]
+__all__ = ["NAMES", "load", "load_data"]
+
+
+def load_data(source: Any, **options: Any) -> Dataset:
+    """Read a data set as training does, from a name, a path, arrays, a `Dataset` or a `DataLoader`.
+
+    `options` are the keys of a recipe's `[dataset]` table. The result has `classes`, `shape` and the splits `train`
+    and `test`. A split has `labels`, and `take(indices)` gives its inputs. Data without a split gets a seeded one.
+    """
+    return load(source, validate(DataOptions, options, "Data options"))
 
 
 def load(
@@ -54,7 +64,7 @@ def _collect(source: Any, options: DataOptions, download: bool) -> Collection:
         return from_datasets({"all": source}, options)
     raise InputError(
         f"The data is of type {type(source).__name__}. Expected a name, a path, a pair (x, y), a dictionary "
-        "with x_train, y_train, x_test and y_test, a PyTorch Dataset, or a pair (train, test) of Datasets."
+        "with x_train, y_train, x_test and y_test, a Dataset or DataLoader, or a pair (train, test) of those."
     )
 
 
@@ -73,9 +83,13 @@ def _collect_pair(first: Any, second: Any, options: DataOptions) -> Collection:
     if all(isinstance(part, tuple) and len(part) == 2 for part in (first, second)):
         keys = ("x_train", "y_train", "x_test", "y_test")
         return from_arrays(dict(zip(keys, (*first, *second), strict=True)), "arrays", options)
-    if isinstance(first, list | tuple) and first and holds_events(first[0]) and len(first) == len(second):
+    if isinstance(first, list | tuple) and first and _is_recording(first[0]) and len(first) == len(second):
         return from_datasets({"all": list(zip(first, second, strict=True))}, options)
     return from_arrays({"x": first, "y": second}, "arrays", options)
+
+
+def _is_recording(sample: Any) -> bool:
+    return holds_events(sample) or (isinstance(sample, np.ndarray) and sample.dtype.names is not None)
 
 
 def _is_dataset(source: Any) -> bool:

@@ -2,36 +2,35 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from spikeproof.data.arrays import as_inputs, to_float
-from spikeproof.data.events.frames import Events
+from spikeproof.data.events import Events
 from spikeproof.data.formats.images import fit, open_image
-from spikeproof.data.formats.kinds import kind_of
 from spikeproof.data.formats.npy import read_npy, read_npz
-from spikeproof.data.formats.recordings import holds_events, read_events
+from spikeproof.data.formats.recordings import is_recording, read_events
+from spikeproof.data.formats.signatures import format_of
 from spikeproof.data.options import DataOptions
 from spikeproof.data.readers.arrays import find_keys
-from spikeproof.data.readers.recordings import framing_for, reading_for
+from spikeproof.data.readers.recordings import convention_for, framing_for
 from spikeproof.errors import InputError
 
 
 def read_inputs(path: Path, shape: tuple[int, ...], options: DataOptions | None = None) -> Tensor:
     """float32 [n, *shape] from an image, a recording, a .npy or a .npz, prepared as a test set would be."""
-    shape, kind, options = tuple(shape), kind_of(path), options or DataOptions()
-    if kind in ("npy", "npz"):
-        arrays: Any = read_npy(path) if kind == "npy" else read_npz(path)
-        if not holds_events(arrays):
-            return _from_array(arrays if kind == "npy" else _choose_array(arrays, path), shape, options, path)
-    is_recording = kind in ("aedat", "npy", "npz") or (kind == "other" and path.suffix.lower() == ".bin")
+    shape, kind, options = tuple(shape), format_of(path), options or DataOptions()
+    recorded = is_recording(path)
+    if kind in ("npy", "npz") and not recorded:
+        return _from_array(
+            read_npy(path) if kind == "npy" else _choose_array(read_npz(path), path), shape, options, path
+        )
     takes_events = len(shape) == 4
     if takes_events and kind != "image":
-        return _from_events(read_events(path, reading_for(path, options)), shape, options, path)
-    if takes_events or is_recording:
+        return _from_events(read_events(path, convention_for(path, options)), shape, options, path)
+    if takes_events or recorded:
         found, expected = ("an image", "event frames") if takes_events else ("an event recording", "images")
         raise InputError(f"{path} is {found}, but the model takes {expected} of shape {list(shape)}.")
     if shape[0] not in (1, 3):

@@ -15,7 +15,8 @@ from spikeproof.adapters.foreign.loading import load_model
 from spikeproof.adapters.foreign.options import ForeignOptions
 from spikeproof.adapters.wrapped import first_tensor
 from spikeproof.data import sources
-from spikeproof.data.dataset import Dataset, numbers
+from spikeproof.data.classes import numbers
+from spikeproof.data.dataset import Dataset
 from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError, unknown
 from spikeproof.hashing import code_hash

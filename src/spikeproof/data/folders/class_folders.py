@@ -1,9 +1,16 @@
-"""Telling which folders are wrappers, which are splits and which are classes, from their names alone."""
+"""Listing a tree that has one file per sample: which folders are wrappers, which splits and which classes."""
 
 from collections import defaultdict
+from pathlib import Path
 
-from spikeproof.data.folders.split_names import is_only_a_role, role_of
-from spikeproof.data.folders.tree import normal
+import numpy as np
+
+from spikeproof.data.folders.label_tables import from_label_tables
+from spikeproof.data.folders.split_names import is_only_a_role, role_of, settle_roles
+from spikeproof.data.folders.tree import Tree, normal
+from spikeproof.data.formats.signatures import format_of
+from spikeproof.data.options import DataOptions
+from spikeproof.data.storage.listing import Listing
 from spikeproof.errors import InputError
 
 # Each folder, as the names that lead to it, with the sample files directly in it.
@@ -11,8 +18,86 @@ Folders = dict[tuple[str, ...], list[str]]
 # For each role, the files of each class.
 Named = dict[str, dict[str, list[str]]]
 
+SUFFIXES = {
+    "image": "jpg jpeg jpe jfif png bmp tif tiff webp gif ppm pgm pbm",
+    "recording": "aedat aedat4 bin npy npz",
+    "other": "txt md csv tsv json xml yaml yml toml html pdf py ipynb m mat zip tar gz xz bz2 tgz",
+}
+MEDIUM_OF_SUFFIX = {suffix: medium for medium, suffixes in SUFFIXES.items() for suffix in suffixes.split()}
 
-def class_folders(folders: Folders, origin: str) -> Named:
+
+def medium_of(tree: Tree, name: str) -> str:
+    """The suffix says what is meant as a sample, so that a damaged one is reported rather than passed over."""
+    if medium := MEDIUM_OF_SUFFIX.get(name.rpartition(".")[2].lower()):
+        return medium
+    return {"image": "image", "aedat": "recording", "prophesee": "recording"}.get(
+        format_of(Path(tree.path(name))), "other"
+    )
+
+
+def list_samples(tree: Tree, name: str, options: DataOptions) -> tuple[Listing, str] | None:
+    """The labelled samples and whether they are "image" or "recording"; None if the tree has neither."""
+    folders: Folders = defaultdict(list)
+    media = {file: medium_of(tree, file) for file in tree.sizes}
+    # These suffixes have other uses, so a file without the signature counts only beside one that has it.
+    shared = tuple({file[-4:] for file in media if media[file] == "recording"} & {".raw", ".dat"})
+    media |= {file: "recording" for file in media if file.endswith(shared)}
+    for file, medium in media.items():
+        if medium != "other":
+            folders[tuple(file.split("/")[:-1])].append(file)
+    if not folders:
+        return None
+    notes: list[str] = []
+    folders.update({tuple(empty.split("/")): [] for empty in tree.empty_folders})
+    named, classes = _find_classes(tree, dict(folders), notes, options)
+    files = [file for part in named.values() for members in part.values() for file in members]
+    examples = {media[file]: file for file in files}
+    if len(examples) > 1:
+        raise InputError(
+            f"{tree.origin} mixes images ({examples['image']}) with files taken for event recordings "
+            f"({examples['recording']}). Move one kind out."
+        )
+    _note_unread(files, media, notes)
+    number = {label: place for place, label in enumerate(classes)}
+    parts = {
+        role: [(tree.path(file), number[label]) for label in classes for file in part.get(label, ())]
+        for role, part in named.items()
+    }
+    sizes = np.array([tree.sizes[file] for file in files])
+    return Listing.of(name, parts, classes, tree.stamp, sizes, notes), next(iter(examples))
+
+
+def _find_classes(
+    tree: Tree, folders: Folders, notes: list[str], options: DataOptions
+) -> tuple[Named, list[str]]:
+    files = [file for members in folders.values() for file in members]
+    in_folders = _class_folders(folders, tree.origin)
+    has_no_classes = all(len(part) < 2 or all(map(role_of, part)) for part in in_folders.values())
+    if has_no_classes and (tabled := from_label_tables(tree, files, notes, guess=options.readers == 1)):
+        return tabled
+    # Folders named train and test that hold the files themselves are splits without labels, not classes.
+    if all(len(part) > 1 and all(map(role_of, part)) for part in in_folders.values()):
+        raise InputError(
+            f"{tree.origin} has samples but no labels. Put each class's files in a folder named after it "
+            "(train/cat/1.png), or add a CSV with the columns file and label."
+        )
+    used = {file for part in in_folders.values() for members in part.values() for file in members}
+    if strays := [file for file in files if file not in used]:
+        notes.append(f"Left out {len(strays):,} file(s) outside the class folders, such as {strays[0]}.")
+    named = settle_roles(in_folders, notes)
+    return named, _class_names(named, tree.origin, notes)
+
+
+def _note_unread(files: list[str], media: dict[str, str], notes: list[str]) -> None:
+    homes = {file.rpartition("/")[0] for file in files}
+    unread = [
+        file for file, medium in media.items() if medium == "other" and file.rpartition("/")[0] in homes
+    ]
+    if unread := [file for file in unread if not file.lower().endswith((".csv", ".tsv"))]:
+        notes.append(f"Left out {len(unread):,} file(s) in no format of samples, such as {unread[0]}.")
+
+
+def _class_folders(folders: Folders, origin: str) -> Named:
     """The roles that have files in class folders."""
     parts = _by_role(_unwrap(folders), origin)
     if "train" in parts and _unwrap(parts["train"]) is not parts["train"]:
@@ -29,7 +114,7 @@ def class_folders(folders: Folders, origin: str) -> Named:
     return named
 
 
-def class_names(named: Named, origin: str, notes: list[str]) -> list[str]:
+def _class_names(named: Named, origin: str, notes: list[str]) -> list[str]:
     """Sorted as text over all splits, as torchvision sorts them, so that a missing class renumbers nothing.
 
     Without a training set an empty folder counts too, since nothing else could keep its number free.

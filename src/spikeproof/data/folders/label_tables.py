@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from spikeproof.data.folders.split_names import is_only_a_role, role_of, settle
+from spikeproof.data.folders.split_names import is_only_a_role, role_of, settle_roles
 from spikeproof.data.folders.tree import Tree, normal
 from spikeproof.data.formats.tables import Row, as_whole, heading, read_rows
 from spikeproof.errors import InputError
@@ -48,7 +48,9 @@ def from_label_tables(
     if len(found) < len(files):
         first = next(file for file in files if file not in found)
         notes.append(f"Left out {len(files) - len(found):,} file(s) that no table labels, such as {first}.")
-    return settle(named, notes), _classes(Counter(label for _, label in found.values()), tree.origin, guess)
+    return settle_roles(named, notes), _classes(
+        Counter(label for _, label in found.values()), tree.origin, guess
+    )
 
 
 def _classes(labels: Counter[str], origin: str, guess: bool) -> list[str]:

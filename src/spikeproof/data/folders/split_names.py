@@ -32,7 +32,7 @@ def is_only_a_role(name: str) -> bool:
     return re.sub(r"[\W_]|set|data|split", "", name.lower()) in WORDS
 
 
-def settle(parts: Mapping[str, Part], notes: list[str]) -> dict[str, Part]:
+def settle_roles(parts: Mapping[str, Part], notes: list[str]) -> dict[str, Part]:
     """`parts` with training first, and with the validation set as the test set where there is no other."""
     settled = {role: parts[role] for role in ("all", "train", "test") if role in parts}
     if "validation" in parts and "test" in parts:

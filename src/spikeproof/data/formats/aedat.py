@@ -3,17 +3,17 @@
 import re
 import struct
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from spikeproof.data.events.frames import Events, Sensor
-from spikeproof.data.formats.limits import MAX_RECORDING_BYTES, check_expansion, damaged
+from spikeproof.data.events import Events, Sensor
+from spikeproof.data.formats.limits import MAX_RECORDING_BYTES, check_expansion, damaged, reading
 from spikeproof.data.storage.workers import Crash, isolated
 from spikeproof.errors import InputError
 
 # An orientation, or the reading of the first release, which stored runs may need. See `options.FirstReaders`.
-Reading = Literal["inivation", "cifar10-dvs", "first"]
+Convention = Literal["inivation", "cifar10-dvs", "first"]
 
 DVS128 = (128, 128)
 DAVIS_SENSORS = {
@@ -30,19 +30,19 @@ POLARITY_PACKET = 1
 VERSION_4 = b"#!AER-DAT4.0\r\n"
 
 
-def read_aedat(path: Path, reading: Reading) -> Events:
+def read_aedat(path: Path, convention: Convention) -> Events:
     content = path.read_bytes()
     version = content[9:12].decode("latin1")
     if version == "2.0":
-        return _read_version_2(content, path, reading)
+        return _read_version_2(content, path, convention)
     if version == "3.1":
-        return _read_version_3(content, path, merge=reading == "first")
+        return _read_version_3(content, path, merge=convention == "first")
     if version == "4.0":
         return _read_version_4(content, path)
     raise InputError(f"{path} is AEDAT version {version!r}. Convert it to 2.0, 3.1 or 4.0.")
 
 
-def _read_version_2(content: bytes, path: Path, reading: Reading) -> Events:
+def _read_version_2(content: bytes, path: Path, convention: Convention) -> Events:
     """Big-endian pairs of address and time. The chip that the header names, or else the addresses, tell the layout."""
     start = last_line = 0
     while line := HEADER_LINE.match(content, start):
@@ -54,7 +54,7 @@ def _read_version_2(content: bytes, path: Path, reading: Reading) -> Events:
     address, t = np.frombuffer(content, ">u4", offset=start).astype(np.int64).reshape(-1, 2).T
     named = re.search(rb"AEChip: *(\S+)", content[:start])
     chip = named[1].decode("latin1").rpartition(".")[2] if named else ""
-    if reading == "first" and (not chip or "128" in chip):
+    if convention == "first" and (not chip or "128" in chip):
         return _from_dvs128(address, t, "cifar10-dvs")
     davis = re.match(r"davis(\d*)", chip, re.IGNORECASE)
     if chip and ("stereo" in chip.lower() or not (davis or re.search(r"(dvs|tmpdiff)128", chip.lower()))):
@@ -64,9 +64,9 @@ def _read_version_2(content: bytes, path: Path, reading: Reading) -> Events:
         )
     dvs = address[address & NOT_DVS == 0]
     fits_dvs128, fits_davis = not (dvs >> 16).any(), not (dvs & DAVIS_TRIGGER - 1).any()
-    if not davis and (fits_dvs128 or (reading == "cifar10-dvs" and not fits_davis)):
+    if not davis and (fits_dvs128 or (convention == "cifar10-dvs" and not fits_davis)):
         is_pixel = address & (NOT_DVS | DVS128_TRIGGER) == 0
-        return _from_dvs128(address[is_pixel], t[is_pixel], reading)
+        return _from_dvs128(address[is_pixel], t[is_pixel], convention)
     if fits_davis and (davis or not chip):
         is_pixel = address & (NOT_DVS | DAVIS_TRIGGER) == 0
         return _from_davis(address[is_pixel], t[is_pixel], DAVIS_SENSORS.get(davis[1]) if davis else None)
@@ -76,12 +76,12 @@ def _read_version_2(content: bytes, path: Path, reading: Reading) -> Events:
     )
 
 
-def _from_dvs128(address: np.ndarray, t: np.ndarray, reading: Reading) -> Events:
+def _from_dvs128(address: np.ndarray, t: np.ndarray, convention: Convention) -> Events:
     """iniVation counts y from the bottom. CIFAR10-DVS lies on its side, and is turned as SpikingJelly turns it."""
     x, y, p = address >> 1 & 127, address >> 8 & 127, address & 1 == 1
     return (
         Events(t, 127 - y, 127 - x, ~p, DVS128)
-        if reading == "cifar10-dvs"
+        if convention == "cifar10-dvs"
         else Events(t, x, 127 - y, p, DVS128)
     )
 
@@ -157,7 +157,11 @@ def _decode_version_4(path: Path) -> Events:
         import aedat
     except ImportError:
         raise InputError(f"{path} is AEDAT 4, which needs: pip install 'spikeproof[aedat]'") from None
-    decoder = aedat.Decoder(path)
+    with reading(path):
+        return _gather(aedat.Decoder(path), path)
+
+
+def _gather(decoder: Any, path: Path) -> Events:
     cameras = [stream for stream in decoder.id_to_stream().values() if stream["type"] == "events"]
     if len(cameras) != 1:
         raise InputError(f"{path} has {len(cameras)} event streams. Export one camera's events to a file.")

@@ -46,7 +46,10 @@ def reading(where: object) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except Exception as error:
+    except BaseException as error:
+        # A panic of a library that is written in Rust is no Exception.
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
         if isinstance(error, FileNotFoundError | PermissionError | IsADirectoryError):
             raise InputError(f"Cannot read {where}: {error.strerror}.") from None
         if isinstance(error, OSError) and error.errno == errno.ENOSPC:

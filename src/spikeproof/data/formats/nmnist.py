@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from spikeproof.data.events.frames import Events
+from spikeproof.data.events import Events
 from spikeproof.data.formats.limits import damaged
 
 EVENT_BYTES = 5

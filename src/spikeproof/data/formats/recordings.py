@@ -1,5 +1,6 @@
 """One event recording from any format, and its frames."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,15 +8,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from spikeproof.data.events.frames import Events, Framing
-from spikeproof.data.formats.aedat import Reading, read_aedat
-from spikeproof.data.formats.kinds import kind_of
+from spikeproof.data.events import Events, Framing
+from spikeproof.data.formats.aedat import DVS128, Convention, read_aedat
 from spikeproof.data.formats.limits import MAX_RECORDING_BYTES, MAX_SENSOR_SIDE, check_limit, damaged, reading
 from spikeproof.data.formats.nmnist import read_nmnist
 from spikeproof.data.formats.npy import read_npy, read_npz
+from spikeproof.data.formats.prophesee import read_prophesee
+from spikeproof.data.formats.signatures import format_of
 from spikeproof.errors import InputError
 
 FIELDS = ("t", "x", "y", "p")
+SUFFIXES_WITH_SIGNATURES = (".aedat", ".aedat4", ".raw", ".dat", ".npy", ".npz")
+# tonic's copy of DVS-Gesture has a file for each trial and label, with the columns x, y, p and milliseconds.
+TONIC_GESTURE = re.compile(r".*ibmGesture(Train|Test)[/\\]user[^/\\]*[/\\](\d{1,2})\.npy")
 
 
 class Window(NamedTuple):
@@ -29,20 +34,36 @@ class Window(NamedTuple):
         return self.path
 
 
-def read_events(path: Path, how: Reading = "inivation") -> Events:
+def read_events(path: Path, convention: Convention = "inivation") -> Events:
     with reading(path):
         check_limit(path.stat().st_size, MAX_RECORDING_BYTES, "bytes", path)
-        kind = kind_of(path)
+        kind = format_of(path)
         if kind == "aedat":
-            events = read_aedat(path, how)
+            events = read_aedat(path, convention)
+        elif kind == "prophesee":
+            events = read_prophesee(path)
+        elif kind == "npy" and TONIC_GESTURE.fullmatch(str(path.absolute())):
+            x, y, p, t = read_npy(path).T
+            events = as_events(
+                {"t": (t * 1000).astype(np.int64), "x": x, "y": y, "p": p, "sensor": DVS128}, path
+            )
         elif kind in ("npy", "npz"):
             events = as_events(read_npy(path) if kind == "npy" else read_npz(path), path)
-        elif path.suffix.lower() in (".aedat", ".aedat4", ".npy", ".npz"):
+        elif path.suffix.lower() in SUFFIXES_WITH_SIGNATURES:
             raise damaged(path, f"it does not start as a {path.suffix} file does")
         else:
             events = read_nmnist(path)
     events.check_within(events.sensor or events.reach, path)
     return events
+
+
+def is_recording(path: Path) -> bool:
+    """N-MNIST's files have no signature, and are known by their suffix."""
+    kind = format_of(path)
+    if kind in ("npy", "npz"):
+        is_tonics = bool(TONIC_GESTURE.fullmatch(str(path.absolute())))
+        return is_tonics or holds_events(read_npy(path) if kind == "npy" else read_npz(path))
+    return kind in ("aedat", "prophesee") or (kind == "other" and path.suffix.lower() == ".bin")
 
 
 def holds_events(arrays: Any) -> bool:
@@ -73,9 +94,9 @@ def as_events(arrays: Any, where: object) -> Events:
     return Events(t, x[order].astype(np.int64), y[order].astype(np.int64), p[order] > 0, sensor)
 
 
-def sensor_of(how: Reading, source: str | Window) -> np.ndarray:
+def sensor_of(convention: Convention, source: str | Window) -> np.ndarray:
     """(height, width, whether the recording states them)."""
-    events = read_events(Path(str(source)), how)
+    events = read_events(Path(str(source)), convention)
     return np.array([*(events.sensor or events.reach), events.sensor is not None])
 
 
@@ -84,13 +105,13 @@ class FrameDecoder:
     """Keeps the last recording, since the windows of one follow each other."""
 
     framing: Framing
-    how: Reading
+    convention: Convention
     last: dict[str, Events] = field(default_factory=dict, repr=False)
 
     def __call__(self, source: str | Window) -> np.ndarray:
         path = str(source)
         if path not in self.last:
-            self.last = {path: read_events(Path(path), self.how)}
+            self.last = {path: read_events(Path(path), self.convention)}
         events = self.last[path]
         if isinstance(source, Window):
             events = events.between(source.start, source.end)

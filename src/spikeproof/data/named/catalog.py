@@ -7,13 +7,18 @@ from spikeproof.data.named.downloads import Remote
 
 @dataclass(frozen=True)
 class Published:
-    """`folders` are the names that a copy may go by, and `marks` are patterns that show a folder to be one."""
+    """`folders` are the names that a copy may go by, and `marks` are patterns that show a folder to be one.
+
+    `size` counts the samples of the whole set, where its reader does not, and `sensor` is a camera's (H, W).
+    """
 
     title: str
     folders: tuple[str, ...]
     marks: tuple[str, ...]
     remotes: tuple[Remote, ...] = ()
     manual: str = ""
+    size: int | None = None
+    sensor: tuple[int, int] | None = None
 
 
 IDX_FILES = (
@@ -64,12 +69,14 @@ def _cifar(name: str, md5: str) -> tuple[Remote, ...]:
 PUBLISHED = {
     "mnist": Published(
         "MNIST",
+        size=70_000,
         folders=("MNIST",),
         marks=("*-ubyte*",),
         remotes=_idx("https://ossci-datasets.s3.amazonaws.com/mnist", MNIST_MD5),
     ),
     "fashion-mnist": Published(
         "Fashion-MNIST",
+        size=70_000,
         folders=("FashionMNIST",),
         marks=("*-ubyte*",),
         remotes=_idx("http://fashion-mnist.s3-website.eu-central-1.amazonaws.com", FASHION_MD5),
@@ -88,6 +95,7 @@ PUBLISHED = {
     ),
     "imagenet": Published(
         "ImageNet",
+        size=1_331_167,
         folders=("ImageNet", "ImageNet1k", "ILSVRC2012"),
         marks=("val*/n[0-9]*", "train/n[0-9]*", "data/*-of-*.parquet", "*-of-*.parquet"),
         manual="Either accept the terms at https://huggingface.co/datasets/ILSVRC/imagenet-1k and put its "
@@ -97,6 +105,8 @@ PUBLISHED = {
     ),
     "cifar10-dvs": Published(
         "CIFAR10-DVS",
+        size=10_000,
+        sensor=(128, 128),
         folders=("CIFAR10DVS",),
         marks=("airplane/*.aedat*", "airplane/*.npz", "airplane.zip", "CIFAR10DVS.zip"),
         remotes=tuple(
@@ -106,18 +116,23 @@ PUBLISHED = {
     ),
     "dvs-gesture": Published(
         "DVS-Gesture",
+        size=1_464,
+        sensor=(128, 128),
         folders=("DvsGesture", "DVS128Gesture"),
         marks=(
             "trials_to_train.txt",
             "DvsGesture/trials_to_train.txt",
             "DvsGesture.tar.gz",
             "train/*/user*.npz",
+            "ibmGesture*/user*/*.npy",
         ),
         manual="Fetch DvsGesture.tar.gz (MD5 8a5c71fb11e24e5ca5b11866ca6c00a1) from "
         "https://ibm.ent.box.com/s/3hiq58ww1pbbjrinh367ykfdf60xsfm8/folder/50167556794 and put it in {folder}.",
     ),
     "n-mnist": Published(
         "N-MNIST",
+        size=70_000,
+        sensor=(34, 34),
         folders=("NMNIST",),
         marks=("[Tt]rain/[0-9]/*.bin", "train/[0-9]/[0-9]*.npz", "[Tt]rain.zip"),
         remotes=tuple(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from spikeproof.data.dataset import Dataset
-from spikeproof.data.storage.decoding import spread
+from spikeproof.data.storage.workers import spread
 from spikeproof.progress import printable
 from spikeproof.records.atomic import replacing
 

@@ -15,7 +15,7 @@ from spikeproof.data.formats.recordings import read_events
 from spikeproof.data.options import DataOptions
 from spikeproof.data.preview.contact_sheet import draw_contact_sheet, sample_rows
 from spikeproof.data.readers.recognize import SingleRecordingError
-from spikeproof.data.readers.recordings import framing_for, reading_for
+from spikeproof.data.readers.recordings import convention_for, framing_for
 from spikeproof.data.sources import load
 
 VALUES_PER_BATCH = 1 << 21
@@ -76,7 +76,7 @@ def summarize(dataset: Dataset) -> dict[str, Any]:
 
 
 def _summarize_recording(path: Path, options: DataOptions) -> tuple[dict[str, Any], torch.Tensor]:
-    events = read_events(path, reading_for(path, options))
+    events = read_events(path, convention_for(path, options))
     frames = framing_for(events.sensor or events.reach, options)(events, path)
     summary = {
         "name": path.name,

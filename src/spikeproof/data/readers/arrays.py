@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from spikeproof.data.arrays import as_labels, checked_samples, form_of
+from spikeproof.data.collection import Collection, whole
 from spikeproof.data.dataset import TensorStore
-from spikeproof.data.folders.split_names import role_of, settle
+from spikeproof.data.folders.split_names import role_of, settle_roles
 from spikeproof.data.options import DataOptions
-from spikeproof.data.splitting import Collection, whole
 from spikeproof.errors import InputError
 from spikeproof.hashing import digest
 
@@ -47,7 +47,7 @@ def find_keys(arrays: Mapping[str, Any], name: str) -> dict[str, dict[int, str]]
 def from_pairs(pairs: Mapping[str, tuple[Any, ...]], name: str, options: DataOptions) -> Collection:
     """From each role's (x, y). Labels that are text become classes in sorted order."""
     notes: list[str] = []
-    pairs = settle(pairs, notes)
+    pairs = settle_roles(pairs, notes)
     are_named = all(_is_text(y) for _, y in pairs.values())
     classes = np.unique(np.concatenate([_texts(y) for _, y in pairs.values()])) if are_named else None
     stored, seen = {}, []

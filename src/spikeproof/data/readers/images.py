@@ -5,6 +5,8 @@ from statistics import median, multimode
 
 import numpy as np
 
+from spikeproof.data.arrays import IMAGES
+from spikeproof.data.collection import Collection
 from spikeproof.data.formats.images import (
     PHOTO_SIDE,
     ImageDecoder,
@@ -14,12 +16,10 @@ from spikeproof.data.formats.images import (
 )
 from spikeproof.data.formats.limits import GIB
 from spikeproof.data.options import DataOptions
-from spikeproof.data.splitting import Collection
 from spikeproof.data.storage.cache import Record, remembered
-from spikeproof.data.storage.decoding import spread, with_skip_advice
 from spikeproof.data.storage.listing import Faults, Listing
 from spikeproof.data.storage.stores import StreamedStore
-from spikeproof.data.storage.workers import default_workers
+from spikeproof.data.storage.workers import default_workers, spread, with_skip_advice
 from spikeproof.errors import InputError
 from spikeproof.hashing import digest
 
@@ -44,13 +44,13 @@ def collect_images(listing: Listing, options: DataOptions) -> Collection:
     if shape[0] == 1:
         grey = remembered("greys", listing.identity(), lambda: _try_as_grey(listing, shape, options))
         shape = (grey["channels"], *shape[1:])
-    return listing.decode_once(ImageDecoder(shape), options)
+    return listing.decode_once(ImageDecoder(shape), IMAGES, options)
 
 
 def _try_as_grey(listing: Listing, shape: tuple[int, ...], options: DataOptions) -> Record:
     """Only decoding every image shows that none has colour. If none has, that work is then in the cache."""
     try:
-        listing.decode_once(ImageDecoder(shape), options)
+        listing.decode_once(ImageDecoder(shape), IMAGES, options)
     except UnexpectedColourError:
         return {"channels": 3}
     return {"channels": 1}
@@ -96,7 +96,9 @@ def _stream(listing: Listing, shape: tuple[int, ...], surveyed: str, options: Da
     faults = _find_faults(listing, options) if options.skip_bad else {}
     sources = listing.without(faults, listing.sources)
     workers = default_workers() if options.workers is None else options.workers
-    return listing.collect(StreamedStore(sources, shape, workers), digest(surveyed, listing.sizes), faults)
+    return listing.collect(
+        StreamedStore(sources, shape, workers), IMAGES, digest(surveyed, listing.sizes), faults
+    )
 
 
 def _find_faults(listing: Listing, options: DataOptions) -> Faults:

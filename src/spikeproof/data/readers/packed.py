@@ -10,7 +10,8 @@ import numpy as np
 
 from spikeproof import progress
 from spikeproof.data.arrays import as_labels
-from spikeproof.data.folders.split_names import role_of, settle
+from spikeproof.data.collection import Collection
+from spikeproof.data.folders.split_names import role_of, settle_roles
 from spikeproof.data.folders.tree import Tree
 from spikeproof.data.formats import cifar
 from spikeproof.data.formats.idx import read_idx
@@ -19,7 +20,6 @@ from spikeproof.data.formats.limits import damaged
 from spikeproof.data.formats.parquet import ParquetImages
 from spikeproof.data.options import DataOptions
 from spikeproof.data.readers.arrays import from_pairs
-from spikeproof.data.splitting import Collection
 from spikeproof.data.storage.cache import Record, cached, stamp
 from spikeproof.data.storage.listing import Listing
 from spikeproof.errors import InputError
@@ -101,7 +101,7 @@ def list_parquet(files: dict[str, Path], name: str) -> Listing:
         )
     labelled = {role: part for role, part in by_role.items() if any(_has_labels(y) for _, y in part)}
     notes = [f"The {role} files have no labels and are not used." for role in by_role if role not in labelled]
-    if not (shards := settle(labelled, notes)):
+    if not (shards := settle_roles(labelled, notes)):
         raise InputError(f"{name} has no labels: every one is -1 or missing. Use a split that has them.")
     paths = [path for part in shards.values() for path, _ in part]
     names = sorted(

@@ -7,14 +7,15 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from spikeproof.data.events.frames import Framing, Sensor
-from spikeproof.data.folders.split_names import settle
+from spikeproof.data.arrays import FRAMES
+from spikeproof.data.collection import Collection
+from spikeproof.data.events import Framing, Sensor
+from spikeproof.data.folders.split_names import settle_roles
 from spikeproof.data.folders.tree import Tree
-from spikeproof.data.formats.aedat import Reading
-from spikeproof.data.formats.recordings import FrameDecoder, Window, sensor_of
+from spikeproof.data.formats.aedat import Convention
+from spikeproof.data.formats.recordings import TONIC_GESTURE, FrameDecoder, Window, sensor_of
 from spikeproof.data.formats.tables import Row, heading, read_rows, whole_number
 from spikeproof.data.options import DataOptions
-from spikeproof.data.splitting import Collection
 from spikeproof.data.storage.cache import Record, remembered
 from spikeproof.data.storage.listing import Listing
 from spikeproof.errors import InputError
@@ -29,7 +30,7 @@ def framing_for(sensor: Sensor, options: DataOptions) -> Framing:
     return Framing(sensor, options.frames, options.binning, options.binary, options.size)
 
 
-def reading_for(recording: object, options: DataOptions) -> Reading:
+def convention_for(recording: object, options: DataOptions) -> Convention:
     """CIFAR10-DVS is known by its file names, unless the option `orientation` says otherwise."""
     if options.readers == 1 and not options.orientation:
         return "first"
@@ -38,21 +39,21 @@ def reading_for(recording: object, options: DataOptions) -> Reading:
 
 
 def collect_recordings(listing: Listing, options: DataOptions, sensor: Sensor | None = None) -> Collection:
-    how = reading_for(listing.sources[0], options)
+    convention = convention_for(listing.sources[0], options)
     if sensor is None:
-        size = remembered("sensors", (listing.identity(), how), lambda: _sensor(listing, how, options))[
-            "size"
-        ]
+        size = remembered(
+            "sensors", (listing.identity(), convention), lambda: _sensor(listing, convention, options)
+        )["size"]
         sensor = (size[0], size[1])
-    found = listing.decode_once(FrameDecoder(framing_for(sensor, options), how), options)
-    found.orientation = None if how == "first" else how
+    found = listing.decode_once(FrameDecoder(framing_for(sensor, options), convention), FRAMES, options)
+    found.orientation = None if convention == "first" else convention
     return found
 
 
-def _sensor(listing: Listing, how: Reading, options: DataOptions) -> Record:
+def _sensor(listing: Listing, convention: Convention, options: DataOptions) -> Record:
     """The size that the first recording states, or else the smallest that holds every event of the set."""
     size = np.ones(2, int)
-    sensors = listing.decode(partial(sensor_of, how), options, {}, "Measuring")
+    sensors = listing.decode(partial(sensor_of, convention), options, {}, "Measuring")
     for number, (height, width, is_stated) in enumerate(sensors):
         size = np.maximum(size, (height, width))
         if is_stated and number == 0:
@@ -66,14 +67,30 @@ def list_trials(tree: Tree, name: str) -> Listing | None:
         file.rpartition(".")[0]: file for file in tree.sizes if file.endswith((".aedat", ".aedat4"))
     }
     if not any(stem + LABELS_SUFFIX in tree.sizes for stem in recordings):
-        return None
+        return _list_tonics_trials(tree, name)
     windows = defaultdict(list)
     for stem, role in _trial_roles(tree, list(recordings)).items():
         for label, start, end in read_windows(Path(tree.path(stem + LABELS_SUFFIX))):
             windows[role].append((Window(tree.path(recordings[stem]), start, end), label - 1))
     count = max([len(GESTURES), *(label + 1 for part in windows.values() for _, label in part)])
     sizes = np.array([tree.sizes[file] for file in recordings.values()])
-    return Listing.of(name, settle(windows, []), [str(n + 1) for n in range(count)], tree.stamp, sizes, [])
+    return Listing.of(
+        name, settle_roles(windows, []), [str(n + 1) for n in range(count)], tree.stamp, sizes, []
+    )
+
+
+def _list_tonics_trials(tree: Tree, name: str) -> Listing | None:
+    """Here a folder is a trial, and a file's name is its label."""
+    parts, sizes = defaultdict(list), []
+    for file, size in tree.sizes.items():
+        if match := TONIC_GESTURE.fullmatch(tree.path(file)):
+            parts[match[1].lower()].append((match[0], int(match[2])))
+            sizes.append(size)
+    return (
+        Listing.of(name, settle_roles(parts, []), GESTURES, tree.stamp, np.array(sizes), [])
+        if parts
+        else None
+    )
 
 
 def _trial_roles(tree: Tree, stems: list[str]) -> dict[str, str]:

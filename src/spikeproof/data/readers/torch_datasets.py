@@ -3,23 +3,24 @@
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, default_collate
 
 from spikeproof import progress
-from spikeproof.data.arrays import Values, as_labels, checked_samples, form_of
-from spikeproof.data.events.frames import Framing
+from spikeproof.data.arrays import FRAMES, Values, as_labels, checked_samples, form_of, kind_of_samples
+from spikeproof.data.collection import Collection, whole
+from spikeproof.data.events import Framing
 from spikeproof.data.formats.images import fit, plain
 from spikeproof.data.formats.recordings import as_events, holds_events
 from spikeproof.data.options import DataOptions
 from spikeproof.data.readers.recordings import framing_for
-from spikeproof.data.splitting import Collection, whole
 from spikeproof.data.storage.cache import cache_folder
 from spikeproof.data.storage.stores import FileStore, write_samples
 from spikeproof.errors import InputError
@@ -33,10 +34,8 @@ ITEM_KEYS = (
 
 
 def from_datasets(datasets: Mapping[str, Any], options: DataOptions) -> Collection:
-    """From each role's data set of (input, label). Inputs are arrays, Pillow images or event arrays."""
-    first = next(iter(datasets.values()))
-    if isinstance(first, DataLoader):
-        raise InputError("The data is a DataLoader. Give its data set instead: loader.dataset.")
+    """From each role's Dataset or DataLoader of (input, label). Inputs are arrays, Pillow images or event arrays."""
+    first = _inner(next(iter(datasets.values())))
     parts, content, seen = {}, [], set()
     for role, dataset in datasets.items():
         labels: list[Any] = []
@@ -54,7 +53,11 @@ def from_datasets(datasets: Mapping[str, Any], options: DataOptions) -> Collecti
         content += [record, y]
         seen |= convert.seen
     notes: list[str] = []
-    form = form_of(tuple(record["shape"]), seen, options, "The data set", notes)
+    shape = tuple(record["shape"])
+    if seen:
+        form = form_of(shape, seen, options, "The data set", notes)
+    else:  # Every sample was a recording.
+        form = FRAMES._replace(kind=kind_of_samples(shape, are_counts=True))
     for part in parts.values():
         part.store.scaled = form.scaled
     names = getattr(first, "classes", None)
@@ -63,25 +66,74 @@ def from_datasets(datasets: Mapping[str, Any], options: DataOptions) -> Collecti
 
 
 def _samples(dataset: Any, convert: "_Converter", labels: list[Any]) -> Iterator[np.ndarray]:
-    with progress.track(
-        "Reading the data set", len(dataset) if hasattr(dataset, "__len__") else 0
-    ) as advance:
+    inner = _inner(dataset)
+    with progress.track("Reading the data set", len(inner) if hasattr(inner, "__len__") else 0) as advance:
         for number, (x, y) in enumerate(_items(dataset)):
             labels.append(np.asarray(y.cpu() if isinstance(y, torch.Tensor) else y))
             yield convert(x, f"Sample {number} of the data set")
             advance(1)
 
 
-def _items(dataset: Any) -> Iterator[tuple[Any, Any]]:
+def _inner(source: Any) -> Any:
+    return source.dataset if isinstance(source, DataLoader) else source
+
+
+def _items(source: Any) -> Iterator[tuple[Any, Any]]:
+    """Each (input, label). A loader gives its sampler's choice in the data set's order, with no last batch dropped."""
+    dataset, loader = _inner(source), source if isinstance(source, DataLoader) else None
     is_indexed = hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
-    for item in (dataset[index] for index in range(len(dataset))) if is_indexed else dataset:
-        if isinstance(item, Mapping):
-            item = [item[key] for keys in ITEM_KEYS for key in [key for key in keys if key in item][:1]]
-        if not isinstance(item, tuple | list) or len(item) < 2:
-            raise InputError(
-                "The data set's items must be (input, label), or mappings with the keys x and y."
-            )
-        yield item[0], item[1]
+    for item in (dataset[index] for index in _chosen(dataset, loader)) if is_indexed else dataset:
+        if loader is None or loader.batch_sampler is None or loader.collate_fn is default_collate:
+            yield _pair(item)
+        else:
+            # A batch of one shows which axis is the batch's, whatever the collate function puts first.
+            x, y = _pair(loader.collate_fn([item]))
+            if 1 not in x.shape[:2]:
+                raise InputError(
+                    f"The loader makes one sample a batch of shape {list(x.shape)}. Give its data set."
+                )
+            yield x[0] if len(x) == 1 else x[:, 0], y[0]
+
+
+def _chosen(dataset: Any, loader: DataLoader | None) -> Iterable[int]:
+    if loader is None:
+        return range(len(dataset))
+    if loader.batch_size is None and loader.batch_sampler is not None:
+        return sorted(chain.from_iterable(loader.batch_sampler))
+    sampler = loader.sampler
+    # Drawing the order would advance a generator of the user's.
+    only_shuffles = (
+        isinstance(sampler, RandomSampler) and not sampler.replacement and len(sampler) == len(dataset)
+    )
+    return range(len(dataset)) if only_shuffles else sorted(sampler)
+
+
+def _pair(item: Any) -> tuple[Any, Any]:
+    if isinstance(item, Mapping):
+        item = [item[key] for keys in ITEM_KEYS for key in [key for key in keys if key in item][:1]]
+    if not isinstance(item, tuple | list) or len(item) < 2:
+        raise InputError("The data set's items must be (input, label), or mappings with the keys x and y.")
+    return item[0], item[1]
+
+
+def _as_recording(x: Any) -> Any:
+    """tonic's sets of sounds, such as SHD, have channels x and no rows y."""
+    names = set(getattr(getattr(x, "dtype", None), "names", None) or ())
+    if {"t", "x"} <= names and "y" not in names:
+        return {
+            "t": x["t"],
+            "x": x["x"],
+            "y": np.zeros(len(x)),
+            "p": x["p"] if "p" in names else np.ones(len(x)),
+        }
+    return x
+
+
+def _as_spike_train(frames: np.ndarray, options: DataOptions, where: str) -> np.ndarray:
+    """[T, F] from frames [T, 2, 1, F]."""
+    if options.size:
+        raise InputError(f"{where} is a spike train, which has no square size. Leave the option size out.")
+    return frames.max(1)[:, 0] if options.binary else frames.sum((1, 2), dtype=np.float32)
 
 
 class _Converter:
@@ -107,12 +159,13 @@ class _Converter:
     def _as_array(self, x: Any, where: str) -> np.ndarray:
         if isinstance(x, Image.Image):
             image = plain(x, where)
-            self.seen.add(Values(torch.uint8, 255, are_counts=False))
+            self.seen.add(Values(torch.uint8, 255, are_counts=False, axes=4))
             size = (self.options.size,) * 2 if self.options.size else (image.height, image.width)
             return fit(image, (len(image.mode), *size) if self.first is None else self.first.shape)
-        if holds_events(x):
+        if holds_events(recording := _as_recording(x)):
             self.framing = self.framing or framing_for(self._sensor(), self.options)
-            return self.framing.compact(as_events(x, where), where)
+            frames = self.framing.compact(as_events(recording, where), where)
+            return frames if recording is x else _as_spike_train(frames, self.options, where)
         batch, values = checked_samples(
             (x if isinstance(x, torch.Tensor) else np.asarray(x))[None], where, self.options
         )
@@ -122,8 +175,12 @@ class _Converter:
         return (batch.float() if may_grow else batch)[0].cpu().numpy()
 
     def _sensor(self) -> tuple[int, int]:
-        if stated := getattr(self.datasets[0], "sensor_size", None):  # tonic's (width, height, polarities)
+        if stated := getattr(
+            _inner(self.datasets[0]), "sensor_size", None
+        ):  # tonic's (width, height, polarities)
             return stated[1], stated[0]
-        recordings = (as_events(x, "A sample") for dataset in self.datasets for x, _ in _items(dataset))
+        recordings = (
+            as_events(_as_recording(x), "A sample") for dataset in self.datasets for x, _ in _items(dataset)
+        )
         heights, widths = zip(*(events.sensor or events.reach for events in recordings), strict=True)
         return max(heights), max(widths)

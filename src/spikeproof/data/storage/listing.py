@@ -11,14 +11,19 @@ import numpy as np
 import torch
 
 from spikeproof import progress
-from spikeproof.data.arrays import FRAMES, IMAGES
+from spikeproof.data.arrays import Form
+from spikeproof.data.collection import Collection
 from spikeproof.data.dataset import Split, Store
 from spikeproof.data.options import DataOptions
-from spikeproof.data.splitting import Collection
 from spikeproof.data.storage.cache import Record, cached
-from spikeproof.data.storage.decoding import Decoder, decode_chunks, in_chunks, with_skip_advice
 from spikeproof.data.storage.stores import FileStore, write_samples
-from spikeproof.data.storage.workers import default_workers
+from spikeproof.data.storage.workers import (
+    Decoder,
+    decode_chunks,
+    default_workers,
+    in_chunks,
+    with_skip_advice,
+)
 from spikeproof.errors import InputError
 from spikeproof.hashing import digest
 
@@ -82,7 +87,7 @@ class Listing:
                 f"None of the {count:,} files of {self.name} can be read. The first: {faults[0]}"
             )
 
-    def decode_once(self, decoder: Decoder, options: DataOptions) -> Collection:
+    def decode_once(self, decoder: Decoder, form: Form, options: DataOptions) -> Collection:
         """Decode into the cache, or find the samples there. `repr(decoder)` must give its settings."""
 
         def build(path: Path) -> Record:
@@ -94,9 +99,9 @@ class Listing:
         faults = dict(record["faults"])
         if faults and not options.skip_bad:
             raise with_skip_advice(InputError(next(iter(faults.values()))))
-        store = FileStore(path, record, scaled=len(record["shape"]) == 3)
+        store = FileStore(path, record, form.scaled)
         store.sources = self.without(faults, self.sources)
-        return self.collect(store, record["hash"], faults)
+        return self.collect(store, form, record["hash"], faults)
 
     def identity(self) -> str:
         return digest(self.key, *(digest(chunk) for chunk in in_chunks(self.sources, 4096)))
@@ -104,7 +109,7 @@ class Listing:
     def without(self, faults: Faults, column: Sequence[Any]) -> list[Any]:
         return list(compress(column, (row not in faults for row in range(len(column)))))
 
-    def collect(self, store: Store, content: str, faults: Faults) -> Collection:
+    def collect(self, store: Store, form: Form, content: str, faults: Faults) -> Collection:
         """`store` holds the samples that are not in `faults`, in order."""
         labels = torch.tensor(self.without(faults, self.labels))
         counts = Counter(self.without(faults, self.roles))
@@ -115,7 +120,6 @@ class Listing:
                 f"No {lost.pop()} file of {self.name} can be read. {next(iter(faults.values()))}"
             )
         content_hash = digest(content, store.shape, labels)
-        form = IMAGES if store.scaled else FRAMES
         return Collection(
             self.name, parts, content_hash, form, self.classes, skipped=[*faults.values()], notes=self.notes
         )

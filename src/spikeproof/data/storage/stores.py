@@ -14,7 +14,7 @@ from spikeproof.data.arrays import to_float
 from spikeproof.data.dataset import MAX_BYTES_ON_DEVICE, Store, TensorStore
 from spikeproof.data.formats.images import CropDecoder
 from spikeproof.data.storage.cache import Record
-from spikeproof.data.storage.decoding import decode_chunks, in_chunks, with_skip_advice
+from spikeproof.data.storage.workers import decode_chunks, in_chunks, with_skip_advice
 from spikeproof.errors import InputError
 from spikeproof.records.atomic import replacing
 

@@ -7,7 +7,8 @@ from typing import Literal
 import torch
 
 from spikeproof.data.arrays import Form
-from spikeproof.data.dataset import Dataset, Split, Store, numbers
+from spikeproof.data.classes import numbers
+from spikeproof.data.dataset import Dataset, Split, Store
 from spikeproof.data.options import DataOptions, Orientation
 from spikeproof.data.sampling import holdout
 from spikeproof.errors import InputError
@@ -54,7 +55,7 @@ def assemble(found: Collection, purpose: Purpose, options: DataOptions) -> Datas
         split_name=split_name,
         split_hash=digest(*sides[0], *sides[1]),
         content_hash=found.content_hash,
-        form=found.form,
+        form=_in_range(found, options),
         options=options.model_copy(update={"orientation": found.orientation}),
         default_eps=found.default_eps,
         skipped=tuple(found.skipped),
@@ -74,6 +75,16 @@ def _check_shapes(found: Collection) -> None:
             f"{found.name}: training samples have shape {shapes['train']} and test samples {shapes['test']}. "
             "They must be alike."
         )
+
+
+def _in_range(found: Collection, options: DataOptions) -> Form:
+    """Arrays have the user's range already. Image files and recordings have one of their own."""
+    if options.range in (None, found.form.range):
+        return found.form
+    if found.form.kind in ("frames", "spikes") and options.binary and options.range == (0, 1):
+        return found.form._replace(range=options.range)
+    low, high = found.form.range
+    raise InputError(f"{found.name} is decoded to values from {low:g} to {high:g}. Leave the range out.")
 
 
 def _doubts_about_labels(found: Collection, classes: list[str], options: DataOptions) -> list[str]:

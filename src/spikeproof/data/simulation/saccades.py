@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from spikeproof.data.events.frames import Events, Framing
+from spikeproof.data.events import Events, Framing
 
 # Three saccades around a triangle, 100 ms each, as N-MNIST was recorded. Corners are (row, column) offsets.
 CORNERS = np.array([(-1.0, -1.0), (1.0, 0.0), (-1.0, 1.0), (-1.0, -1.0)])

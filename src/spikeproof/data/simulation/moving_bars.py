@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from spikeproof.data.events.frames import Events, Framing
+from spikeproof.data.events import Events, Framing
 
 # Each class, with the bar's heading as (rows, columns).
 HEADINGS = {"down": (1, 0), "left": (0, -1), "right": (0, 1), "up": (-1, 0)}
@@ -27,7 +27,8 @@ NOISE_EVENTS_PER_PIXEL = 0.3
 
 def record_bar(scene: int, direction: int) -> Events:
     """A bright or dark bar crosses the scene in `DIRECTIONS[direction]`, amid noise events at random times."""
-    draws, pixels = np.random.default_rng(scene), np.arange(SENSOR[0] * SENSOR[1])
+    # Unlike a Generator's, these draws are the same in every version of NumPy, so stored runs keep their data.
+    draws, pixels = np.random.RandomState(scene), np.arange(SENSOR[0] * SENSOR[1])
     width, slant, share, rate = (
         draws.uniform(*bounds)
         for bounds in (WIDTH_IN_PIXELS, SLANT, CROSSING_SHARE_OF_TIME, EVENTS_PER_PIXEL_AND_EDGE)

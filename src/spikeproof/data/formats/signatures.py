@@ -9,11 +9,12 @@ from typing import Literal
 
 from spikeproof.data.formats.limits import reading
 
-Kind = Literal["image", "aedat", "npy", "npz", "parquet", "idx", "zip", "tar", "other"]
+Format = Literal["image", "aedat", "prophesee", "npy", "npz", "parquet", "idx", "zip", "tar", "other"]
 
-_SIGNATURES: dict[Kind, bytes] = {
+_SIGNATURES: dict[Format, bytes] = {
     "image": rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II[*+]\0|MM\0[*+]|RIFF....WEBP|BM....\0\0\0\0|P[1-6]\s",
     "aedat": rb"#!AER-DAT",
+    "prophesee": rb"(% [^\n]*\n)*% (evt \d|format EVT|Data file containing|Version [12]\s)",
     "npy": rb"\x93NUMPY",
     "parquet": rb"PAR1",
     "zip": rb"PK\x03\x04|PK\x05\x06",
@@ -22,7 +23,7 @@ _SIGNATURES: dict[Kind, bytes] = {
 }
 
 
-def kind_of(path: Path) -> Kind:
+def format_of(path: Path) -> Format:
     """An N-MNIST recording has no signature, and so is "other"."""
     with reading(path), path.open("rb") as file:
         head = file.read(4096)
@@ -30,13 +31,13 @@ def kind_of(path: Path) -> Kind:
         with suppress(zlib.error):
             if _match(zlib.decompressobj(wbits=31).decompress(head, 512)) == "idx":
                 return "idx"
-    kind = _match(head)
-    return "npz" if kind == "zip" and _holds_only_arrays(path) else kind
+    found = _match(head)
+    return "npz" if found == "zip" and _holds_only_arrays(path) else found
 
 
-def _match(head: bytes) -> Kind:
+def _match(head: bytes) -> Format:
     return next(
-        (kind for kind, pattern in _SIGNATURES.items() if re.match(pattern, head, re.DOTALL)), "other"
+        (found for found, pattern in _SIGNATURES.items() if re.match(pattern, head, re.DOTALL)), "other"
     )
 
 

@@ -9,13 +9,13 @@ import numpy as np
 
 from spikeproof import progress
 from spikeproof.data.dataset import Dataset
-from spikeproof.data.events import moving_bars
-from spikeproof.data.events.frames import Events
-from spikeproof.data.events.simulate import simulate
-from spikeproof.data.named.locate import MOVING_BARS
+from spikeproof.data.events import Events
+from spikeproof.data.named.sets import MOVING_BARS
 from spikeproof.data.options import DataOptions
 from spikeproof.data.readers.recognize import SIMULATED_MARKER
 from spikeproof.data.sampling import balanced_indices
+from spikeproof.data.simulation import moving_bars
+from spikeproof.data.simulation.saccades import simulate
 from spikeproof.data.sources import load
 from spikeproof.errors import InputError
 from spikeproof.records.atomic import write_text

@@ -1,1 +1,0 @@
-"""Event recordings, real and simulated, and how they become frames."""
