@@ -12,13 +12,23 @@ from spikeproof.errors import InputError
 
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".pdf", ".svg")
 CLASSES_TO_PRINT = 30
-AXES = {1: "features", 3: "channels × height × width", 4: "frames × polarities × height × width"}
+AXES = {
+    "image": "channels × height × width",
+    "frames": "frames × polarities × height × width",
+    "signal": "channels × length",
+    "spikes": "steps × inputs",
+    "features": "features",
+}
 
 
 def command(
     data: Annotated[str, typer.Argument(help="A name, such as fashion-mini, or a path.")],
     out: Annotated[
         Path | None, typer.Option(help="Draw a contact sheet to this .png, or into this folder.")
+    ] = None,
+    bounds: Annotated[
+        str | None,
+        typer.Option("--range", help="LOW,HIGH: the range of inputs that are not images, such as -1,1."),
     ] = None,
     recordings: Annotated[
         Path | None,
@@ -42,7 +52,7 @@ def command(
     from spikeproof.records.text import parse_assignments
 
     values = {key.removeprefix("dataset."): value for key, value in parse_assignments(settings or []).items()}
-    options = validate(DataOptions, values, "--set")
+    options = validate(DataOptions, values | ({"range": bounds} if bounds else {}), "Data options")
     sheet = _sheet_path(out, overwrite) if out else None
     if recordings:
         write_recordings(data, recordings, options)
@@ -66,11 +76,14 @@ def _sheet_path(out: Path, overwrite: bool) -> Path:
 
 def _as_text(summary: dict[str, Any]) -> str:
     low, high = summary["range"]
-    axes = AXES[len(summary["shape"])]
+    axes = AXES[summary["kind"]]
     facts = [
         ["data", summary["name"]],
         ["shape", f"{' × '.join(map(str, summary['shape']))} ({axes})"],
-        ["range", f"{low:.4g} to {high:.4g}"],
+        [
+            "range",
+            f"{low:.4g} to {high:.4g}" + (", from bytes divided by 255" if summary.get("scaled") else ""),
+        ],
     ]
     if "events" in summary:
         return columns([*facts, ["events", f"{summary['events']:,}, of which {summary['on']:,} ON"]])

@@ -22,7 +22,8 @@ MAX_SIGNAL_CHANNELS = 16
 ROUNDING = 1e-5
 # The brightest pixel of a set of 8-bit pictures lies above the first, and nearly always above the second.
 DARK, BRIGHT = 16, 249
-GIVE_RANGE = "If they are no images, give their range, as in --range 0,inf for counts (range= in Python)."
+RANGE_ELSEWHERE = "(range= in Python, dataset.range in a recipe)"
+GIVE_RANGE = f"If they are no images, give their range, as in --range -1,1 or 0,inf {RANGE_ELSEWHERE}."
 
 
 class Form(NamedTuple):
@@ -210,7 +211,7 @@ def _advice(x: Tensor, low: float, high: float, options: DataOptions) -> str:
     if x.ndim == FRAME_AXES:
         return (
             "but five axes mean event counts. Give each polarity a channel of its own, with counts of 0 or "
-            "more. If they are no counts, give their range, as in --range -1,1 (range= in Python)."
+            f"more. If they are no counts, give their range, as in --range -1,1 {RANGE_ELSEWHERE}."
         )
     if low >= 0 and high > 255:
         remedy = "Divide by the largest possible value (65535 for 16-bit images)."

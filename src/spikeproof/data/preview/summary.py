@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from spikeproof import progress
+from spikeproof.data.arrays import FRAMES
 from spikeproof.data.dataset import Dataset, Split
 from spikeproof.data.formats.images import Embedded
 from spikeproof.data.formats.recordings import read_events
@@ -36,11 +37,11 @@ def describe(source: str, options: DataOptions, sheet: Path | None) -> dict[str,
     except SingleRecordingError:
         summary, frames = _summarize_recording(Path(source).expanduser(), options)
         if sheet:
-            draw_contact_sheet(summary["name"], [("", frames[None])], sheet)
+            draw_contact_sheet(summary["name"], [("", frames[None])], FRAMES, sheet)
         return summary
     summary = summarize(dataset)
     if sheet:
-        draw_contact_sheet(dataset.name, sample_rows(dataset), sheet)
+        draw_contact_sheet(dataset.name, sample_rows(dataset), dataset.form, sheet)
     return summary
 
 
