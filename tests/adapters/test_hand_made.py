@@ -245,6 +245,11 @@ NOT_SPIKES = {
     "dropout": lambda x: nn.functional.dropout(x.relu(), 0.3, training=True),
     "hand-made dropout": lambda x: x.relu() * (torch.rand_like(x) > 0.3).float(),
     "binary weights": lambda x: x * hand_made.Rectangle.apply(torch.linspace(0, 3, x.shape[-1])),
+    "global maximum": lambda x: x - x.amax(-1, keepdim=True) + x.max(1, keepdim=True).values,
+    "sorted": lambda x: x.gather(-1, x.argsort(-1)),
+    "layer norm": lambda x: nn.functional.gelu(nn.functional.layer_norm(x, x.shape[-1:])),
+    "attention": lambda x: (x[..., None] * x[..., None, :]).softmax(-1).matmul(x[..., None])[..., 0],
+    "narrow ramp": lambda x: nn.functional.hardtanh(x, 0.2, 0.4),
     "statistic": lambda x: x.relu() + 0 * float((x > 0).float().mean()),
 }
 

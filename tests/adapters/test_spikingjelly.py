@@ -96,6 +96,25 @@ def test_a_whole_neuron_in_one_function_is_out_of_reach_even_while_it_is_silent(
         assert adapter.spiking_layers().unreached[0].startswith("one (DSRLIFFunction): it is flat")
 
 
+@pytest.mark.skipif(IS_OLD, reason="0.0.0.0.14 has none of these neurons")
+@pytest.mark.parametrize("name", ["ILIFNode", "TernaryLIFNode", "PSN"])
+def test_the_newer_neurons_are_reached(name):
+    settings = {"T": STEPS} if name == "PSN" else {"step_mode": "m"}
+    with adapted(Sequence(partial(getattr(neuron, name), **settings)), **WHOLE) as adapter:
+        assert counts(adapter) == (2, 2, 0)
+        (logits, blunt), (_, sharp) = through(adapter, X, "arctan:1"), through(adapter, X, "arctan:9")
+        with torch.no_grad():
+            torch.testing.assert_close(logits, adapter.forward(X))
+    assert not torch.allclose(blunt, sharp)
+
+
+@pytest.mark.skipif(IS_OLD, reason="0.0.0.0.14 has no integer neuron")
+def test_a_neuron_that_stays_inside_its_kernel_is_out_of_reach(monkeypatch):
+    monkeypatch.setattr("spikeproof.adapters.foreign.backends._step_by_step", lambda *_: None)
+    with adapted(Sequence(partial(neuron.ILIFNode, step_mode="m")), **WHOLE) as adapter:
+        assert counts(adapter) == (2, 0, 2)
+
+
 @pytest.mark.skipif(not IS_OLD, reason="SpikingJelly 2 has no backends")
 @pytest.mark.parametrize(
     "node",

@@ -6,6 +6,7 @@ from torch import nn
 
 import spikeproof
 from spikeproof.nn import LIF
+from spikeproof.nn.backend import reference_kernels
 from spikeproof.nn.gradients import GradientRun
 from spikeproof.nn.surrogates import arctan
 from tests.adapters.hand_made import Applying, Sequence
@@ -195,6 +196,7 @@ def test_a_network_of_pytorchs_own_fake_quantizers_is_reached():
 
 
 @pytest.mark.parametrize("rule", ["assg", "pdsg"])
+@reference_kernels()
 def test_adaptive_rules_treat_each_threshold_as_a_spike_of_its_own(rule):
     def last_gradient(model):
         run = GradientRun(rule)

@@ -8,16 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from spikeproof.adapters.adapter import Adapter
+from spikeproof.adapters.foreign.backends import runnable_backends
 from spikeproof.adapters.foreign.backward.rates import rate_gradients, rate_neurons
 from spikeproof.adapters.foreign.backward.surrogates import Rewiring
 from spikeproof.adapters.foreign.calling.fitting import Misfit, Trial, fit_driver
 from spikeproof.adapters.foreign.calling.suggesting import advice
 from spikeproof.adapters.foreign.intercept import replaced
-from spikeproof.adapters.foreign.libraries import runnable_backends
 from spikeproof.adapters.foreign.loading import unwrapped
 from spikeproof.adapters.foreign.options import ForeignOptions
-from spikeproof.adapters.foreign.passes import Passes
-from spikeproof.adapters.foreign.probe import Study
+from spikeproof.adapters.foreign.probe import probe
 from spikeproof.adapters.foreign.state import FreshState
 from spikeproof.errors import InputError
 from spikeproof.nn.gradients import GradientRun
@@ -43,11 +42,11 @@ class ForeignAdapter(Adapter):
             try:
                 driver = fit_driver(trial, self._options, classes)
             except Misfit as misfit:
-                flags = advice(trial, self._options, lambda way: Study(Passes(way, state), x, same_draw))
+                flags = advice(trial, self._options, lambda way: probe(way, state, x, same_draw))
                 raise InputError(f"{misfit} {flags}") from misfit.__cause__
-            self._passes = Passes(driver, state)
-            self._study = study = Study(self._passes, x, same_draw)
-            self.notes, self.carried = fallbacks + driver.notes + study.notes, study.carried
+            self._probe = probe(driver, state, x, same_draw)
+            self._passes = self._probe.passes
+            self.notes, self.carried = fallbacks + driver.notes + self._probe.notes, self._probe.carried
             self.fixed_batch = driver.fixed_batch
             with state.settle():
                 yield
@@ -55,7 +54,7 @@ class ForeignAdapter(Adapter):
     def forward(self, x: Tensor) -> Tensor:
         if self.fixed_batch and len(x) > self.fixed_batch:
             return torch.cat([self.forward(part) for part in x.split(self.fixed_batch)])
-        differentiable = self._study.takes_gradient or self._through
+        differentiable = self._probe.takes_gradient or self._through
         rewired = torch.is_grad_enabled() and x.requires_grad and differentiable
         with torch.set_grad_enabled(rewired):
             outputs = self._rewired(x) if rewired else self._passes.untouched(x)
@@ -65,17 +64,17 @@ class ForeignAdapter(Adapter):
     @contextmanager
     def swapped(self, run: GradientRun) -> Iterator[None]:
         if run.gradient.rate_based:
-            rate_neurons(self.model, self._study.plan, run.gradient)  # Refuses before any work is done.
+            rate_neurons(self.model, self._probe.spike_map, run.gradient)  # Refuses before any work is done.
         with super().swapped(run), replaced(vars(self), "_run", run):
             yield
 
     @contextmanager
     def straight_through(self) -> Iterator[None]:
-        with replaced(vars(self), "_through", self._study.passes_through):
+        with replaced(vars(self), "_through", self._probe.passes_through):
             yield
 
     def may_detach_resets(self) -> bool:
-        return super().may_detach_resets() or bool(self._study.plan.layers)
+        return super().may_detach_resets() or bool(self._probe.spike_map.layers)
 
     @contextmanager
     def detached_resets(self) -> Iterator[None]:
@@ -83,26 +82,31 @@ class ForeignAdapter(Adapter):
             yield
 
     def spiking_layers(self) -> SpikingLayers:
-        own, layers = super().spiking_layers(), self._study.plan.layers
+        own, spike_map = super().spiking_layers(), self._probe.spike_map
+        found = own.found + len(spike_map.layers)
         return SpikingLayers(
-            found=own.found + len(layers),
-            swapped=own.swapped + sum(layer.obstacle is None for layer in layers),
-            unreached=[str(layer) for layer in layers if layer.obstacle],
+            found=found, swapped=found - len(spike_map.obstacles), unreached=spike_map.unreached
         )
 
     def kernel(self) -> str:
         return (
-            "the model's own" if self._study.plan.layers and super().kernel() == "none" else super().kernel()
+            "the model's own"
+            if self._probe.spike_map.layers and super().kernel() == "none"
+            else super().kernel()
         )
 
     def _rewired(self, x: Tensor) -> Tensor:
-        run, plan = self._run, self._study.plan
+        run, spike_map = self._run, self._probe.spike_map
         rewiring = partial(
-            Rewiring, plan, through=self._through, cuts=self._study.opens_cuts, detach_resets=self._detach
+            Rewiring,
+            spike_map,
+            through=self._through,
+            cuts=self._probe.opens_cuts,
+            detach_resets=self._detach,
         )
         if run is None or not run.gradient.rate_based:
             return self._passes.rewired(x, rewiring(run))
-        with rate_gradients(rate_neurons(self.model, plan, run.gradient), run.gradient):
+        with rate_gradients(rate_neurons(self.model, spike_map, run.gradient), run.gradient):
             return self._passes.rewired(x, rewiring(None))
 
 

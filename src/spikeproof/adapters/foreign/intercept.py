@@ -34,7 +34,7 @@ class Call:
     """
 
     name: str
-    source: FrameType | type | str
+    source: FrameType | type | str | None
     function: Callable
     args: tuple
     kwargs: dict[str, Any]
@@ -46,6 +46,10 @@ class Call:
     @property
     def operands(self) -> tuple:
         return (*self.args, *self.kwargs.values())
+
+    @property
+    def is_function(self) -> bool:
+        return isinstance(self.source, type | str)
 
     @property
     def ours(self) -> bool:

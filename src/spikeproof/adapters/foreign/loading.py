@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from spikeproof import seeds, usercode
-from spikeproof.adapters.foreign.libraries import built_without_cupy
+from spikeproof.adapters.foreign.backends import built_without_cupy
+from spikeproof.adapters.foreign.libraries import state_keys
 from spikeproof.adapters.foreign.options import ForeignOptions
 from spikeproof.errors import InputError
 from spikeproof.records.torch_files import Checkpoint
@@ -38,7 +39,10 @@ def load_model(reference: str, weights: Path | None = None, options: ForeignOpti
         key, stored = checkpoint.weights(options.weights_key)
         # PyTorch itself accepts files from before batch norm counted its batches.
         counters = [name for name in model.state_dict() if name.endswith("num_batches_tracked")]
-        load_weights(model, _aligned(stored, model, counters), weights, optional=counters)
+        state = tuple(state_keys(model))
+        stored = {key: tensor for key, tensor in stored.items() if not key.endswith(state)}
+        optional = [*counters, *state]
+        load_weights(model, _aligned(stored, model, optional), weights, optional=optional)
     except InputError as error:
         if sets:
             raise InputError(f"{error} {choose}") from None

@@ -6,53 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spikeproof.adapters.foreign.intercept import Call, tensors_in
+from spikeproof.adapters.foreign.detection.lineage import CASTS
+from spikeproof.adapters.foreign.intercept import Call, mapped, tensors_in
 
-CASTS = {
-    "to",
-    "type",
-    "type_as",
-    "float",
-    "double",
-    "half",
-    "bfloat16",
-    "long",
-    "int",
-    "short",
-    "char",
-    "byte",
-    "bool",
-}
 # Operations that mean the same on floats.
 AS_THEY_ARE = {
-    *(
-        "add",
-        "radd",
-        "sub",
-        "rsub",
-        "mul",
-        "rmul",
-        "div",
-        "truediv",
-        "true_divide",
-        "neg",
-        "clamp",
-        "clip",
-        "sum",
-    ),
-    *(
-        "view",
-        "reshape",
-        "flatten",
-        "permute",
-        "transpose",
-        "squeeze",
-        "unsqueeze",
-        "expand",
-        "repeat",
-        "stack",
-    ),
-    *("cat", "contiguous", "clone", "cpu", "cuda", "copy", "getitem", "setitem"),
+    *("add", "radd", "sub", "rsub", "mul", "rmul", "div", "truediv", "true_divide", "neg", "clamp", "clip"),
+    *("view", "reshape", "flatten", "permute", "transpose", "squeeze", "unsqueeze", "expand", "repeat"),
+    *("sum", "stack", "cat", "contiguous", "clone", "cpu", "cuda", "copy", "getitem", "setitem"),
 }
 # By name, without "bitwise_" or "logical_" before it.
 FLOAT_FORMS: dict[str, Callable[..., Tensor]] = {
@@ -71,7 +32,7 @@ FLOAT_FORMS: dict[str, Callable[..., Tensor]] = {
 
 class _Lend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, stand_in: Tensor, values: list[Tensor], slope: Any) -> Tensor:
+    def forward(ctx: Any, lender: Tensor, values: list[Tensor], slope: Any) -> Tensor:
         ctx.slope = slope
         return values[0].detach()
 
@@ -81,34 +42,32 @@ class _Lend(torch.autograd.Function):
         return upstream if slope is None else upstream * slope, None, None
 
 
-def lend(values: Tensor, stand_in: Tensor, slope: Tensor | Callable[[], Tensor] | None = None) -> Tensor:
-    """`values` bit for bit, with the gradient of `stand_in` times `slope`, which may be worked out late."""
+def lend(values: Tensor, lender: Tensor, slope: Tensor | Callable[[], Tensor] | None = None) -> Tensor:
+    """`values` bit for bit, with the gradient of `lender` times `slope`, which may be worked out late."""
     with torch.enable_grad():
-        return _Lend.apply(stand_in, [values], slope)
+        return _Lend.apply(lender, [values], slope)
 
 
-class StandIns:
-    """Keeps a differentiable float for each integer or boolean tensor, until that becomes a float again."""
+class Lenders:
+    """Keeps a lender for each integer or boolean tensor: a float with the gradient that it cannot hold."""
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[Tensor, Tensor]] = {}
 
     def of(self, value: Any) -> Any:
-        if isinstance(value, tuple | list):
-            return type(value)(map(self.of, value)) if type(value) in (tuple, list) else value
-        return self._known[id(value)][1] if id(value) in self._known else value
+        return mapped(lambda item: self._known[id(item)][1] if id(item) in self._known else item, value)
 
-    def keep(self, tensor: Tensor, stand_in: Tensor) -> None:
-        self._known[id(tensor)] = tensor, stand_in
+    def keep(self, tensor: Tensor, lender: Tensor) -> None:
+        self._known[id(tensor)] = tensor, lender
 
     def involved_in(self, call: Call) -> bool:
         return bool(self._known) and any(id(tensor) in self._known for tensor in tensors_in(call.operands))
 
-    def give(self, call: Call, stand_in: Callable[[Tensor], Tensor | None]) -> Any:
-        """Run `call`. Its result takes the gradient of `stand_in(result)`."""
+    def give(self, call: Call, lender_for: Callable[[Tensor], Tensor | None]) -> Any:
+        """Run `call`. Its result takes the gradient of `lender_for(result)`."""
         result = call.run()
         tensor = call.args[0] if call.in_place else result
-        lender = stand_in(tensor) if isinstance(tensor, Tensor) else None
+        lender = lender_for(tensor) if isinstance(tensor, Tensor) else None
         if lender is None or not lender.requires_grad or lender.shape != tensor.shape:
             return result
         lender = lender.to(tensor.device)
@@ -121,9 +80,9 @@ class StandIns:
         return result
 
     def carry(self, call: Call) -> Any:
-        """Run an operation on tensors that have stand-ins, and its float form on those."""
-        stand_in = self._float_form(call)
-        return self.give(call, lambda _: stand_in)
+        """Run an operation on tensors that have lenders, and its float form on those."""
+        lender = self._float_form(call)
+        return self.give(call, lambda _: lender)
 
     def _float_form(self, call: Call) -> Tensor | None:
         name = call.name.removeprefix("bitwise_").removeprefix("logical_")

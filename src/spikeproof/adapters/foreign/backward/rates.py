@@ -9,21 +9,22 @@ import torch
 from torch import Tensor, nn
 
 from spikeproof.adapters.foreign.backward.lending import lend
-from spikeproof.adapters.foreign.detection.layers import Plan
+from spikeproof.adapters.foreign.detection.layers import SpikeMap
 from spikeproof.adapters.foreign.intercept import unwatched
-from spikeproof.adapters.foreign.libraries import current_of, dynamics, takes_sequence
+from spikeproof.adapters.foreign.libraries import constants_of, current_of, takes_sequence
 from spikeproof.errors import InputError
 from spikeproof.nn.gradients import BPTR, HART, SpikeGradient
 from spikeproof.nn.neuron import LIF
 from spikeproof.nn.rates import bptr_gain, rga_gain
 
 
-def rate_neurons(model: nn.Module, plan: Plan, gradient: SpikeGradient) -> list[nn.Module]:
+def rate_neurons(model: nn.Module, spike_map: SpikeMap, gradient: SpikeGradient) -> list[nn.Module]:
     """One neuron module for each spiking layer, or a refusal."""
     modules = dict(model.named_modules())
-    neurons = [modules[layer.module] for layer in plan.layers]
-    for layer, neuron in zip(plan.layers, neurons, strict=True):
-        if dynamics(neuron) is None or neurons.count(neuron) > 1 or layer.thresholds > 1:
+    neurons = [modules[layer.module] for layer in spike_map.layers]
+    stairs = {spike.layer for spike in spike_map.spikes.values() if spike.start}
+    for layer, neuron in zip(spike_map.layers, neurons, strict=True):
+        if constants_of(neuron) is None or neurons.count(neuron) > 1 or layer in stairs:
             fault = "a known leak and threshold (SpikingJelly's IF, LIF and PLIF, snnTorch's Leaky, Norse's LIFBoxCell)"
         elif gradient.rule is HART and not takes_sequence(neuron):
             fault = "all its steps in one call (SpikingJelly's multi-step mode)"
@@ -38,7 +39,7 @@ def rate_neurons(model: nn.Module, plan: Plan, gradient: SpikeGradient) -> list[
 
 @contextmanager
 def rate_gradients(neurons: list[nn.Module], gradient: SpikeGradient) -> Iterator[None]:
-    """For one forward pass."""
+    """Give each neuron the rule's gradient, for one forward pass."""
     with ExitStack() as undo:
         for neuron in neurons:
             undo.enter_context(neuron.register_forward_hook(_Rate(neuron, gradient), with_kwargs=True))
@@ -48,7 +49,7 @@ def rate_gradients(neurons: list[nn.Module], gradient: SpikeGradient) -> Iterato
 class _Rate:
     def __init__(self, neuron: Any, gradient: SpikeGradient) -> None:
         self.gradient, self.whole = gradient, takes_sequence(neuron)
-        known = dynamics(neuron)
+        known = constants_of(neuron)
         assert known is not None
         self.leak, self.threshold, self.gain = known
         self.currents: list[Tensor] = []
@@ -59,7 +60,7 @@ class _Rate:
         with unwatched():
             currents = current_of(neuron, args, kwargs) * self.gain
             if self.gradient.rule is HART:
-                spikes = lend(spikes, self._twin(neuron)(currents))
+                spikes = lend(spikes, self._our_neuron(neuron)(currents))
             else:
                 self.currents += currents.detach() if self.whole else [currents.detach()]
                 self.spikes += spikes.detach() if self.whole else [spikes.detach()]
@@ -73,7 +74,7 @@ class _Rate:
             return bptr_gain(torch.stack(self.spikes))
         return rga_gain(torch.stack(self.currents), self.leak, self.threshold)
 
-    def _twin(self, neuron: Any) -> LIF:
+    def _our_neuron(self, neuron: Any) -> LIF:
         tau = None if self.leak == 1 else 1 / (1 - float(self.leak))
         return LIF(
             tau, float(self.threshold), "soft" if neuron.v_reset is None else "hard", surrogate=self.gradient

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spikeproof.adapters.foreign.backward.lending import StandIns, lend
+from spikeproof.adapters.foreign.backward.lending import Lenders, lend
 from spikeproof.adapters.foreign.backward.resets import ResetCutter
 from spikeproof.adapters.foreign.backward.straight_through import StraightThrough
-from spikeproof.adapters.foreign.detection.layers import Plan, Spike
-from spikeproof.adapters.foreign.detection.thresholds import COMPARISONS, Step, shaped_like
+from spikeproof.adapters.foreign.detection.layers import SpikeCall, SpikeMap
+from spikeproof.adapters.foreign.detection.thresholds import COMPARISONS, shaped_like
 from spikeproof.adapters.foreign.intercept import Call, Key, Watcher, tensors_in
 from spikeproof.nn.gradients import ARCTAN, GradientRun
 
@@ -20,44 +20,45 @@ DEFAULT_GRADIENT = ARCTAN()
 
 
 class Rewiring(Watcher):
-    """`run` gives the spikes' slopes; without one they keep the model's own, where it has any."""
+    """`run` gives the spikes' slopes. Without one they keep the model's own gradient, where it has any.
+
+    `on_spikes` is told of each call that is swapped, with its spikes and their distance.
+    """
 
     def __init__(
         self,
-        plan: Plan,
-        run: GradientRun | None,
+        spike_map: SpikeMap,
+        run: GradientRun | None = None,
         through: bool = False,
         cuts: bool = False,
         detach_resets: bool = False,
+        on_spikes: Callable[[Key, Tensor, Tensor], None] | None = None,
     ) -> None:
         super().__init__()
-        self.on_backward: Callable[[Key], object] | None = None
-        self._plan, self._run = plan, run
-        self._stand_ins = StandIns()
-        self._through = StraightThrough(self._stand_ins, cuts) if through else None
-        self._cuts = through and cuts
-        self._idioms: dict[Key, Tensor] = {}
-        self._membranes: dict[Key, Tensor] = {}
-        self._detached_from = StandIns()
+        self._map, self._run, self._cuts, self._on_spikes = spike_map, run, through and cuts, on_spikes
+        self._lenders, self._before_detach = Lenders(), Lenders()
+        self._through = StraightThrough(self._lenders, cuts) if through else None
         self.resets = ResetCutter() if detach_resets else None
+        self._idioms: dict[Key, Tensor] = {}  # The spikes that the sum of each detach idiom will give back.
+        self._membranes: dict[Key, Tensor] = {}  # The input of each staircase that has begun.
 
-    def forward(self, model: Callable[[], Tensor]) -> Tensor:
-        with self.watching(operations=bool(self._through or self.resets or self._plan.has_comparisons)):
-            outputs = model()
+    def forward(self, model: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        # Seeing every operation is slow, and is not needed where all spikes come from Functions.
+        with self.watching(operations=bool(self._through or self.resets or self._map.operations)):
+            outputs = model(x)
             return outputs if outputs.is_floating_point() else outputs.float()
 
     def on_function(self, call: Call) -> Any:
         key = self.key(call.site)
-        flat = call.site in self._plan.flat_functions
-        spike = self._at(key, call)
+        spike = self._spike_at(key, call)
         if spike and spike.start:
             return self._staircase(key, spike, call)
-        if spike and (self._run or flat or isinstance(call.site, str)):
+        if spike and (self._run or not spike.own_gradient or isinstance(call.source, str)):
             if (distance := self._distance(spike, call.args)) is not None:
                 with torch.no_grad():
                     values = call.run()
-                return self._spike(key, spike, values, distance)
-        elif flat and self._through:
+                return self._with_slope(key, spike, values, distance)
+        elif self._through and call.site in self._map.without_gradient:
             result = call.run()
             positions = shaped_like(call.args, result)
             return lend(result, call.args[positions[0]]) if positions else result
@@ -69,73 +70,75 @@ class Rewiring(Watcher):
     def on_operation(self, call: Call) -> Any:
         if call.ours:
             return call.run()
-        if call.name in self._plan.operations:
+        if call.name in COMPARISONS or call.name in self._map.operations:
             key = self.key(call.site)
-            if (spike := self._at(key, call)) and spike.start:
+            if (spike := self._spike_at(key, call)) and spike.start:
                 return self._staircase(key, spike, call)
             if call.name in COMPARISONS:
-                return self._compare(key, call)
-            if (stand_in := self._idioms.pop(key, None)) is not None:
-                return self._stand_ins.give(call, lambda _: stand_in)
+                return self._compare(key, spike, call)
+            if (spikes := self._idioms.pop(key, None)) is not None:
+                return self._lenders.give(call, lambda _: spikes)
         result = self._plain(self.resets.cut(call) if self.resets else call)
         if call.name in ("detach", "data") and not result.requires_grad:
-            self._detached_from.keep(result, call.args[0])
+            self._before_detach.keep(result, call.args[0])
         return result
 
-    def _at(self, key: Key, call: Call) -> Spike | None:
-        """The spike that this call puts out, if any. Where a staircase starts, its membrane is kept."""
-        if (position := self._plan.starts.get(key)) is not None:
+    def _spike_at(self, key: Key, call: Call) -> SpikeCall | None:
+        """The spikes that this call puts out, if any. Where a staircase begins, its membrane is kept."""
+        if (position := self._map.starts.get(key)) is not None:
             with torch.enable_grad():  # A copy, since the staircase may write to it.
-                self._membranes[key] = self._sources(tensors_in(call.operands)[position]).clone()
-        return self._plan.spikes.get(key)
+                self._membranes[key] = self._differentiable(tensors_in(call.operands)[position]).clone()
+        return self._map.spikes.get(key)
 
-    def _sources(self, value: Any) -> Any:
-        return self._detached_from.of(self._stand_ins.of(value))
+    def _differentiable(self, value: Any) -> Any:
+        return self._before_detach.of(self._lenders.of(value))
+
+    def _swaps(self, spike: SpikeCall) -> bool:
+        # Opened cuts would cancel the gradient that a detach idiom lends itself.
+        return bool(self._run or not spike.own_gradient or self._cuts)
 
     def _plain(self, call: Call) -> Any:
         if self._through:
             return self._through.run(call)
-        return self._stand_ins.carry(call) if self._stand_ins.involved_in(call) else call.run()
+        return self._lenders.carry(call) if self._lenders.involved_in(call) else call.run()
 
-    def _staircase(self, key: Key, spike: Spike, call: Call) -> Any:
-        membrane = self._membranes.get(spike.start[0]) if spike.start else None
-        swaps = self._run or spike.bare or self._cuts
-        if not swaps or membrane is None or not (membrane.requires_grad and spike.fits(membrane)):
+    def _staircase(self, key: Key, spike: SpikeCall, call: Call) -> Any:
+        membrane = self._membranes.get(spike.start[0]) if spike.start and self._swaps(spike) else None
+        if membrane is None or self._distance(spike, (membrane,)) is None:
             return call.run()
-        return self._stand_ins.give(
-            call, lambda hard: self._spike(key, spike, hard.detach().to(membrane.dtype, copy=True), membrane)
+        return self._lenders.give(
+            call,
+            lambda hard: self._with_slope(key, spike, hard.detach().to(membrane.dtype, copy=True), membrane),
         )
 
-    def _compare(self, key: Key, call: Call) -> Any:
-        operands = self._sources(call.operands)
-        if self._through and (step := self._plan.encoders.get(key)):
+    def _compare(self, key: Key, spike: SpikeCall | None, call: Call) -> Any:
+        operands = self._differentiable(call.operands)
+        if self._through and (encoder := self._map.encoders.get(key)):
             if not any(tensor.requires_grad for tensor in tensors_in(operands)):
                 return call.run()
             with torch.enable_grad():
-                excess = step.distance(operands)
-            return self._stand_ins.give(call, lambda _: excess)
-        spike = self._plan.spikes.get(key)
-        # Opened cuts would cancel the gradient that an idiom lends itself.
-        if not (spike and (self._run or spike.bare or self._cuts)):
+                excess = encoder.distance(operands)
+            return self._lenders.give(call, lambda _: excess)
+        if not (spike and self._swaps(spike)):
             return self._plain(call)
         if (distance := self._distance(spike, operands)) is None:
             return call.run()
+
+        def spikes(hard: Tensor) -> Tensor:
+            return self._with_slope(key, spike, hard.to(distance.dtype), distance)
+
         if spike.end is None:
-            return self._stand_ins.give(
-                call, lambda hard: self._spike(key, spike, hard.to(distance.dtype), distance)
-            )
-        hard = call.run()
-        self._idioms[spike.end] = self._spike(key, spike, hard.to(distance.dtype), distance)
+            return self._lenders.give(call, spikes)
+        self._idioms[spike.end] = spikes(hard := call.run())
         return hard
 
-    def _distance(self, spike: Spike, args: tuple) -> Tensor | None:
-        assert isinstance(spike.step, Step)
+    def _distance(self, spike: SpikeCall, args: tuple) -> Tensor | None:
         with torch.enable_grad():
             distance = spike.step.distance(args)
         return distance if distance.requires_grad and spike.fits(distance) else None
 
-    def _spike(self, key: Key, spike: Spike, values: Tensor, distance: Tensor) -> Tensor:
-        """`values`, with the rule's slope at every threshold as their derivative by `distance`."""
+    def _with_slope(self, key: Key, spike: SpikeCall, values: Tensor, distance: Tensor) -> Tensor:
+        """`values`, with the sum of the rule's slopes at the thresholds as their derivative by `distance`."""
         run, slopes = self._run or GradientRun(DEFAULT_GRADIENT), []
         for slot, (edge, height) in enumerate(spike.step.edges(distance.detach())):
             slope = run.slope((spike.layer, slot), spike.axis.time_first(edge), sample_axis=1)
@@ -144,6 +147,6 @@ class Rewiring(Watcher):
         spikes = lend(values, distance, reduce(torch.add, slopes))
         if self.resets:
             self.resets.note(spikes, distance)
-        if (report := self.on_backward) and spikes.grad_fn:
-            spikes.grad_fn.register_prehook(lambda _: report(key) and None)
+        if self._on_spikes:
+            self._on_spikes(key, spikes, distance)
         return spikes

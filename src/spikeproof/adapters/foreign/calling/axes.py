@@ -55,7 +55,7 @@ def find_sample_axis(fewer: Tensor, more: Tensor, fixed_batch: int | None = None
         SampleAxis(axis, folded, samples_first)
         for axis, folded in sorted(folds.items(), key=lambda item: item[1])
         if folded and (fewer.shape[axis], more.shape[axis]) == (sizes[0] * folded, sizes[1] * folded)
-        for samples_first in (False, True)[: min(folded, 2)]
+        for samples_first in ((axis > 0, axis == 0) if folded > 1 else (False,))
     ]
 
     def disagreement(found: SampleAxis) -> float:

@@ -1,4 +1,4 @@
-"""What each tensor of a pass was made from: enough to tell a spike from a mask."""
+"""Following what each tensor of a pass was made from, which is enough to tell a spike from a mask."""
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
@@ -15,6 +15,10 @@ GATING = {
     *("gather", "scatter", "index_select", "take_along_dim", "max_unpool1d", "max_unpool2d", "max_unpool3d"),
     *("scaled_dot_product_attention", "multi_head_attention_forward"),
 }
+CASTS = {
+    *("to", "type", "type_as", "float", "double", "half", "bfloat16"),
+    *("long", "int", "short", "char", "byte", "bool"),
+}
 RANDOM = {"rand", "randn", "randint", "rand_like", "randn_like", "randint_like", "uniform", "normal"}
 # These take only the shape, type or device from their other arguments.
 FIRST_ONLY = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
@@ -22,13 +26,19 @@ FIRST_ONLY = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 
 @dataclass(frozen=True)
 class Origin:
-    """The three integers are sets, with one bit for each weight or each binary activation."""
+    """What a tensor depends on.
 
-    varies: bool = False  # Depends on the model's input.
-    analog: bool = False  # Does so other than through binary activations.
-    random: bool = False
-    weights: int = 0  # The last weights on each path to it.
-    carries: int = 0  # Activations since those weights, unless they only gated something analog.
+    `weights`, `carries` and `ancestors` are sets, stored as integers so that a union is cheap. Bit k of `weights`
+    stands for the k-th weight tensor that the pass has used, and bit k of the others for its k-th activation.
+    """
+
+    varies: bool = False  # It depends on the model's input.
+    analog: bool = False  # It does so by some path that passes no binary activation after the last weights.
+    random: bool = False  # It depends on random numbers.
+    weights: int = 0  # The last weights on each path from the input.
+    carries: int = (
+        0  # The activations since those weights, except for those that only masked their own input.
+    )
     ancestors: int = 0  # All activations that it depends on.
 
 
@@ -47,7 +57,7 @@ class Lineage:
         return id(tensor) in self._origins
 
     def of(self, tensor: Tensor) -> Origin:
-        """A tensor that was never seen comes from TorchScript, NumPy or a global: assume the most."""
+        """A tensor that was never seen, as from TorchScript or NumPy, may depend on all that came before."""
         if self.knows(tensor):
             return self._origins[id(tensor)][1]
         return self._latest if tensor.ndim > 1 else Origin()
@@ -67,7 +77,10 @@ class Lineage:
         if origin.varies and name.startswith(WEIGHTED):
             return self._weighted(origin, operands, module)
         if name in GATING and origin.analog:
-            return replace(origin, carries=merge(each for each in origins if each.analog).carries)
+            analog = merge(each for each in origins if each.analog)
+            # Spikes that gate the output of other weights than their own are a signal, as in attention.
+            gates = (each for each in origins if name == "mul" and each.weights & ~analog.weights)
+            return replace(origin, carries=merge([analog, *gates]).carries)
         return origin
 
     def _weighted(self, origin: Origin, operands: list[Tensor], module: str) -> Origin:

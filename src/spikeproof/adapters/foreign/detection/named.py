@@ -1,7 +1,7 @@
 """Step functions that the user names with `--spike`."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from difflib import get_close_matches
 from functools import partial
@@ -46,11 +46,12 @@ def diverting(named: dict[str, list[Binding]]) -> Iterator[None]:
         yield
 
 
-def unused_name(name: str) -> InputError:
-    return InputError(
-        f"--spike {name} was never called with a membrane that depends on the input, to give spikes of the same "
-        "shape. Name the step itself: the function or module that takes the membrane and returns the spikes."
-    )
+def check_found(names: Sequence[str], found: Collection[str]) -> None:
+    for name in (name for name in names if name not in found):
+        raise InputError(
+            f"--spike {name} was never called with a membrane that depends on the input, to give spikes of the "
+            "same shape. Name the step itself: the function or module that takes the membrane and returns spikes."
+        )
 
 
 def _bindings(model: nn.Module) -> Iterator[tuple[str, Binding]]:

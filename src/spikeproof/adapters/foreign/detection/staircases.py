@@ -9,7 +9,6 @@ from torch import Tensor
 
 from spikeproof import seeds
 from spikeproof.adapters.foreign.detection.thresholds import FAR, HALVINGS, compact
-from spikeproof.adapters.foreign.intercept import tensors_in
 
 Elementwise = Callable[[Tensor], Tensor]
 
@@ -33,9 +32,21 @@ class Staircase:
     spacing: Tensor  # [groups, 1]: the usual gap between thresholds, which is the unit of distance.
     limits: tuple[float, float]  # Where the search ended, on each side on which the steps go on.
 
+    @property
+    def count(self) -> int:
+        return self.thresholds.shape[1]
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [self.groups]
+
+    def distance(self, args: tuple) -> Tensor:
+        """The membrane itself. Only `edges` knows the thresholds."""
+        return args[0]
+
     def edges(self, membrane: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """The distance to each of the nearest thresholds, with the factor that its slope takes."""
-        rows, count = _rows(membrane.float(), self.groups), self.thresholds.shape[1]
+        rows, count = _rows(membrane.float(), self.groups), self.count
         if self.limits != (-math.inf, math.inf):
             rows = rows - ((rows - rows.clamp(*self.limits)) / self.spacing).round() * self.spacing
         first = rows.new_zeros((len(rows), 1), dtype=torch.long)
@@ -52,39 +63,43 @@ class Staircase:
     def spanning(self, like: Tensor) -> Tensor:
         """Membranes in the shape of `like`, each of them a little below or above one of the thresholds."""
         shape, generator = _rows(like, self.groups).shape, seeds.generator(0)
-        index = (torch.rand(shape, generator=generator) * self.thresholds.shape[1]).long().to(like.device)
+        index = (torch.rand(shape, generator=generator) * self.count).long().to(like.device)
         side = (torch.rand(shape, generator=generator) - 0.5).to(like.device)
         rows = self.thresholds.gather(1, index) + side * self.spacing
         return _from_rows(rows.clamp(*self.limits), self.groups, like).to(like.dtype)
 
 
 @torch.no_grad()
-def flat_outputs(function: Callable[..., object], like: Sequence[Tensor]) -> list[bool]:
-    """For each tensor that `function` returns, whether it is flat almost everywhere.
+def is_flat(function: Callable[..., Tensor], like: Sequence[Tensor], may_rescale: bool = False) -> bool:
+    """Whether `function` is flat almost everywhere, on arguments of the shapes of `like`.
 
-    The function gets random arguments of several scales, so it does not matter whether the samples excite it.
-    An output has a slope where it moves under both of two small nudges in a row. A jump moves it only once.
+    It gets random arguments of several scales, so it does not matter whether the samples excite it. An output has
+    a slope where it moves under both of two small nudges in a row. A jump moves it only once. If the function
+    `may_rescale` by its largest arguments, as some quantizers do, those are not nudged.
     """
-    generator, flat = seeds.generator(0), list[bool]()
+    generator = seeds.generator(0)
     for scale in SCALES:
         nudge = max(NUDGE, 4 * torch.finfo(like[0].dtype).eps * max(scale, 1)) * min(scale, 1)
         draws = [torch.randn(tensor.shape, generator=generator).to(tensor) for tensor in like]
         draws[1:] = [draw + draw.sign() / 4 for draw in draws[1:]]  # These may be divisors.
-        # The extremes stay put, since a quantizer may take its scale from them.
-        moves = [nudge * draw.roll(1).sign() * (draw.abs() < 1) for draw in draws]
+        moves = [nudge * draw.roll(1).sign() * ((draw.abs() < 1) | (not may_rescale)) for draw in draws]
         outputs = []
         for count in range(3):
-            arguments = [scale * draw + count * move for draw, move in zip(draws, moves, strict=True)]
             try:
                 with seeds.global_seed(0, device=like[0].device):
-                    outputs.append([tensor.float() for tensor in tensors_in(function(*arguments))])
+                    outputs.append(
+                        function(*(scale * a + count * b for a, b in zip(draws, moves, strict=True)))
+                    )
             except Exception:  # The user's function may refuse such values; a step would not.
-                return []
-        level = [_is_level(torch.stack(three), nudge, scale) for three in zip(*outputs, strict=True)]
-        flat = [a and b for a, b in zip(flat or level, level, strict=True)]
-        if not any(flat):
-            break
-    return flat
+                return False
+        values = torch.stack(outputs).float()
+        first = values[0].nan_to_num(0.0, 0.0, 0.0)
+        noise = (
+            8 * torch.finfo().eps * (1 + scale) * first.abs() + 0.02 * nudge * first.std(correction=0) / scale
+        )
+        if not (values.diff(dim=0).abs() > noise).all(0).float().mean() <= MOST_SLOPED:
+            return False
+    return True
 
 
 @torch.no_grad()
@@ -97,21 +112,13 @@ def find_staircase(function: Elementwise, like: Tensor, guess: Staircase | None)
     try:
         if guess and _fits(guess, like) and _holds(guess, values, like):
             return guess
-        if flat_outputs(function, [like]) != [True]:
+        if not is_flat(function, [like]):
             return None
         groups = _groups(values, like)
         found = next(filter(None, (_search(values, like, groups, reach) for reach in REACHES)), None)
         return found if found and _holds(found, values, like) else None
     except Exception:  # As above.
         return None
-
-
-def _is_level(outputs: Tensor, nudge: float, scale: float) -> bool:
-    """outputs: [3, ...], before and after each nudge."""
-    first = outputs[0].nan_to_num(0.0, 0.0, 0.0)
-    rounding = 8 * torch.finfo().eps * (1 + scale) * first.abs()
-    moved = outputs.diff(dim=0).abs() > rounding + 0.02 * nudge * first.std(correction=0) / scale
-    return bool(moved.all(0).float().mean() <= MOST_SLOPED)
 
 
 def _groups(values: Elementwise, like: Tensor) -> tuple[int, ...]:

@@ -1,15 +1,14 @@
 """A record of a pass's calls, from which a stretch of code can be cut out and run again on other values."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import count
 from operator import attrgetter
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from spikeproof.adapters.foreign.intercept import Call, Key, mapped
+from spikeproof.adapters.foreign.detection.lineage import Origin
+from spikeproof.adapters.foreign.intercept import Call, Key, mapped, tensors_in
 
 MOST_NODES = 64  # In one formula.
 _ORDER = attrgetter("number")
@@ -25,17 +24,18 @@ class Node:
     number: int
     value: Tensor
     parents: list["Node"]
+    analog: bool  # As in `Origin`.
+    weights: int
+    with_gradient: bool
     call: Call | None = None
     key: Key = (None, 0)
+    position: int = 0  # Among the call's results.
     module: str = ""
     place: str = ""
-    with_gradient: bool = True
-    analog: bool = False
-    weights: int = 0
     weighted: bool = False  # It comes from weights, or from code that is out of sight.
     users: list["Node"] = field(default_factory=list)  # Only those that the model's output needs.
 
-    def run(self, values: dict["Node", Tensor]) -> Any:
+    def run(self, values: dict["Node", Tensor]) -> Tensor:
         """Repeat the call, with `values` for the parents. They are copied, since it may write to them."""
         assert self.call is not None
         args, kwargs = mapped(
@@ -46,7 +46,7 @@ class Node:
             args = (args[0].clone(), *args[1:])
         with torch.set_grad_enabled(self.with_gradient and torch.is_grad_enabled()):
             result = self.call.function(*args, **kwargs)
-        return args[0] if self.call.in_place else result
+        return args[0] if self.call.in_place else tensors_in(result)[self.position]
 
 
 @dataclass(frozen=True)
@@ -72,21 +72,20 @@ class Formula:
 
 
 class Tape:
-    def __init__(self) -> None:
+    def __init__(self, x: Tensor) -> None:
         self.nodes: list[Node] = []
-        self._numbers = count()
+        self.unseen: dict[Hashable, list[Node]] = {}  # From code out of sight, by where they first appeared.
         self._current: dict[int, Node] = {}
         self._writes: dict[int, Node] = {}  # The last write to each storage.
-        self._loose: set[Node] = set()  # Nodes that nothing has been seen to use.
+        self._loose: set[Node] = set()  # The nodes that nothing has been seen to use.
+        self.add(x, [], Origin(analog=True))
 
     def of(self, tensor: Tensor) -> Node | None:
         node = self._current.get(id(tensor))
         write = self._writes.get(_storage(tensor)) if self._writes else None
-        if write and (node is None or write.number > node.number):  # Written to through another view.
-            whole = write.value.shape == tensor.shape
-            return self.add(
-                tensor, [write] if whole or not node else [write, node], write.analog, write.weights
-            )
+        if write and (node is None or write.number > node.number):  # It was written to through another view.
+            parents = [write, node] if node and write.value.shape != tensor.shape else [write]
+            return self.add(tensor, parents, Origin(analog=write.analog, weights=write.weights))
         return node
 
     def template(self, call: Call, inputs: list[Tensor]) -> Call:
@@ -96,29 +95,29 @@ class Tape:
         if call.in_place and args and isinstance(args[0], Tensor):
             args = (args[0].detach().clone(), *args[1:])
         # A frame would keep all its variables alive.
-        source = call.source if isinstance(call.source, type | str) else ""
-        return replace(call, source=source, args=args, kwargs=kwargs)
+        return replace(call, source=call.source if call.is_function else None, args=args, kwargs=kwargs)
 
-    def add(self, tensor: Tensor, parents: list[Node], analog: bool, weights: int, **details: Any) -> Node:
-        node = Node(next(self._numbers), tensor, parents, analog=analog, weights=weights, **details)
+    def add(self, tensor: Tensor, parents: list[Node], origin: Origin, in_place: bool = False) -> Node:
+        node = Node(len(self.nodes), tensor, parents, origin.analog, origin.weights, torch.is_grad_enabled())
         self.nodes.append(node)
         self._current[id(tensor)] = node
         self._loose.difference_update(parents)
         self._loose.add(node)
+        if in_place and (storage := _storage(tensor)):
+            self._writes[storage] = node
         return node
 
-    def add_unseen(self, tensor: Tensor, weights: int) -> Node:
+    def add_unseen(self, tensor: Tensor, origin: Origin, module: str, site: Hashable) -> Node:
         """Enter a tensor from TorchScript or NumPy, which may have been made from any unused node."""
-        return self.add(tensor, sorted(self._loose, key=_ORDER), True, weights, weighted=True)
-
-    def note_write(self, node: Node) -> None:
-        if storage := _storage(node.value):
-            self._writes[storage] = node
+        node = self.add(tensor, sorted(self._loose, key=_ORDER), origin)
+        node.module, node.place, node.weighted = module, "code outside PyTorch's Python interface", True
+        self.unseen.setdefault((module, site, origin.weights), []).append(node)
+        return node
 
     def close(self, outputs: Tensor) -> None:
         """Work out each node's users, now that the pass has ended in `outputs`."""
         last = self.of(outputs)
-        end = self.add(outputs, [last] if last else [], False, 0)
+        end = self.add(outputs, [last] if last else [], Origin())
         for node in reversed(self.nodes):
             if node.users or node is end:
                 for parent in node.parents:

@@ -1,4 +1,4 @@
-"""Telling from its values alone whether a function is a step, and where its threshold lies."""
+"""Telling from its values alone whether a function is a single step, and where its threshold lies."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ COMPARISONS = RISING | FALLING | SIGNS | {"heaviside"}
 
 
 @dataclass(frozen=True)
-class Step:
+class Threshold:
     """The output jumps by `height` where argument `membrane` passes argument `threshold` plus `offset`."""
 
     membrane: int = 0
@@ -28,14 +28,18 @@ class Step:
         return distance if self.threshold is None else distance - args[self.threshold]
 
     def edges(self, distance: Tensor) -> list[tuple[Tensor, Tensor | float]]:
-        """As for a staircase, which this is with a single threshold."""
+        """The distance to each threshold, with the factor that its slope takes."""
         return [(distance, self.height)]
 
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [getattr(part, "shape", ()) for part in (self.offset, self.height)]
 
-def comparison_step(name: str) -> Step:
+
+def comparison_threshold(name: str) -> Threshold:
     if name in RISING | FALLING:
-        return Step(0, 1) if name in RISING else Step(1, 0)
-    return Step(height=2.0 if name in SIGNS else 1.0)
+        return Threshold(0, 1) if name in RISING else Threshold(1, 0)
+    return Threshold(height=2.0 if name in SIGNS else 1.0)
 
 
 def two_valued(tensor: Tensor, *, or_constant: bool = False) -> bool:
@@ -54,7 +58,7 @@ def shaped_like(args: tuple, output: Any) -> list[int]:
 
 
 @torch.no_grad()
-def find_step(function: Callable, args: tuple, output: Any, guess: Step | None) -> Step | None:
+def find_threshold(function: Callable, args: tuple, output: Any, guess: Threshold | None) -> Threshold | None:
     """The step that `function` is for these arguments, if it is one. `guess` is tried first."""
     try:
         if guess and guess.membrane in shaped_like(args, output) and _holds(guess, function, args):
@@ -67,18 +71,23 @@ def find_step(function: Callable, args: tuple, output: Any, guess: Step | None) 
 
 
 @torch.no_grad()
-def named_step(function: Callable, args: tuple, output: Any, guess: Step | None) -> Step | None:
-    """On the user's word it is a step, if a noisy one: at worst, where as many would have fired as did."""
+def named_threshold(
+    function: Callable, args: tuple, output: Any, guess: Threshold | None
+) -> Threshold | None:
+    """The user says that `function` is a step, so it gets a threshold even if it is noisy.
+
+    Where bisection finds none, the threshold is put where as many neurons lie above it as have fired.
+    """
     if not (positions := shaped_like(args, output)):
         return None
-    if step := find_step(lambda *probe: function(*probe).round(decimals=3), args, output, guess):
+    if step := find_threshold(lambda *probe: function(*probe).round(decimals=3), args, output, guess):
         return step
     low, high = output.aminmax()
     silent = int((output < (low + high) / 2).sum())
     if not silent:
-        return guess or Step(positions[0])
+        return guess or Threshold(positions[0])
     membranes = args[positions[0]].flatten().float().sort().values
-    return Step(positions[0], None, float(membranes[silent - 1 : silent + 1].mean()), float(high - low))
+    return Threshold(positions[0], None, float(membranes[silent - 1 : silent + 1].mean()), float(high - low))
 
 
 def passes_gradient(function: Callable, args: tuple, position: int) -> bool:
@@ -92,7 +101,7 @@ def passes_gradient(function: Callable, args: tuple, position: int) -> bool:
     return bool(gradient.any())
 
 
-def _search(function: Callable, args: tuple, position: int) -> Step | None:
+def _search(function: Callable, args: tuple, position: int) -> Threshold | None:
     """Bisect for each element's threshold."""
     below, above = (torch.full_like(args[position], far) for far in (-FAR, FAR))
     try:
@@ -111,7 +120,7 @@ def _search(function: Callable, args: tuple, position: int) -> Step | None:
         return None
 
 
-def _with_threshold(args: tuple, position: int, threshold: Tensor, height: Tensor | float) -> Step:
+def _with_threshold(args: tuple, position: int, threshold: Tensor, height: Tensor | float) -> Threshold:
     """Prefer a threshold that is one of the arguments, since that may change from pass to pass."""
     for other, arg in enumerate(args):
         if other == position or not (isinstance(arg, Tensor) and arg.is_floating_point()):
@@ -122,11 +131,11 @@ def _with_threshold(args: tuple, position: int, threshold: Tensor, height: Tenso
             continue
         offset = compact(threshold - arg)
         if isinstance(offset, float) and (offset == 0 or isinstance(compact(arg), Tensor)):
-            return Step(position, other, offset, height)
-    return Step(position, None, compact(threshold), height)
+            return Threshold(position, other, offset, height)
+    return Threshold(position, None, compact(threshold), height)
 
 
-def _holds(step: Step, function: Callable, args: tuple) -> bool:
+def _holds(step: Threshold, function: Callable, args: tuple) -> bool:
     """Whether the output jumps by the step's height at its threshold, and nowhere else that we can see."""
     membrane, distance = args[step.membrane], step.distance(args)
     threshold = membrane - distance
