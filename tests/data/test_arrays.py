@@ -154,8 +154,24 @@ COUNTS = np.random.default_rng(0).poisson(1, (20, 2, 8, 8))
 
 @pytest.mark.parametrize(
     "x",
-    [COUNTS, COUNTS.astype("u1"), COUNTS[:, 0].astype("u1"), COUNTS.reshape(20, -1), X[:, 0, :2], X[:, 0, 0]],
-    ids=["counts", "bytes of counts", "spike trains", "features", "signals", "flat bytes"],
+    [
+        COUNTS,
+        COUNTS.astype("u1"),
+        COUNTS[:, 0].astype("u1"),
+        COUNTS.reshape(20, -1),
+        X[:, 0, :2],
+        X[:, 0, 0],
+        X[:, 0] // 8,
+    ],
+    ids=[
+        "counts",
+        "bytes of counts",
+        "spike trains",
+        "features",
+        "signals",
+        "flat bytes",
+        "dense spike trains",
+    ],
 )
 def test_whole_numbers_that_are_no_pixels_are_never_scaled(x):
     for source in ((x, Y), list(zip(x, Y, strict=True))):

@@ -106,24 +106,21 @@ def form_of(
     kind = kind_of_samples(shape, are_counts)
     if options.range or kind == "frames":
         return Form(kind, options.range or FRAMES.range)
-    got_channel = all(values.axes == 3 for values in seen)
     whole = [values for values in seen if not values.dtype.is_floating_point]
     high = max((values.high for values in whole), default=0)
-    if not whole or (high <= 1 and options.readers > 1):
-        return Form(
-            kind, IMAGES.range, False, kind_of_samples(shape[1:], are_counts) if got_channel else None
-        )
+    scaled = bool(whole) and (high > 1 or options.readers == 1)
     are_bytes = all(values.dtype == torch.uint8 for values in whole)
-    if options.readers > 1 and not _are_pixels(shape, high, are_bytes):
+    found = f"{where} holds whole numbers up to {high:g} in samples of shape {list(shape)}"
+    if scaled and options.readers > 1 and not _are_pixels(shape, high, are_bytes):
         raise InputError(
-            f"{where} holds whole numbers up to {high:g} in samples of shape {list(shape)}, which do not look "
-            f"like 8-bit pictures. If they are, divide them by 255 and give floats. {GIVE_RANGE}"
+            f"{found}, which do not look like 8-bit pictures. If they are, divide them by 255 and give floats. "
+            + GIVE_RANGE
         )
-    if not are_bytes or len(shape) == 1:
-        notes.append(
-            f"{where} holds whole numbers up to {high:g}. They are taken for pixels, and divided by 255."
-        )
-    return Form(kind, IMAGES.range, True, kind_of_samples(shape[1:], False) if got_channel else None)
+    if scaled and not (are_bytes and high > BRIGHT and kind == "image"):
+        notes.append(f"{found}. They are taken for pixels, and divided by 255.")
+    got_channel = all(values.axes == 3 for values in seen)
+    given_kind = kind_of_samples(shape[1:], are_counts and not scaled) if got_channel else None
+    return Form(kind, IMAGES.range, scaled, given_kind)
 
 
 def kind_of_samples(shape: tuple[int, ...], are_counts: bool) -> Kind:
@@ -141,15 +138,14 @@ def kind_of_samples(shape: tuple[int, ...], are_counts: bool) -> Kind:
 
 
 def _are_pixels(shape: tuple[int, ...], high: float, are_bytes: bool) -> bool:
-    """Bytes in the shape of a picture need only not be black. Anything else must be square and reach white."""
+    """Bytes in the shape of a picture need only not be black. Anything less like one must also reach white."""
     if len(shape) == 1:
         return high > BRIGHT and any(math.sqrt(shape[0] / channels).is_integer() for channels in (1, 3))
     channels, height, width = shape
-    if channels == 1 and min(height, width) <= MAX_CHANNELS and height != width:
-        return False
-    if are_bytes and channels in (1, 3, 4):
+    is_picture = channels == 3 or (channels in (1, 4) and height == width)
+    if are_bytes and is_picture:
         return high > DARK
-    return high > BRIGHT and (are_bytes or channels == 3 or height == width)
+    return high > BRIGHT and (is_picture or (are_bytes and min(height, width) > MAX_CHANNELS))
 
 
 def as_labels(array: Any, where: str = "y") -> Tensor:

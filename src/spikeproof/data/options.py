@@ -60,8 +60,8 @@ class DataOptions(Settings):
 
     def as_read_before(self, readers: int, orientation: Orientation | None) -> "DataOptions":
         """These options for a run whose data was read by that edition of the readers, in that orientation."""
-        values = self.model_dump() | {"orientation": self.orientation or orientation}
-        return (FirstReaders if readers == 1 else DataOptions)(**values)
+        edition = FirstReaders if readers == 1 else DataOptions
+        return edition.model_validate(self.model_dump() | {"orientation": self.orientation or orientation})
 
 
 class FirstReaders(DataOptions):

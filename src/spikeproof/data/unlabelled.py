@@ -33,8 +33,10 @@ def read_inputs(path: Path, shape: tuple[int, ...], options: DataOptions | None 
     if takes_events or recorded:
         found, expected = ("an image", "event frames") if takes_events else ("an event recording", "images")
         raise InputError(f"{path} is {found}, but the model takes {expected} of shape {list(shape)}.")
-    if shape[0] not in (1, 3):
-        raise InputError(f"The model takes {shape[0]} channels, which {path} cannot give. Use a .npy file.")
+    if len(shape) != 3 or shape[0] not in (1, 3):
+        raise InputError(
+            f"The model takes samples of {list(shape)}, which {path} cannot give. Use a .npy file."
+        )
     return to_float(torch.from_numpy(fit(open_image(str(path)), shape)[None].copy()), scaled=True)
 
 
@@ -49,8 +51,9 @@ def _choose_array(arrays: dict[str, np.ndarray], path: Path) -> np.ndarray:
 
 
 def _from_array(array: np.ndarray, shape: tuple[int, ...], options: DataOptions, path: Path) -> Tensor:
-    one_sample = (shape, (*shape[:-3], *shape[-2:], shape[-3]), shape[1:] if shape[0] == 1 else shape)
-    x = as_inputs(array[None] if array.shape in one_sample else array, str(path), options)
+    channels_last = (*shape[:-3], *shape[-2:], *shape[-3:-2])
+    is_one = array.shape in (shape, channels_last) or (1, *array.shape) == shape
+    x = as_inputs(array[None] if is_one else array, str(path), options)
     if x.shape[1:] != shape:
         raise InputError(
             f"{path} has shape {list(array.shape)}, but the model takes samples of {list(shape)}."

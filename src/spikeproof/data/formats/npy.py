@@ -39,7 +39,7 @@ def read_sample(path: Path) -> np.ndarray:
     if format_of(path) == "npy":
         return read_npy(path)
     arrays = read_npz(path)
-    keys = [key for key in ("frames", "x") if key in arrays][:1] or list(arrays)
+    keys = sorted(arrays.keys() & {"frames", "x"})[:1] or list(arrays)
     if len(keys) != 1:
         raise InputError(
             f"{path} holds {', '.join(arrays) or 'nothing'}. Expected one sample under the key x."
