@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from spikeproof import seeds
-from spikeproof.adapters.foreign.adapter import adapt
+from spikeproof.adapters import adapter_for
 from spikeproof.adapters.foreign.options import ForeignOptions
 from spikeproof.nn import LIF
 from spikeproof.nn.gradients import GradientRun
@@ -73,7 +73,7 @@ class WithOurNeurons(Layers):
 
 @contextmanager
 def adapted(model, x=None, **options):
-    adapter = adapt(model, ForeignOptions(**options))
+    adapter = adapter_for(model, ForeignOptions(**options))
     with adapter.prepared(images() if x is None else x):
         yield adapter
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import spikeproof
+from spikeproof.adapters import adapter_for
 from spikeproof.attacks.losses import margin
 from spikeproof.attacks.route import Route
 from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import Threat
-from spikeproof.auditing.setup.opening import adapter_for
 from spikeproof.auditing.setup.options import split_options
 from spikeproof.nn import LIF
 from spikeproof.nn.gradients import ARCTAN

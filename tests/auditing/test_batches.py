@@ -6,8 +6,7 @@ from torch import nn
 
 import spikeproof
 from spikeproof import seeds
-from spikeproof.adapters.foreign.adapter import adapt
-from spikeproof.adapters.wrapped import Wrapped
+from spikeproof.adapters import adapter_for
 from spikeproof.auditing.setup.batches import check_batches
 from tests.adapters.hand_made import SPIKES
 from tests.adapters.kit import (
@@ -28,9 +27,9 @@ X[:, 0, 0, 0] = 1
 
 
 def batch_check(model, x=X, randomized=False):
-    adapter = adapt(model)
+    adapter = adapter_for(model)
     with adapter.prepared(x[:3], len(x)):
-        return check_batches(Wrapped(adapter), x, len(x), randomized, True)
+        return check_batches(adapter, x, len(x), randomized, True)
 
 
 def places(z):

@@ -1,1 +1,40 @@
-"""How any model is driven: one call from inputs to logits, with a backward pass that can be swapped."""
+"""How any model is driven: one call from inputs to logits, with a backward pass that can be swapped.
+
+The audit never calls a model itself. It asks `adapter_for` for an `Adapter`, enters `prepared`, and then
+scores with `deployed` and attacks with `forward`. The contexts `swapped`, `straight_through` and
+`detached_resets` change the backward pass and never a value. `draw` fixes a randomized model's noise.
+
+adapter.py    `Adapter`, which is all that a model of spikeproof's own needs.
+comparing.py  What counts as logits, and whether they differ between two passes.
+squashing.py  The repair for a model that ends in a softmax. It is given to `Adapter.repaired` as a value.
+state.py      Starting each pass from a fresh state, and leaving the model with the state that it had.
+nir.py        `NirAdapter`, for the graph in a NIR file.
+foreign/      `ForeignAdapter`, for models of plain PyTorch, a spiking library or hand-made neurons.
+
+Preparing a foreign model has two stages, and neither changes it. First `foreign/calling/` finds out by trial
+which batches it takes and where the logits are, and gives a `Driver`. Then `foreign/probe.py` watches passes
+through that driver, and gives the places where it spikes. A pass that needs a gradient runs the same code
+while `foreign/backward/` puts the attack's slope on each of those places.
+"""
+
+from torch import nn
+
+from spikeproof.adapters.adapter import Adapter
+from spikeproof.adapters.foreign.adapter import ForeignAdapter
+from spikeproof.adapters.foreign.options import ForeignOptions
+from spikeproof.errors import InputError
+from spikeproof.models.classifier import Classifier
+
+
+def adapter_for(model: nn.Module, options: ForeignOptions | None = None) -> Adapter:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model is a {type(model).__name__}. Expected a torch.nn.Module.")
+    if any(parameter.is_inference() for parameter in model.parameters()):
+        raise InputError(
+            "The model was built under inference_mode, which rules out gradients. Build it outside."
+        )
+    options = options or ForeignOptions()
+    stock = all(type(module).__module__.startswith(("spikeproof.", "torch.")) for module in model.modules())
+    if isinstance(model, Classifier) and stock and not options.given:
+        return Adapter(model)
+    return ForeignAdapter(model, options)

@@ -1,12 +1,15 @@
-"""Comparing a model's logits between passes."""
+"""What counts as a model's logits, and whether they differ between passes."""
 
-from collections.abc import Callable, Iterable
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from spikeproof.errors import InputError
+from spikeproof.errors import InputError, is_out_of_memory
 
 TOLERANCE = 1e-4
 
@@ -15,8 +18,29 @@ def differ(a: Tensor, b: Tensor) -> bool:
     return bool((a - b).abs().max() > TOLERANCE * a.abs().max())
 
 
-def checked_logits(output: Any, samples: int) -> Tensor:
-    """`output` in float32, if it is finite and has a row of two or more classes for each sample."""
+class Misfit(InputError):
+    """The model failed on its input, or returned a shape that cannot be read."""
+
+
+@contextmanager
+def failures_explained(x: Tensor, advice: str = "") -> Iterator[None]:
+    """Turn whatever the model raises on the clean batch `x` into a message."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise Misfit(
+            f"The model failed on a batch of shape {list(x.shape)} with {type(error).__name__}: "
+            f"{str(error).strip()[-400:]} ({Path(place.filename).name}, line {place.lineno}). {advice}".strip()
+        ) from error
+
+
+def checked_logits(forward: Callable[[Tensor], Any], x: Tensor, advice: str) -> Tensor:
+    """`forward(x)` in float32, if it is finite and has a row of two or more classes for each sample."""
+    with failures_explained(x, advice):
+        output, samples = forward(x), len(x)
     found = list(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
     if found in ([samples], [samples, 1]):
         raise InputError(

@@ -1,61 +1,156 @@
-"""Finding what a model's calls change in the model itself, and putting it back."""
+"""Starting every pass from a fresh state, and leaving the user's model with the state that it had."""
 
+import inspect
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from spikeproof.nn.gradients import SpikingLayer
 from spikeproof.nn.random import RandomLayer
 
-_ABSENT = object()
+RESETS = ("reset_mem", "reset", "reset_state", "reset_states", "reset_hidden", "reset_membrane")
+# What PyTorch keeps in every module. Of this only the buffers can be a neuron's state.
+_MACHINERY = frozenset(vars(nn.Module()))
+# The audit itself sets the draws and the gradient of our layers, in a user's subclass too.
+_SET_BY_THE_AUDIT = _MACHINERY | {"seed", "draws", "held", "swapped", "detach_reset"}
+
+Attributes = dict[nn.Module, tuple[dict[str, Any], dict[str, Any]]]  # The plain ones, and the buffers.
 
 
-class Snapshot:
-    """The buffers and the plain attributes (tensors, numbers, lists of them) of every module."""
+class FreshState:
+    """The model's attributes just after a reset. No library is imported, and no other model is touched."""
 
     def __init__(self, model: nn.Module) -> None:
-        modules = [
-            (name, module) for name, module in model.named_modules() if not isinstance(module, RandomLayer)
-        ]
-        holders = [(name, holder) for name, module in modules for holder in (vars(module), module._buffers)]
-        self._saved = [(name, holder, _plain_copy(holder)) for name, holder in holders]
-        self._changing: dict[str, tuple[dict[str, Any], str, Any]] = {}
+        self._names = {
+            module: name for name, module in model.named_modules() if not _is_from(module, "spikeproof.")
+        }
+        with _holding(_attributes(self._names)):
+            self._resettable = [module for module in self._names if _reset(module)]
+            self._fresh = _attributes(self._names)
+        self._changing: dict[nn.Module, set[str]] = {}
+        self._learning = True
 
-    def changes(self) -> list[str]:
-        """The names of what differs from the snapshot. From now on `rewind` restores those."""
-        for name, holder, saved in self._saved:
-            for key, value in holder.items():
-                if _is_plain(value) and not _same(value, saved.get(key, _ABSENT)):
-                    self._changing[f"{name}.{key}".lstrip(".")] = holder, key, saved.get(key, _ABSENT)
-        return list(self._changing)
+    @contextmanager
+    def one_pass(self) -> Iterator[None]:
+        """Afterwards no module holds the pass's tensors, and with them its graph."""
+        with _holding(self._fresh):
+            before = {module: _fingerprint(module) for module in self._fresh} if self._learning else {}
+            yield
+            for module, prints in before.items():
+                if changed := {name for name, _ in prints ^ _fingerprint(module)}:
+                    self._changing.setdefault(module, set()).update(changed)
 
-    def rewind(self) -> None:
-        for holder, key, value in self._changing.values():
-            if value is _ABSENT:
-                holder.pop(key, None)
-            else:
-                holder[key] = _copy(value)
+    def reset(self) -> None:
+        """Within a pass: what the model's own reset methods do."""
+        for module in self._resettable:
+            _reset(module)
+
+    @property
+    def needs_reset(self) -> bool:
+        """Whether a pass leaves something behind for a reset method to clear."""
+        return any(part in self._changing for module in self._resettable for part in module.modules())
+
+    def without_reset(self) -> list[str]:
+        """What passes were seen to change, in modules that have no reset method if there are any."""
+        modules = [module for module in self._changing if module not in self._resettable] or self._changing
+        return [f"{self._names[m]}.{name}".lstrip(".") for m in modules for name in sorted(self._changing[m])]
+
+    def settle(self) -> AbstractContextManager[None]:
+        """From now on renew only what passes were seen to change. The rest is put back after the block."""
+        self._fresh = {module: self._fresh[module] for module in self._changing}
+        self._learning = False
+        return _holding(_attributes(self._names))
 
 
-def _is_plain(value: Any) -> bool:
-    if type(value) in (list, tuple):
-        return all(map(_is_plain, value))
-    return value is None or isinstance(value, Tensor | int | float)
+@contextmanager
+def _holding(attributes: Attributes) -> Iterator[None]:
+    """The modules work on copies of `attributes`, and then get their own back."""
+    own = _attributes(attributes)
+    copies: dict[int, Any] = {}
+    _install({module: _copied(values, copies) for module, values in attributes.items()})
+    try:
+        yield
+    finally:
+        _install(own)
 
 
-def _plain_copy(holder: dict[str, Any]) -> dict[str, Any]:
-    return {key: _copy(value) for key, value in holder.items() if _is_plain(value)}
+def _is_from(module: nn.Module, *packages: str) -> bool:
+    return type(module).__module__.startswith(packages)
 
 
-def _copy(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_copy, value))
-    return value.detach().clone() if isinstance(value, Tensor) else value
+def _state_of(module: nn.Module) -> dict[str, Any]:
+    skipped = _SET_BY_THE_AUDIT if isinstance(module, RandomLayer | SpikingLayer) else _MACHINERY
+    return {name: value for name, value in vars(module).items() if name not in skipped}
 
 
-def _same(a: Any, b: Any) -> bool:
-    if type(a) in (list, tuple):
-        return type(a) is type(b) and len(a) == len(b) and all(map(_same, a, b))
-    if isinstance(a, Tensor) or isinstance(b, Tensor):
-        return isinstance(a, Tensor) and isinstance(b, Tensor) and a.device == b.device and torch.equal(a, b)
-    return a is b or a == b
+def _attributes(modules: Iterable[nn.Module]) -> Attributes:
+    return {module: (_state_of(module), dict(module._buffers.items())) for module in modules}
+
+
+def _install(attributes: Attributes) -> None:
+    for module, (plain, buffers) in attributes.items():
+        for name in _state_of(module).keys() - plain.keys():
+            del vars(module)[name]
+        vars(module).update(plain)
+        for name in set(module._buffers.keys()) - buffers.keys():
+            del module._buffers[name]
+        for name, buffer in buffers.items():
+            module._buffers[name] = buffer
+
+
+def _copied(value: Any, copies: dict[int, Any]) -> Any:
+    """Tensors and plain containers are copied. What was one object stays one."""
+    if id(value) not in copies:
+        if type(value) is Tensor:
+            copies[id(value)] = value.detach().clone()
+        elif type(value) in (list, tuple):
+            copies[id(value)] = type(value)(_copied(item, copies) for item in value)
+        elif type(value) is dict:
+            copies[id(value)] = {key: _copied(item, copies) for key, item in value.items()}
+    return copies.get(id(value), value)
+
+
+class _Identity:
+    """Equal for the same object, unless that is a tensor and has been written to since."""
+
+    def __init__(self, value: Any) -> None:
+        self.value, self.mark = value, (id(value), value._version if isinstance(value, Tensor) else 0)
+
+    def __hash__(self) -> int:
+        return hash(self.mark)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self.mark == other.mark
+
+
+def _fingerprint(module: nn.Module) -> set[tuple[str, _Identity]]:
+    def leaves(value: Any) -> list[Any]:
+        items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else None
+        return [value] if items is None else [leaf for item in items for leaf in leaves(item)]
+
+    values = _state_of(module) | dict(module._buffers.items())
+    return {(name, _Identity(leaf)) for name, value in values.items() for leaf in leaves(value)}
+
+
+def _reset(module: nn.Module) -> bool:
+    """Call the module's reset method, if it has one that needs no argument and spares the weights."""
+    # A class method, as snnTorch has, would reset the neurons of every model.
+    methods = (getattr(module, name, None) for name in RESETS)
+    method = next((found for found in methods if inspect.ismethod(found) and found.__self__ is module), None)
+    if method is None:
+        return False
+    plain = [part for part in module.modules() if _is_from(part, "spikeproof.", "torch.")]
+    weights = [*module.parameters(), *(buffer for part in plain for buffer in part.buffers(recurse=False))]
+    before = [weight.detach().clone() for weight in weights]
+    done = False
+    with suppress(Exception):
+        method()
+        done = True
+    for weight, saved in zip(weights, before, strict=True):
+        if not torch.equal(weight, saved):
+            weight.data.copy_(saved)
+            done = False
+    return done

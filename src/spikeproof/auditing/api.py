@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from spikeproof.adapters import adapter_for
 from spikeproof.auditing.audit import conduct
 from spikeproof.auditing.result import AuditResult
 from spikeproof.auditing.setup.case import build_case
-from spikeproof.auditing.setup.opening import adapter_for, changed_flags, labelled_for
+from spikeproof.auditing.setup.opening import labelled_for
 from spikeproof.auditing.setup.options import split_options
 from spikeproof.data import sources
 from spikeproof.data.arrays import as_inputs, as_labels
@@ -50,13 +51,14 @@ def audit(
         dataset = sources.load(x if y is None else {"x": x, "y": as_labels(y)}, reading, purpose="test")
         supplied = None if adversarial is None else as_inputs(adversarial, "adversarial", dataset.options)
         adapter = adapter_for(model, wrapping)
+        alike = type(source) is type(model)  # Only then is the source driven by the same flags.
         case = build_case(
             adapter,
             dataset if wrapping.population else labelled_for(adapter, dataset, chosen.batch_size),
             chosen,
-            Subject(model=type(model).__name__, settings=changed_flags(wrapping)),
+            Subject(model=type(model).__name__, settings=wrapping.given),
             eps=eps,
-            source=None if source is None else adapter_for(source, wrapping, alike=model),
+            source=None if source is None else adapter_for(source, wrapping if alike else None),
             supplied=None if supplied is None else (supplied.cpu(), None),
         )
         return conduct(case, None if out is None else Path(out).expanduser(), overwrite)

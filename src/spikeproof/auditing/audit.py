@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from spikeproof import progress
-from spikeproof.adapters.wrapped import Wrapped
+from spikeproof.adapters.adapter import Adapter
 from spikeproof.attacks.threat import Threat
 from spikeproof.auditing.cascade.levels import LEVELS
 from spikeproof.auditing.cascade.state import Cascade
@@ -53,7 +53,7 @@ def conduct(case: Case, out: Path | None = None, overwrite: bool = False) -> Aud
     return result
 
 
-def _worker(case: Case, model: Wrapped, findings: Findings, sources: Sources) -> Worker:
+def _worker(case: Case, model: Adapter, findings: Findings, sources: Sources) -> Worker:
     options, level = case.plan.options, LEVELS[case.plan.level or "standard"]
     draws = Draws(options.draws or level.ladder[-1], level.choosing_draws, level.scoring_draws)
     others = {name: (source, found.randomized) for name, (source, found) in sources.items()}

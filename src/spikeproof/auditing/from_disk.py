@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from spikeproof import progress, usercode
+from spikeproof.adapters import adapter_for
 from spikeproof.auditing.audit import conduct
 from spikeproof.auditing.result import AuditResult
 from spikeproof.auditing.setup.case import Case, build_case
-from spikeproof.auditing.setup.opening import NO_FLAGS, adapter_for, labelled_for, open_data, open_target
+from spikeproof.auditing.setup.opening import NO_FLAGS, labelled_for, open_data, open_target
 from spikeproof.auditing.setup.options import split_options
 from spikeproof.auditing.setup.supplied import read_supplied
 from spikeproof.devices import choose_device
@@ -76,7 +77,7 @@ def audit_run(
         chosen,
         subject,
         eps=eps,
-        source=transfer_from and adapter_for(transfer_from.model.to(where), NO_FLAGS),
+        source=transfer_from and adapter_for(transfer_from.model.to(where)),
         supplied=adversarial and read_supplied(adversarial, dataset.options),
         notes=opened.notes,
         run=run.folder if run else None,

@@ -71,7 +71,7 @@ def take_answers(worker: Worker, case: Case, worst: Tensor | None = None) -> Pie
 
     def answer(batch: Tensor) -> Tensor:
         with worker.model.draw(seeds.derive(worker.seed, ANSWERS)):
-            logits = worker.model.deployed(batch.to(worker.model.adapter.device)).cpu().double()
+            logits = worker.model.deployed(batch.to(worker.model.device)).cpu().double()
         weights = 1 + torch.rand(logits.shape[1], dtype=torch.float64, generator=seeds.generator(ANSWERS))
         return (logits.nan_to_num(0.0, 0.0, 0.0) * weights).sum(1)
 
@@ -209,11 +209,11 @@ def _moved(stored: Tensor, now: Tensor, exact: bool) -> bool:
 
 def _arithmetic(worker: Worker) -> Tensor:
     """A hash of what decides the rounding."""
-    device = worker.model.adapter.device
+    device = worker.model.device
     processor = (
         torch.cuda.get_device_name(device)
         if device.type == "cuda"
         else torch.backends.cpu.get_cpu_capability()
     )
     parts = (version("spikeproof"), str(torch.__version__), device.type, processor, torch.get_num_threads())
-    return torch.tensor([seeds.derive(*parts, worker.model.adapter.kernel())])
+    return torch.tensor([seeds.derive(*parts, worker.model.kernel())])

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from spikeproof import seeds
-from spikeproof.nn.random import seeded_draws
+from spikeproof.nn.random import fixed_draws
 from spikeproof.records.diagnosis import Histogram
 
 BINS = 40
@@ -39,7 +38,7 @@ def watching(
 @contextmanager
 def same_draws(model: nn.Module, seed: int, device: torch.device) -> Iterator[None]:
     """Every block with one seed sees the same noise, from our layers and from PyTorch's global generator."""
-    with seeded_draws(model, seed), seeds.global_seed(seed, "diagnosis", device=device):
+    with fixed_draws(model, seed, "diagnosis", device=device):
         yield
 
 

@@ -1,8 +1,10 @@
 """Layers that draw random numbers from a seeded stream of their own."""
 
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -59,3 +61,20 @@ def seeded_draws(model: nn.Module, seed: int, *, hold: bool = False) -> Iterator
     finally:
         for layer, *state in saved:
             layer.seed, layer.draws, layer.held = state  # type: ignore[assignment]
+
+
+@contextmanager
+def fixed_draws(model: nn.Module, seed: int, *purpose: str, device: torch.device) -> Iterator[None]:
+    """Take every random number from `seed`: those of our layers, of PyTorch, of NumPy and of Python.
+
+    Afterwards the caller's generators are as they were.
+    """
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    try:
+        with seeded_draws(model, seed), seeds.global_seed(seed, *purpose, device=device):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

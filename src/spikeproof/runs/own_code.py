@@ -13,6 +13,7 @@ from spikeproof import usercode
 from spikeproof.defenses.base import Defense
 from spikeproof.errors import InputError
 from spikeproof.hashing import digest
+from spikeproof.models.factory import call_factory
 
 
 @dataclass
@@ -74,16 +75,8 @@ class UserCode:
             return self.model
         offered = {"shape": tuple(shape), "classes": classes}
         wanted = inspect.signature(self.model).parameters
-        try:
-            model = self.model(**{key: value for key, value in offered.items() if key in wanted})
-        except Exception as error:
-            raise InputError(
-                f"Calling {name} failed with {type(error).__name__}: {error}. "
-                "It may take `shape` and `classes`; any other parameter needs a default."
-            ) from error
-        if not isinstance(model, nn.Module):
-            raise InputError(f"{name} returned {type(model).__name__}, and must return a torch.nn.Module.")
-        return model
+        advice = "It may take `shape` and `classes`; any other parameter needs a default."
+        return call_factory(self.model, name, {key: offered[key] for key in offered if key in wanted}, advice)
 
 
 def _source(piece: Any) -> str:

@@ -7,12 +7,11 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from spikeproof import seeds
 from spikeproof.data.options import DataOptions
 from spikeproof.data.unlabelled import read_inputs
 from spikeproof.devices import repeatable_convolutions
 from spikeproof.errors import InputError
-from spikeproof.nn.random import seeded_draws
+from spikeproof.nn.random import fixed_draws
 from spikeproof.runs.run import Run
 
 BATCH = 64
@@ -38,7 +37,7 @@ def predict(
     for path in paths:
         inputs = read_inputs(path, run.facts.shape, options)
         # Seeded per file, so that its answer does not depend on which files come before it.
-        with seeded_draws(model, seed), seeds.global_seed(seed, device=device):
+        with fixed_draws(model, seed, device=device):
             means = [
                 torch.stack([model(x.to(device)).softmax(1) for _ in range(draws)]).mean(0)
                 for x in inputs.split(BATCH)

@@ -9,11 +9,10 @@ does to a figure.
 import torch
 from torch import Tensor, nn
 
-from spikeproof import seeds
 from spikeproof.errors import InputError
 from spikeproof.models.classifier import Classifier, Normalize
 from spikeproof.nn.modes import frozen
-from spikeproof.nn.random import seeded_draws
+from spikeproof.nn.random import fixed_draws
 
 # The paper's PGD has seven steps of 0.01 at ε = 8/255.
 STEPS, RELATIVE_STEP = 7, 0.01 / (8 / 255)
@@ -25,7 +24,7 @@ def clipped_accuracies(model: nn.Module, x: Tensor, y: Tensor, eps: float, seed:
     device = next(model.parameters()).device
     attacks = {"ε = 0": (0.0, 0, 0.0), "FGSM": (eps, 1, eps), "PGD": (eps, STEPS, RELATIVE_STEP * eps)}
     correct = dict.fromkeys(attacks, 0)
-    with frozen(model), seeded_draws(model, seed), seeds.global_seed(seed, "clipping", device=device):
+    with frozen(model), fixed_draws(model, seed, "clipping", device=device):
         for images, labels in zip(x.to(device).split(BATCH), y.to(device).split(BATCH), strict=True):
             for name, settings in attacks.items():
                 attacked = clipped_attack(model, images, labels, *settings)

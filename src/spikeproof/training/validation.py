@@ -10,7 +10,7 @@ from spikeproof.data.dataset import Split
 from spikeproof.diagnostics.collinearity import gtc
 from spikeproof.models.classifier import is_spiking
 from spikeproof.nn.modes import evaluating
-from spikeproof.nn.random import seeded_draws
+from spikeproof.nn.random import fixed_draws
 from spikeproof.ranks import rank, ranks, total
 from spikeproof.runs.recipe import Recipe
 
@@ -27,7 +27,7 @@ def validate_epoch(
 ) -> Scores:
     size = max(2, recipe.batch_size // (recipe.accumulate * ranks()))
     sums = torch.zeros(2, device=device)
-    with seeded_draws(model, recipe.seed), seeds.global_seed(recipe.seed, device=device):
+    with fixed_draws(model, recipe.seed, device=device):
         with torch.no_grad(), evaluating(model):
             for x, y in validation.batches(torch.arange(len(validation)).split(size)[rank() :: ranks()]):
                 logits, y = model(x.to(device)), y.to(device)

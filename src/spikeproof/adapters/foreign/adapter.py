@@ -8,16 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from spikeproof.adapters.adapter import Adapter
+from spikeproof.adapters.comparing import Misfit
 from spikeproof.adapters.foreign.backends import runnable_backends
 from spikeproof.adapters.foreign.backward.rates import rate_gradients, rate_neurons
 from spikeproof.adapters.foreign.backward.surrogates import Rewiring
-from spikeproof.adapters.foreign.calling.fitting import Misfit, Trial, fit_driver
+from spikeproof.adapters.foreign.calling.fitting import Trial, fit_driver
 from spikeproof.adapters.foreign.calling.suggesting import advice
 from spikeproof.adapters.foreign.intercept import replaced
 from spikeproof.adapters.foreign.loading import unwrapped
 from spikeproof.adapters.foreign.options import ForeignOptions
 from spikeproof.adapters.foreign.probe import probe
-from spikeproof.adapters.foreign.state import FreshState
+from spikeproof.adapters.state import FreshState
 from spikeproof.errors import InputError
 from spikeproof.nn.gradients import GradientRun
 from spikeproof.records.audit import SpikingLayers
@@ -36,6 +37,7 @@ class ForeignAdapter(Adapter):
 
     @contextmanager
     def prepared(self, x: Tensor, batch_size: int = 64, classes: int | None = None) -> Iterator[None]:
+        x = x.to(self.dtype)
         with super().prepared(x), runnable_backends(self.model, x.device) as fallbacks:
             state, same_draw = FreshState(self.model), partial(self.draw, 0)
             trial = Trial(self.model, x, state, same_draw, batch_size)
@@ -51,9 +53,10 @@ class ForeignAdapter(Adapter):
             with state.settle():
                 yield
 
-    def forward(self, x: Tensor) -> Tensor:
+    def deployed(self, x: Tensor) -> Tensor:
         if self.fixed_batch and len(x) > self.fixed_batch:
-            return torch.cat([self.forward(part) for part in x.split(self.fixed_batch)])
+            return torch.cat([self.deployed(part) for part in x.split(self.fixed_batch)])
+        x = x.to(self.dtype)
         differentiable = self._probe.takes_gradient or self._through
         rewired = torch.is_grad_enabled() and x.requires_grad and differentiable
         with torch.set_grad_enabled(rewired):
@@ -108,7 +111,3 @@ class ForeignAdapter(Adapter):
             return self._passes.rewired(x, rewiring(run))
         with rate_gradients(rate_neurons(self.model, spike_map, run.gradient), run.gradient):
             return self._passes.rewired(x, rewiring(None))
-
-
-def adapt(model: nn.Module, options: ForeignOptions | None = None) -> Adapter:
-    return ForeignAdapter(model, options or ForeignOptions())

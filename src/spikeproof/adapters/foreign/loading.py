@@ -1,6 +1,5 @@
 """Building a user's model from its factory, and loading its weights."""
 
-import inspect
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from spikeproof.adapters.foreign.backends import built_without_cupy
 from spikeproof.adapters.foreign.libraries import state_keys
 from spikeproof.adapters.foreign.options import ForeignOptions
 from spikeproof.errors import InputError
+from spikeproof.models.factory import call_factory
 from spikeproof.records.torch_files import Checkpoint
 from spikeproof.records.weights import load_weights
 
@@ -67,20 +67,8 @@ def _build(reference: str, arguments: Mapping[str, Any]) -> nn.Module:
         raise InputError(
             f"{reference} is a {type(factory).__name__}. Expected a function or class that builds the model."
         )
-    try:
-        inspect.signature(factory).bind(**arguments)
-    except TypeError as error:
-        raise InputError(
-            f"Cannot call {reference}{inspect.signature(factory)}: {error}. Give each argument as --arg KEY=VALUE."
-        ) from None
-    try:
-        with usercode.search_path(reference):
-            model = factory(**arguments)
-    except (Exception, SystemExit) as error:
-        raise InputError(f"Calling {reference} failed with {type(error).__name__}: {error}") from error
-    if not isinstance(model, nn.Module):
-        raise InputError(f"{reference} returned a {type(model).__name__}. Expected a torch.nn.Module.")
-    return model
+    with usercode.search_path(reference):
+        return call_factory(factory, reference, arguments, "Give each argument as --arg KEY=VALUE.")
 
 
 def _aligned(stored: dict[str, Tensor], model: nn.Module, optional: list[str]) -> dict[str, Tensor]:

@@ -61,6 +61,11 @@ class ForeignOptions(Settings):
         return self
 
     @property
+    def given(self) -> dict[str, str]:
+        """The flags that differ from their defaults, as the record shows them."""
+        return {key: str(value) for key, value in self.model_dump(exclude_defaults=True).items()}
+
+    @property
     def sequenced(self) -> bool:
         """Whether the audit builds the time axis."""
         return self.loop == "audit" or self.layout is not None

@@ -15,7 +15,7 @@ from spikeproof.adapters.foreign.calling.driver import Driver
 from spikeproof.adapters.foreign.detection.flats import Guesses
 from spikeproof.adapters.foreign.detection.named import Binding, diverting
 from spikeproof.adapters.foreign.detection.survey import Survey, survey
-from spikeproof.adapters.foreign.state import FreshState
+from spikeproof.adapters.state import FreshState
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from spikeproof.adapters.foreign.detection.thresholds import two_valued
 from spikeproof.adapters.foreign.intercept import Key, interception_fault
 from spikeproof.adapters.foreign.libraries import is_spikingjelly
 from spikeproof.adapters.foreign.passes import Passes
-from spikeproof.adapters.foreign.state import FreshState
+from spikeproof.adapters.state import FreshState
 from spikeproof.errors import InputError
 from spikeproof.nn.gradients import GradientRun, SpikingLayer
 

@@ -58,7 +58,7 @@ class Cascade:
 
     @property
     def may_detach_resets(self) -> bool:
-        return self._runner.worker.model.adapter.may_detach_resets()
+        return self._runner.worker.model.may_detach_resets()
 
     def climb(self, steps: int, threat: Threat | None = None, **settings: object) -> AttackSpec:
         """The audit's main attack, on the best route. `threat` is for a trial under another one."""

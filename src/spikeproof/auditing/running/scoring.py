@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from spikeproof import seeds
-from spikeproof.adapters.wrapped import Wrapped
+from spikeproof.adapters.adapter import Adapter
 from spikeproof.attacks.losses import margin
 from spikeproof.attacks.threat import TINY
 from spikeproof.records import intervals
@@ -25,7 +25,7 @@ class Score(NamedTuple):
 
 
 @torch.no_grad()
-def score(model: Wrapped, x: Tensor, y: Tensor, draws: int, seed: int) -> Score:
+def score(model: Adapter, x: Tensor, y: Tensor, draws: int, seed: int) -> Score:
     """`draws` is 0 for a model without randomness, whose danger is its margin loss."""
     if not draws:
         return _score_once(model, x, y)
@@ -40,7 +40,7 @@ def score(model: Wrapped, x: Tensor, y: Tensor, draws: int, seed: int) -> Score:
     return Score(correct.mean(0), danger, predictions.mode(0).values)
 
 
-def _score_once(model: Wrapped, x: Tensor, y: Tensor) -> Score:
+def _score_once(model: Adapter, x: Tensor, y: Tensor) -> Score:
     logits = model.deployed(x)
     prediction = logits.argmax(1)
     loss = margin((model.forward(x) if model.unsquash else logits).float(), y).nan_to_num(0.0)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from spikeproof import seeds
-from spikeproof.adapters.wrapped import Wrapped
+from spikeproof.adapters.adapter import Adapter
 from spikeproof.attacks.spec import TARGETS, AttackSpec
 from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import ROUNDING, Threat
@@ -37,8 +37,8 @@ class Draws(NamedTuple):
 class Worker:
     """Keeps nothing between calls, so any rank can do any piece, at any time, with the same result."""
 
-    model: Wrapped
-    sources: Mapping[str, tuple[Wrapped, bool]]  # Each model to transfer from, and whether it is randomized.
+    model: Adapter
+    sources: Mapping[str, tuple[Adapter, bool]]  # Each model to transfer from, and whether it is randomized.
     samples: Samples
     draws: Draws
     seed: int
@@ -102,7 +102,7 @@ class Worker:
 
     def batch(self, x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         """`x[rows]` and their labels, on the model's device."""
-        device = self.model.adapter.device
+        device = self.model.device
         return x[rows].to(device), self.samples.y[rows].to(device)
 
 

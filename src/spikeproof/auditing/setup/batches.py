@@ -7,9 +7,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from spikeproof.adapters.comparing import TOLERANCE, checked_logits, moved_by_companions
-from spikeproof.adapters.wrapped import Wrapped
-from spikeproof.errors import InputError, is_out_of_memory
+from spikeproof.adapters.adapter import Adapter
+from spikeproof.adapters.comparing import TOLERANCE, moved_by_companions
+from spikeproof.errors import InputError
 from spikeproof.records.audit import Check
 
 NAME = "batch-companions"
@@ -24,15 +24,14 @@ REMEDY = (
 )
 
 
-def check_batches(model: Wrapped, x: Tensor, last: int, randomized: bool, repeatable: bool) -> Check:
+def check_batches(model: Adapter, x: Tensor, last: int, randomized: bool, repeatable: bool) -> Check:
     """x: a batch of the largest size that will be scored. `last` is the size of the last such batch."""
     x = x if len(x) > 1 else torch.cat([x, x.flip(-1)])
     # spikeproof's own layers treat every size alike, so for them a few sizes stand for all.
-    own = model.adapter.own
-    between = () if own else range(2, min(len(x), EVERY_SIZE_UP_TO))
+    between = () if model.own else range(2, min(len(x), EVERY_SIZE_UP_TO))
     sizes = sorted({1, *between, last, len(x)})
-    bits = range(1 if own else (len(x) - 1).bit_length())
-    if repeatable and (move := moved_by_companions(lambda batch: logits_of(model, batch), x, bits)):
+    bits = range(1 if model.own else (len(x) - 1).bit_length())
+    if repeatable and (move := moved_by_companions(model.logits, x, bits)):
         return _failed(f"Replacing other samples of the batch moved a logit by {move:.3g}.")
     for size, move in _moves_by_size(model, x, sizes, randomized):
         return _failed(f"In a batch of {size}, at another place, a sample's logit moved by {move:.3g}.")
@@ -40,35 +39,19 @@ def check_batches(model: Wrapped, x: Tensor, last: int, randomized: bool, repeat
     return Check(name=NAME, passed=True, detail=detail)
 
 
-@torch.no_grad()
-def logits_of(model: Wrapped, x: Tensor, seed: int = 0) -> Tensor:
-    """The checked logits of the model as deployed, under the draw `seed`."""
-    try:
-        with model.draw(seed):
-            output = model.deployed(x)
-    except Exception as error:
-        if isinstance(error, InputError) or is_out_of_memory(error):
-            raise
-        raise InputError(
-            f"The model failed on a batch of shape {list(x.shape)} with {type(error).__name__}: {error}. Check "
-            "that the data is what it was trained on, and that it takes every batch size up to --batch-size."
-        ) from error
-    return checked_logits(output, len(x))
-
-
 def _failed(detail: str) -> Check:
     return Check(name=NAME, passed=False, detail=detail, remedy=REMEDY)
 
 
 def _moves_by_size(
-    model: Wrapped, x: Tensor, sizes: list[int], randomized: bool
+    model: Adapter, x: Tensor, sizes: list[int], randomized: bool
 ) -> Iterator[tuple[int, float]]:
     """The sizes at which logits move further than noise or rounding explains, and how far."""
-    expected = logits_of(model, x)
+    expected = model.logits(x)
     tolerance = TOLERANCE * float(expected.abs().max())
 
     def moves(rows: Tensor, seed: int = 0) -> Tensor:
-        logits = logits_of(model, x[rows], seed)
+        logits = model.logits(x[rows], seed)
         if logits.shape[1] != expected.shape[1]:
             raise InputError(
                 f"The model gives {logits.shape[1]} outputs for each sample in a batch of {len(rows)}, and "
@@ -101,12 +84,12 @@ def _moves_by_size(
 
 
 @contextmanager
-def _scaled_weights(model: Wrapped, sign: int) -> Iterator[None]:
+def _scaled_weights(model: Adapter, sign: int) -> Iterator[None]:
     """Every weighted sum comes out a little larger or smaller, as if it had been rounded differently."""
-    device = model.adapter.device.type
+    device = model.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else model.dtype
     factor = 1 + sign * max(NUDGE, 2 * torch.finfo(dtype).eps)
-    weights = {w: w.data for w in model.adapter.model.parameters() if w.ndim > 1 and w.is_floating_point()}
+    weights = {w: w.data for w in model.model.parameters() if w.ndim > 1 and w.is_floating_point()}
     try:
         for weight, values in weights.items():
             weight.data = values * factor

@@ -10,17 +10,14 @@ from torch import nn
 
 from spikeproof import progress, usercode
 from spikeproof.adapters.adapter import Adapter
-from spikeproof.adapters.foreign.adapter import adapt
 from spikeproof.adapters.foreign.loading import load_model
 from spikeproof.adapters.foreign.options import ForeignOptions
-from spikeproof.adapters.wrapped import first_tensor
 from spikeproof.data import sources
 from spikeproof.data.classes import numbers
 from spikeproof.data.dataset import Dataset
 from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError, unknown
 from spikeproof.hashing import code_hash
-from spikeproof.models.classifier import Classifier
 from spikeproof.records.run import is_run
 from spikeproof.records.settings import validate
 from spikeproof.runs.run import Run
@@ -42,7 +39,7 @@ class Opened:
 def open_target(
     target: str | Path, weights: Path | None, wrapping: ForeignOptions, settings: Mapping[str, Any], code: Any
 ) -> Opened:
-    described = {key: str(value) for key, value in settings.items()} | changed_flags(wrapping)
+    described = {key: str(value) for key, value in settings.items()} | wrapping.given
     if wrapping.weights_key and weights is None:
         raise InputError("--weights-key chooses among the sets of weights in the file that --weights names.")
     if usercode.is_reference(str(target)) and not Path(target).is_dir():
@@ -113,25 +110,6 @@ def labelled_for(adapter: Adapter, dataset: Dataset, batch_size: int) -> Dataset
     """Classes that have names are numbered in their order, which is the model's only if none is missing."""
     if dataset.classes == numbers(len(dataset.classes)):
         return dataset
-    like = first_tensor(adapter.model)
-    return dataset.for_outputs(adapter.count_outputs(dataset.test.take(slice(3)).to(like), batch_size))
-
-
-def adapter_for(model: nn.Module, wrapping: ForeignOptions, alike: nn.Module | None = None) -> Adapter:
-    """A source model is driven as the audited one, `alike`, only if it is of the same class."""
-    if not isinstance(model, nn.Module):
-        raise InputError(f"The model is a {type(model).__name__}. Expected a torch.nn.Module.")
-    if any(parameter.is_inference() for parameter in model.parameters()):
-        raise InputError(
-            "The model was built under inference_mode, which rules out gradients. Build it outside."
-        )
-    if alike is not None and type(alike) is not type(model):
-        wrapping = NO_FLAGS
-    ours = all(type(module).__module__.startswith(("spikeproof.", "torch.")) for module in model.modules())
-    if isinstance(model, Classifier) and ours and not changed_flags(wrapping):
-        return Adapter(model)
-    return adapt(model, wrapping)
-
-
-def changed_flags(wrapping: ForeignOptions) -> dict[str, str]:
-    return {key: str(value) for key, value in wrapping.model_dump(exclude_defaults=True).items()}
+    x = dataset.test.take(slice(3)).to(adapter.device)
+    with adapter.prepared(x, batch_size):
+        return dataset.for_outputs(adapter.logits(x).shape[1])

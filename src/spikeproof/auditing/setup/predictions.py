@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from spikeproof import seeds
-from spikeproof.adapters.wrapped import Wrapped
+from spikeproof.adapters.adapter import Adapter
 from spikeproof.errors import InputError
 from spikeproof.records.audit import Check
 from spikeproof.records.intervals import wilson
@@ -15,12 +15,12 @@ FEWEST_FOR_AN_INTERVAL = 20
 
 
 @torch.no_grad()
-def all_logits(model: Wrapped, x: Tensor, batch_size: int) -> Tensor:
+def all_logits(model: Adapter, x: Tensor, batch_size: int) -> Tensor:
     """[N, K] on the CPU, from one draw for each batch."""
     logits = []
     for number, batch in enumerate(x.split(batch_size)):
         with model.draw(seeds.derive("predictions", number)):
-            logits.append(model.deployed(batch.to(model.adapter.device)).float().cpu())
+            logits.append(model.deployed(batch.to(model.device)).float().cpu())
     return torch.cat(logits)
 
 

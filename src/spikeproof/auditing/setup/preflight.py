@@ -1,4 +1,4 @@
-"""What can be learned about a model from a few clean passes, before any attack."""
+"""What can be learned about a model from clean passes, before any attack. Nothing here changes the model."""
 
 import warnings
 from dataclasses import dataclass, field, replace
@@ -7,14 +7,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from spikeproof.adapters.adapter import Adapter
 from spikeproof.adapters.comparing import differ
-from spikeproof.adapters.state import Snapshot
-from spikeproof.adapters.wrapped import Wrapped, before_squashing, logarithm, watch_squashing
+from spikeproof.adapters.squashing import Unsquash, before_squashing, last_squashing, logarithm
 from spikeproof.attacks.losses import margin
 from spikeproof.attacks.route import Route
 from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import Threat
-from spikeproof.auditing.setup.batches import check_batches, logits_of
+from spikeproof.auditing.setup.batches import check_batches
 from spikeproof.auditing.setup.predictions import (
     all_logits,
     chance_notes,
@@ -36,6 +36,7 @@ class Findings:
     classes: int
     randomized: bool
     holdable: bool  # Whether seeding fixes the model's draw.
+    unsquash: Unsquash | None  # The repair for outputs that are not logits.
     layers: SpikingLayers
     refused_rules: list[Rule]  # Spike gradients that its neurons cannot take.
     routes: list[Route]  # The plain route, and then straight-through if that changes the gradient.
@@ -43,30 +44,30 @@ class Findings:
     checks: list[Check]
     batch_size: int = 0  # The largest that has been checked, and that the audit may use.
     notes: list[str] = field(default_factory=list)  # Signs that the user may have meant another audit.
+    at_chance: bool = False
     ties: float = 0.0  # The share of clean inputs on which several outputs are the largest.
 
 
-def inspect_model(model: Wrapped, x: Tensor, y: Tensor, snapshot: Snapshot) -> Findings:
-    """x, y: a few samples. Sets up on `model` the repairs that the findings call for."""
-    first = logits_of(model, x)
-    state, repeatable = _check_state(model, x, first, snapshot)
-    logits = logits_of(model, x)
-    randomized = not repeatable or any(differ(logits, logits_of(model, x, seed)) for seed in (1, 2, 3))
-    checks = [state, _check_outputs(model, x, logits, repeatable)]
-    routes, dead_share = _find_routes(model, x, y.clamp_max(logits.shape[1] - 1), randomized, repeatable)
-    layers = model.adapter.spiking_layers()
-    checks.append(_check_layers(layers))
+def inspect_model(model: Adapter, x: Tensor, y: Tensor) -> Findings:
+    """x, y: a few samples."""
+    logits = model.logits(x)
+    state, repeatable = _check_state(model, x, logits)
+    randomized = not repeatable or any(differ(logits, model.logits(x, seed)) for seed in (1, 2, 3))
+    outputs, unsquash = _check_outputs(model, x, logits, repeatable)
+    classes, layers = logits.shape[1], model.spiking_layers()
+    routes, dead = _find_routes(model.repaired(unsquash), x, y.clamp_max(classes - 1), randomized, repeatable)
     refused = [rule for rule in RULES.values() if not _takes(model, rule)]
-    return Findings(logits.shape[1], randomized, repeatable, layers, refused, routes, dead_share, checks)
+    checks = [state, outputs, _check_layers(layers)]
+    return Findings(classes, randomized, repeatable, unsquash, layers, refused, routes, dead, checks)
 
 
 def inspect_predictions(
-    model: Wrapped, found: Findings, x: Tensor, y: Tensor, classes: int, batch_size: int
+    model: Adapter, found: Findings, x: Tensor, y: Tensor, classes: int, batch_size: int
 ) -> Findings:
     """Add what shows only on all the samples x, y. `classes` is the data's number of them."""
     refuse_missing_outputs(y, found.classes, classes)
-    batch_size = min(batch_size, model.adapter.fixed_batch or batch_size)
-    batch = x[spread(len(x), batch_size)].to(model.adapter.device)
+    batch_size = min(batch_size, model.fixed_batch or batch_size)
+    batch = x[spread(len(x), batch_size)].to(model.device)
     batches = check_batches(model, batch, len(x) % batch_size or len(batch), found.randomized, found.holdable)
     logits = all_logits(model, x, batch_size)
     for warning in (chance := list(chance_notes(logits, y))):
@@ -74,13 +75,14 @@ def inspect_predictions(
     return replace(
         found,
         batch_size=batch_size,
+        at_chance=bool(chance),
         checks=[*found.checks, batches, *check_population(logits, y, classes)],
         notes=[*chance, *class_notes(found.classes, classes), *tie_notes(logits, y, "clean")],
         ties=float(tied(logits).double().mean()),
     )
 
 
-def attacked_ties(model: Wrapped, found: Findings, worst: Tensor, y: Tensor) -> tuple[Ties, list[str]]:
+def attacked_ties(model: Adapter, found: Findings, worst: Tensor, y: Tensor) -> tuple[Ties, list[str]]:
     """The shares of ties for the record, and a note if a sample survives its worst input only by one."""
     logits = all_logits(model, worst, found.batch_size)
     matters = (tied(logits) & (logits.argmax(1) == y)).any()
@@ -93,32 +95,27 @@ def spread(samples: int, count: int) -> Tensor:
     return torch.linspace(0, samples - 1, min(count, samples)).long()
 
 
-def _check_state(model: Wrapped, x: Tensor, first: Tensor, snapshot: Snapshot) -> tuple[Check, bool]:
-    """The check, and whether the same input and seed give the same logits, after a repair if need be."""
+def _check_state(model: Adapter, x: Tensor, first: Tensor) -> tuple[Check, bool]:
+    """The check, and whether the same input and seed give the same logits."""
     other = x.roll(1, 0).flip(-1)
 
     def after(previous: Tensor) -> Tensor:
-        logits_of(model, previous)
-        return logits_of(model, x)
+        model.logits(previous)
+        return model.logits(x)
 
-    repeatable = not differ(first, after(other))
-    changed = snapshot.changes()
-    if repeatable and not model.adapter.carried:
-        return Check(name="state", passed=True, detail="Earlier calls do not change an input's logits."), True
-    if not repeatable:
-        model.rewind = snapshot.rewind
-    if repeatable or (changed and not differ(first, after(other))):
-        names = model.adapter.carried if repeatable else changed
-        detail = f"An input's logits depend on earlier calls, which change {', '.join(names[:5])}."
-        escalation = "Put that state back before every call, which the deployed model does not do."
-        return _carried(detail, escalation), True
-    model.rewind = lambda: None
-    # Noise from a generator of the model's own differs between calls too, but whatever came before.
-    settled = [after(x) for _ in range(4)]
-    if (after(other) - settled[-1]).norm() > 4 * (settled[-2] - settled[-1]).norm():
-        return _carried("An input's logits depend on the call before it.", None), False
-    detail = "Logits vary between calls whatever the seed, but not with the call before: taken as noise."
-    return Check(name="state", passed=True, detail=detail), False
+    if differ(first, after(other)):
+        # Noise from a generator of the model's own differs between calls too, but whatever came before.
+        settled = [after(x) for _ in range(4)]
+        if (after(other) - settled[-1]).norm() > 4 * (settled[-2] - settled[-1]).norm():
+            return _carried("An input's logits depend on the call before it.", None), False
+        detail = "Logits vary between calls whatever the seed, but not with the call before: taken as noise."
+        return Check(name="state", passed=True, detail=detail), False
+    if model.carried:
+        detail = f"An input's logits depend on earlier calls, which change {', '.join(model.carried[:5])}."
+        return _carried(
+            detail, "Put that state back before every call, which the deployed model does not do."
+        ), True
+    return Check(name="state", passed=True, detail="Earlier calls do not change an input's logits."), True
 
 
 def _carried(detail: str, escalation: str | None) -> Check:
@@ -127,32 +124,35 @@ def _carried(detail: str, escalation: str | None) -> Check:
 
 
 @torch.no_grad()
-def _check_outputs(model: Wrapped, x: Tensor, output: Tensor, repeatable: bool) -> Check:
+def _check_outputs(
+    model: Adapter, x: Tensor, output: Tensor, repeatable: bool
+) -> tuple[Check, Unsquash | None]:
+    """The check, and the repair if the outputs are not logits."""
     probabilities = bool((output >= 0).all() and ((output.sum(1) - 1).abs() < 1e-2).all())
     with model.draw(0):
-        before, after, _ = watch_squashing(model, x)
+        before, after = last_squashing(model.deployed, x)
     # The squashing decides alone only if the output rises with it over all samples and classes.
     rises = output.flatten()[after.flatten().argsort()].diff() >= -1e-6 * output.abs().max()
     if repeatable and rises.all() and differ(before.float(), after.float()):
-        model.unsquash, escalation = (
-            before_squashing,
-            "Attacked the values before the model's last squashing.",
-        )
+        repair, escalation = before_squashing, "Attacked the values before the model's last squashing."
     elif probabilities:
-        model.unsquash, escalation = logarithm, "Attacked their logarithms."
+        repair, escalation = logarithm, "Attacked their logarithms."
     else:
-        return Check(name="logits", passed=True, detail="The outputs are not probabilities, nor squashed.")
+        return Check(
+            name="logits", passed=True, detail="The outputs are not probabilities, nor squashed."
+        ), None
     detail = "The outputs are probabilities, not logits." if probabilities else "The outputs are squashed."
     remedy = "Return the logits, and leave softmax to the caller."
-    return Check(
+    check = Check(
         name="logits", passed=False, detail=detail, escalation=escalation, resolved=True, remedy=remedy
     )
+    return check, repair
 
 
 def _find_routes(
-    model: Wrapped, x: Tensor, y: Tensor, randomized: bool, repeatable: bool
+    model: Adapter, x: Tensor, y: Tensor, randomized: bool, repeatable: bool
 ) -> tuple[list[Route], float]:
-    rule = DEFAULT_GRADIENT if model.adapter.spiking_layers().swapped else None
+    rule = DEFAULT_GRADIENT if model.spiking_layers().swapped else None
     gradients, dead = [], []
     for through in (False, True):
         target = Target(
@@ -164,7 +164,7 @@ def _find_routes(
     return [Route(rule), Route(rule, True)][: 1 + matters], dead[0]
 
 
-def _takes(model: Wrapped, rule: Rule) -> bool:
+def _takes(model: Adapter, rule: Rule) -> bool:
     try:
         with model.swapped(GradientRun(rule())):
             return True

@@ -1,31 +1,25 @@
 """Finding out, by trial, which batches a model takes and how its outputs are laid out."""
 
 import re
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from spikeproof.adapters.comparing import differ, moved_by_companions
+from spikeproof.adapters.comparing import Misfit, differ, failures_explained, moved_by_companions
 from spikeproof.adapters.foreign.calling.axes import FEWER, MORE, SampleAxis, find_sample_axis
 from spikeproof.adapters.foreign.calling.driver import Driver
 from spikeproof.adapters.foreign.calling.inputs import has_time, model_input
 from spikeproof.adapters.foreign.calling.outputs import Readout
 from spikeproof.adapters.foreign.options import ForeignOptions
-from spikeproof.adapters.foreign.state import FreshState
-from spikeproof.errors import InputError, is_out_of_memory
+from spikeproof.adapters.state import FreshState
+from spikeproof.errors import InputError
 
 ODD_BATCH = 7  # It divides no usual batch size, so a model that folds to one of those mixes its samples.
 USUAL_BATCHES = (16, 32, 64, 128, 10, 100, 8, 4, 2, 1)
 LARGEST_BATCH, MOST_VALUES = 512, 2**23  # For sizes that the user did not name, lest memory run out.
-
-
-class Misfit(InputError):
-    """The model failed on its input, or returned a shape that cannot be read. Other flags may mend that."""
 
 
 @dataclass(frozen=True)
@@ -43,17 +37,8 @@ class Trial:
 
     @torch.no_grad()
     def outputs(self, driver: Driver, x: Tensor) -> Tensor:
-        try:
-            with self.same_draw(), self.state.one_pass():
-                return driver.outputs(x).clone()
-        except Exception as error:
-            if isinstance(error, InputError) or is_out_of_memory(error):
-                raise
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            raise Misfit(
-                f"The model failed on a batch of shape {list(x.shape)} with {type(error).__name__}: "
-                f"{str(error).strip()[-400:]} ({Path(place.filename).name}, line {place.lineno})."
-            ) from error
+        with failures_explained(x), self.same_draw(), self.state.one_pass():
+            return driver.outputs(x).clone()
 
     def mixes_samples(self, driver: Driver, size: int) -> bool:
         """Whether a sample's logits depend on the others. Noise that no seed fixes leaves that open."""

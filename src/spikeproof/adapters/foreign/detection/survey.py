@@ -17,7 +17,7 @@ from spikeproof.adapters.foreign.detection.tape import Node, Tape
 from spikeproof.adapters.foreign.detection.thresholds import Threshold, two_valued
 from spikeproof.adapters.foreign.intercept import Call, Key, Watcher, items_in, mapped, tensors_in, unwatched
 from spikeproof.adapters.foreign.libraries import current_of, is_neuron
-from spikeproof.adapters.wrapped import SQUASHING
+from spikeproof.adapters.squashing import SQUASHING
 from spikeproof.nn.gradients import SpikingLayer
 
 SAMPLING = {"bernoulli", "poisson"}
