@@ -109,16 +109,16 @@ def form_of(
     whole = [values for values in seen if not values.dtype.is_floating_point]
     high = max((values.high for values in whole), default=0)
     scaled = bool(whole) and (high > 1 or options.readers == 1)
+    got_channel = all(values.axes == 3 for values in seen)
     are_bytes = all(values.dtype == torch.uint8 for values in whole)
     found = f"{where} holds whole numbers up to {high:g} in samples of shape {list(shape)}"
-    if scaled and options.readers > 1 and not _are_pixels(shape, high, are_bytes):
+    if scaled and options.readers > 1 and not _are_pixels(shape, high, are_bytes, got_channel):
         raise InputError(
             f"{found}, which do not look like 8-bit pictures. If they are, divide them by 255 and give floats. "
             + GIVE_RANGE
         )
     if scaled and not (are_bytes and high > BRIGHT and kind == "image"):
         notes.append(f"{found}. They are taken for pixels, and divided by 255.")
-    got_channel = all(values.axes == 3 for values in seen)
     given_kind = kind_of_samples(shape[1:], are_counts and not scaled) if got_channel else None
     return Form(kind, IMAGES.range, scaled, given_kind)
 
@@ -137,12 +137,12 @@ def kind_of_samples(shape: tuple[int, ...], are_counts: bool) -> Kind:
     return "signal" if shape[0] <= MAX_SIGNAL_CHANNELS and shape[0] < shape[1] else "features"
 
 
-def _are_pixels(shape: tuple[int, ...], high: float, are_bytes: bool) -> bool:
+def _are_pixels(shape: tuple[int, ...], high: float, are_bytes: bool, got_channel: bool) -> bool:
     """Bytes in the shape of a picture need only not be black. Anything less like one must also reach white."""
     if len(shape) == 1:
         return high > BRIGHT and any(math.sqrt(shape[0] / channels).is_integer() for channels in (1, 3))
     channels, height, width = shape
-    is_picture = channels == 3 or (channels in (1, 4) and height == width)
+    is_picture = height == width if got_channel else channels in (1, 3, 4)
     if are_bytes and is_picture:
         return high > DARK
     return high > BRIGHT and (is_picture or (are_bytes and min(height, width) > MAX_CHANNELS))
