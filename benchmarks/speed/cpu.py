@@ -28,6 +28,7 @@ PARTS = {
     "profile": ("levers", False),
     "levers": ("levers", False),
     "silence": ("levers", False),
+    "bounds": ("levers", False),
 }
 ROUNDS = {"spiking-convnet": 15, "spiking-vgg11": 7}
 ALLOCATORS = ["tuned", "default"]

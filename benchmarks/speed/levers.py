@@ -2,12 +2,18 @@
 
 import copy
 import warnings
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+import spikeproof
 from benchmarks.speed import networks
 from benchmarks.speed.steps import Step, attack_step, interleaved, peak_memory, training_step
+from spikeproof.attacks.threat import Threat
+from spikeproof.bounds.training import training_margins
+from spikeproof.models.conversion import CONVERSION_NEURON
+from spikeproof.models.graph import walk
 from spikeproof.nn.backend import reference_kernels
 from spikeproof.nn.gradients import GradientRun
 
@@ -66,6 +72,27 @@ def levers(network: str, rounds: int, device: str) -> dict:
         "fused SGD": training_step(model, x, y, fused=True),
         "weights stored channels-last": training_step(relaid.to(memory_format=torch.channels_last), x, y),
         "bfloat16": training_step(model, x, y, bfloat16=True),
+    }
+    return {"ms": interleaved(steps, rounds, device)}
+
+
+def bounds(network: str, rounds: int, device: str) -> dict:
+    """A step of the defense `ibp` beside a plain one, with the neuron that it trains."""
+    x, y = networks.batch(device=device)
+    model = spikeproof.build(network, shape=x.shape[1:], classes=10, neuron=CONVERSION_NEURON).to(device)
+    graph, optimizer = walk(model, x), torch.optim.SGD(model.parameters(), 0.0, 0.9, foreach=True)
+
+    def bounded(rates: bool) -> None:
+        margins = training_margins(graph.current(), x, y, Threat("linf", 8 / 255), rates)
+        nn.functional.cross_entropy(-margins, y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    steps = {
+        "plain": training_step(model, x, y),
+        "ibp": partial(bounded, False),
+        "ibp on rates": partial(bounded, True),
+        "ibp in plain PyTorch": reference_kernels()(partial(bounded, False)),
     }
     return {"ms": interleaved(steps, rounds, device)}
 

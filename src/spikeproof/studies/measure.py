@@ -84,7 +84,7 @@ def measure(
         with repeatable_convolutions(full_precision=True):
             if study.authors_clipping:
                 measured.clipped = _clipped(model, x, y, result.record, folder)
-            measured.spikes = _spikes_per_image(model, x[:: math.ceil(len(x) / SPIKE_SAMPLES)].to(device))
+            measured.spikes = spikes_per_image(model, x[:: math.ceil(len(x) / SPIKE_SAMPLES)].to(device))
     return measured
 
 
@@ -145,7 +145,7 @@ def _clipped(model: nn.Module, x: Tensor, y: Tensor, audit: AuditRecord, folder:
 
 
 @torch.no_grad()
-def _spikes_per_image(model: nn.Module, x: Tensor) -> float | None:
+def spikes_per_image(model: nn.Module, x: Tensor) -> float | None:
     counts: list[float] = []
     for neuron in model.modules():
         if isinstance(neuron, LIF):
