@@ -143,6 +143,8 @@ def test_a_users_own_inputs_are_checked_and_counted(cli):
         ([FACTORY, "--data", "test.npz", "--adversarial", "gone.npy"], "Cannot read"),
         ([FACTORY, "--data", "test.npz", "--norm", "l2", "--eps", "1e39"], "limit is 1e+12"),
         ([FACTORY, "--data", "test.npz", "--batch-size", 10**21], "batch_size"),
+        ([FACTORY, "--data", "test.npz", "--minutes", 0], "minutes"),
+        ([FACTORY, "--data", "test.npz", "--range", "0,0.5"], "outside the range"),
         ([FACTORY, "--data", "test.npz", "--samples", 10**21], "samples"),
         ([FACTORY, "--data", "test.npz", "--attacks", "pgd(steps=1000000000)"], "at most 1,000,000"),
         ([FACTORY, "--data", "test.npz", "--attacks", "square(queries=1000000000)"], "at most 1,000,000"),

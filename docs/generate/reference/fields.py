@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator
 from functools import cache
 from itertools import pairwise
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
@@ -39,7 +39,9 @@ def record_table(schema: type[BaseModel]) -> str:
 
 
 def arrays_table(arrays: Any) -> str:
-    return table(["Array", "Holds"], ([f"`{name}`", meaning(arrays, name)] for name in arrays._fields))
+    return table(
+        ["Array", "Holds"], ([f"`{name}`", meaning(arrays, name)] for name in get_type_hints(arrays))
+    )
 
 
 def value(given: Any) -> str:

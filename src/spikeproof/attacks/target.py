@@ -49,6 +49,10 @@ class Access:
     held: bool = False  # Every call sees the same draw.
     transfer: bool = False  # The network only stands in for the one that will score.
     batch_size: int = 64
+    before_pass: Callable[[Tensor], None] | None = (
+        None  # Is shown each batch, and may raise to end the attack.
+    )
+    keeps_fooling: bool = False  # Whether the target fills `fooling`.
 
 
 class Target:
@@ -71,6 +75,8 @@ class Target:
         self._calls = 0
         self.batch_size = self._access.batch_size
         self.trace = Trace(y)
+        # For an attack that is ended early: each sample's last misclassified iterate, or else its clean input.
+        self.fooling, self._y = x.clone() if self._access.keeps_fooling else x, y
 
     @torch.no_grad()
     def logits(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
@@ -89,6 +95,9 @@ class Target:
         rows = self._all_rows[: len(x)] if rows is None else rows
         value, gradient, logits = self._slope(x, loss, rows)
         self.trace.note(rows, logits, gradient)
+        if self._access.keeps_fooling:
+            wrong = logits.argmax(1) != self._y[rows]
+            self.fooling[rows[wrong]] = x.detach()[wrong].to(self.fooling)
         return LossGradient(value, gradient.nan_to_num(0.0, 0.0, 0.0), logits)
 
     def fooled(self, logits: Tensor, y: Tensor) -> Tensor:
@@ -132,6 +141,8 @@ class Target:
         return LossGradient(*(part / draws if draws > 1 else part for part in total))
 
     def _forward(self, x: Tensor, rows: Tensor | None) -> Tensor:
+        if self._access.before_pass:
+            self._access.before_pass(x)
         self.trace.forward += len(x)
         if not self._access.draws:
             return self._network.forward(x).float()

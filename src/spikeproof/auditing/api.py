@@ -43,7 +43,7 @@ def audit(
     that folder and resumes from it.
 
     `options` are the command line's: `norm`, `level`, `attacks`, `gradient`, `samples`, `seed`,
-    `batch_size`, `draws`, and those that say how to drive a model from another library.
+    `batch_size`, `draws`, `minutes`, and those that say how to drive a model from another library.
     """
     chosen, wrapping = split_options(options)
     with torch.inference_mode(False):

@@ -8,22 +8,24 @@ import torch
 
 from spikeproof import progress
 from spikeproof.adapters.adapter import Adapter
-from spikeproof.attacks.threat import Threat
+from spikeproof.auditing.cascade.certificates import put_to_the_test
 from spikeproof.auditing.cascade.levels import LEVELS
 from spikeproof.auditing.cascade.state import Cascade
-from spikeproof.auditing.record import Ending, conclude
+from spikeproof.auditing.record import TIME_LIMIT, Ending, conclude
 from spikeproof.auditing.replay import open_journal, read_back, take_answers
 from spikeproof.auditing.result import AuditResult, holds_finished
-from spikeproof.auditing.running.runner import Runner
+from spikeproof.auditing.running.pace import Pace
+from spikeproof.auditing.running.runner import CutShort, Runner
 from spikeproof.auditing.running.scoring import mean
 from spikeproof.auditing.running.worker import Draws, Worker
-from spikeproof.auditing.schedule import schedule
+from spikeproof.auditing.schedule import Task, schedule
 from spikeproof.auditing.setup.case import Case
 from spikeproof.auditing.setup.inspection import Sources, inspect_case
 from spikeproof.auditing.setup.preflight import Findings
 from spikeproof.devices import repeatable_convolutions
 from spikeproof.hashing import model_hash
 from spikeproof.ranks import on_first_rank
+from spikeproof.records.audit import Check
 from spikeproof.records.folders import working_in
 
 
@@ -33,6 +35,7 @@ def conduct(case: Case, out: Path | None = None, overwrite: bool = False) -> Aud
     finished = out is not None and on_first_rank(lambda: holds_finished(out, fingerprint, overwrite))
     with repeatable_convolutions(full_precision=True), ExitStack() as lock:
         with torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
+            pace = Pace(case.plan.options.minutes, stack.enter_context(progress.overall("The whole audit")))
             model, findings, sources = inspect_case(case, stack)
             worker = _worker(case, model, findings, sources)
             if out is not None and finished:
@@ -40,10 +43,9 @@ def conduct(case: Case, out: Path | None = None, overwrite: bool = False) -> Aud
             if out is not None:
                 on_first_rank(lambda: lock.enter_context(working_in(out)))
             journal = on_first_rank(lambda: open_journal(out, fingerprint, case, worker, findings, overwrite))
-            runner = Runner(worker, journal)
+            runner = Runner(worker, journal, pace)
             stack.callback(runner.save)
-            endings = [_attack(case, runner, findings, threat) for threat in case.plan.threats]
-            record, adversarial = conclude(case, runner, findings, endings)
+            record, adversarial = conclude(case, runner, findings, _attack(case, runner, findings, pace))
             answers = take_answers(worker, case, runner.worst.inputs.x)
         record.fingerprint, record.seconds = fingerprint, round(time.perf_counter() - started, 3)
         record.subject.model_hash = model_hash(case.adapter.model)
@@ -61,17 +63,37 @@ def _worker(case: Case, model: Adapter, findings: Findings, sources: Sources) ->
     return Worker(model, others, case.samples, used, options.seed, findings.batch_size)
 
 
-def _attack(case: Case, runner: Runner, findings: Findings, threat: Threat) -> Ending:
-    plan, worst = case.plan, runner.worst
-    cascade = Cascade(runner, threat, LEVELS[plan.level or "standard"], findings)
-    clean = mean(worst.clean.correct)
-    progress.say(f"Auditing {case.subject.model} at {threat.norm} ε = {threat.eps:.4g}: {clean:.1%} clean")
-    for task in schedule(plan, cascade):
-        task(cascade)
-    if threat is plan.threats[-1]:
-        final = runner.score(worst.inputs.x)
-        return Ending(cascade, final.correct, final.prediction)
-    return Ending(
-        cascade,
-        runner.score(worst.inputs.x, threat).correct if findings.randomized else worst.correct.clone(),
-    )
+def _attack(case: Case, runner: Runner, findings: Findings, pace: Pace) -> list[Ending]:
+    """Run the cascade at each ε, from the smallest up."""
+    plan, worst, endings = case.plan, runner.worst, list[Ending]()
+    for threat in plan.threats:
+        clean, later = mean(worst.clean.correct), len(plan.threats) - len(endings) - 1
+        progress.say(
+            f"Auditing {case.subject.model} at {threat.norm} ε = {threat.eps:.4g}: {clean:.1%} clean"
+        )
+        cascade = Cascade(runner, threat, LEVELS[plan.level or "standard"], findings)
+        _work_through(
+            list(schedule(plan, cascade, endings[-1].cascade if endings else None)), cascade, pace, later
+        )
+        if later and not findings.randomized:
+            endings.append(Ending(cascade, worst.correct.clone()))
+        else:
+            scored = runner.score(worst.inputs.x, threat if later else None)
+            endings.append(Ending(cascade, scored.correct, scored.prediction))
+        put_to_the_test(cascade, endings[-1].correct)
+    return endings
+
+
+def _work_through(tasks: list[Task], cascade: Cascade, pace: Pace, later: int) -> None:
+    """`later` is the number of values of ε that come after this one."""
+    pace.begin_eps(1 + later)
+    try:
+        for number, task in enumerate(tasks):
+            survivors = len(cascade.worst.survivors())
+            work = [each.work(cascade, survivors) for each in tasks]
+            pace.begin_task(work[number], sum(work[number + 1 :]) + later * sum(work) / 2)
+            task.run(cascade)
+    except CutShort as cut:
+        detail = f"The time ran out during {cut.label}, so the later attacks and checks did not run."
+        remedy = "Give the same command with more --minutes, or with none, and the audit goes on from there."
+        cascade.add_check(Check(name=TIME_LIMIT, passed=False, detail=detail, remedy=remedy))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from spikeproof.attacks.route import Method, Route
 from spikeproof.attacks.threat import Threat
+from spikeproof.auditing.cascade import certificates
 from spikeproof.auditing.cascade.state import Cascade, Entry
 from spikeproof.auditing.running.runner import Runner
 from spikeproof.auditing.running.scoring import mean, resubmissions, wilson
@@ -30,9 +31,11 @@ from spikeproof.records.audit import (
     UnboundedRecord,
 )
 
+TIME_LIMIT = "time-limit"
+
 
 class Ending(NamedTuple):
-    """How the samples stood after the cascade at one ε. Only the largest ε has predictions."""
+    """How the samples stood after the cascade at one ε. Only the largest ε is sure to have predictions."""
 
     cascade: Cascade
     correct: Tensor
@@ -43,12 +46,20 @@ def conclude(
     case: Case, runner: Runner, findings: Findings, endings: list[Ending]
 ) -> tuple[AuditRecord, Adversarial]:
     samples, plan, adapter, clean = case.samples, case.plan, case.adapter, runner.worst.clean
-    curve = _curve(endings, runner.worker.draws.scoring)
     last, correct, prediction = endings[-1]
     checks = findings.checks + _merged_checks([ending.cascade for ending in endings])
+    # A certificate that is void at one ε is void at all.
+    void = any(check.name == certificates.CHECK and not check.passed for check in checks)
+    proved = [None if void else ending.cascade.certified for ending in endings]
+    curve, complete = (
+        _curve(endings, proved, runner.worker.draws.scoring),
+        TIME_LIMIT not in [c.name for c in checks],
+    )
     ties, tie_notes = attacked_ties(runner.worker.model, findings, runner.worst.inputs.x, samples.y)
     notes = [*case.notes, *adapter.notes, *findings.notes, *tie_notes]
     notes += [note for ending in endings for note in ending.cascade.notes]
+    if not complete and proved[-1] is None and not any(note.startswith(certificates.NONE) for note in notes):
+        notes.append(f"{certificates.NONE} The time ran out before the proof.")
     autocast = torch.is_autocast_enabled(adapter.device.type)
     precision = torch.get_autocast_dtype(adapter.device.type) if autocast else runner.worker.model.dtype
     classes = case.subject.classes + [str(k) for k in range(len(case.subject.classes), findings.classes)]
@@ -63,10 +74,14 @@ def conclude(
         randomized=findings.randomized,
         trusted=not any(check.in_doubt for check in checks),
         clean=wilson(clean.correct),
-        **{key: getattr(curve[-1], key) for key in ("robust", "literature", "attacks", "protocols")},
+        **{
+            key: getattr(curve[-1], key)
+            for key in ("robust", "certified", "literature", "attacks", "protocols")
+        },
         checks=checks,
+        complete=complete,
         ties=ties,
-        per_class=_per_class(samples.y, clean.correct, correct),
+        per_class=_per_class(samples.y, clean.correct, correct, proved[-1]),
         curve=curve,
         unbounded=[_unbounded(entry, last) for entry in last.entries if not entry.spec.attack.bounded],
         subject=case.subject.model_copy(update=described),
@@ -83,23 +98,28 @@ def conclude(
         sample_ids=samples.places.tolist(),
     )
     arrays = (runner.worst.inputs.x, samples.y, samples.places, samples.x, prediction, clean.prediction)
-    return record, Adversarial(*(tensor.numpy() for tensor in arrays))
+    adversarial = Adversarial(*(tensor.numpy() for tensor in arrays))
+    return record, adversarial.with_certified(None if proved[-1] is None else proved[-1].numpy())
 
 
-def _per_class(y: Tensor, clean: Tensor, robust: Tensor) -> list[ClassAccuracy]:
+def _per_class(y: Tensor, clean: Tensor, robust: Tensor, certified: Tensor | None) -> list[ClassAccuracy]:
     members = {label: y == label for label in y.unique().tolist()}
     return [
         ClassAccuracy(
-            label=label, samples=int(rows.sum()), clean=mean(clean[rows]), robust=mean(robust[rows])
+            label=label,
+            samples=int(rows.sum()),
+            clean=mean(clean[rows]),
+            robust=mean(robust[rows]),
+            certified=None if certified is None else mean(certified[rows]),
         )
         for label, rows in members.items()
     ]
 
 
-def _curve(endings: list[Ending], draws: int) -> list[CurvePoint]:
+def _curve(endings: list[Ending], proved: list[Tensor | None], draws: int) -> list[CurvePoint]:
     """`draws` are those that scored each input, and 0 for a model without randomness."""
     points, lowest, final = [], None, endings[-1].correct
-    for cascade, correct, _ in endings:
+    for (cascade, correct, _), certified in zip(endings, proved, strict=True):
         protocols = None
         if draws:
             # Inputs for a smaller ε are allowed here too, so they stand in if they happened to score lower.
@@ -123,6 +143,7 @@ def _curve(endings: list[Ending], draws: int) -> list[CurvePoint]:
             CurvePoint(
                 eps=cascade.threat.eps,
                 robust=wilson(correct),
+                certified=None if certified is None else wilson(certified),
                 literature=literature,
                 attacks=attacks,
                 protocols=protocols,

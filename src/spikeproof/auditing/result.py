@@ -78,13 +78,14 @@ class AuditResult:
         self.record.subject.run = _relative(self._run, folder)
         with replacing(folder / ADVERSARIAL) as scratch, scratch.open("wb") as file:
             answers = {FOR_REPLAY + name: values.numpy() for name, values in self._answers.items()}
-            np.savez(file, **self.adversarial._asdict(), **answers)
+            np.savez(file, **self.adversarial._asdict(), certified=self.adversarial.certified, **answers)
             # Killed from here on, the folder must not pair an old record with new inputs.
             (folder / AUDIT).unlink(missing_ok=True)
         write_json(folder / AUDIT, self.record.model_dump(mode="json"))
         (folder / REPORT).unlink(missing_ok=True)
         write_report([folder], folder / REPORT)
-        (folder / JOURNAL).unlink(missing_ok=True)
+        if self.record.complete:
+            (folder / JOURNAL).unlink(missing_ok=True)
         self.folder = folder
 
     def _same_as(self, other: "AuditResult") -> bool:
@@ -101,9 +102,9 @@ def holds_finished(folder: Path, fingerprint: str, overwrite: bool) -> bool:
     if not guard_folder(folder, records, [ADVERSARIAL, REPORT]) or overwrite:
         return False
     if is_audit(folder):
-        if read_audit(folder).fingerprint != fingerprint:
+        if (record := read_audit(folder)).fingerprint != fingerprint:
             raise HoldsOtherWork(f"{folder} holds an audit of another model, data set or setting. {ADVICE}")
-        return (folder / ADVERSARIAL).is_file() and (folder / REPORT).is_file()
+        return record.complete and (folder / ADVERSARIAL).is_file() and (folder / REPORT).is_file()
     if fingerprint_in(folder) != fingerprint:
         raise HoldsOtherWork(
             f"{folder} holds an unfinished audit of another model, data set or setting. {ADVICE}"

@@ -1,20 +1,35 @@
-"""What runs at one ε, in order: named attacks, the literature's, the level's own, and the checks."""
+"""What runs at one ε, in order: named attacks, the literature's, the proof, the level's attacks, and the checks."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from inspect import signature
+from typing import NamedTuple
 
 from spikeproof.attacks.spec import AttackSpec, built_in
-from spikeproof.auditing.cascade import draws, tuning
+from spikeproof.auditing.cascade import certificates, draws, tuning
 from spikeproof.auditing.cascade.levels import Stage
 from spikeproof.auditing.cascade.state import Cascade
 from spikeproof.auditing.checks import convergence, fallback, masking
+from spikeproof.auditing.running.pace import GRADIENT_WORK, work_of
 from spikeproof.auditing.setup.case import Plan
 from spikeproof.records.audit import Check
 
 LITERATURE = ("fgsm", "pgd7")
 
-Task = Callable[[Cascade], object]
+
+class Task(NamedTuple):
+    """The other fields serve only to estimate the time that is left."""
+
+    run: Callable[[Cascade], object]
+    passes: float = 0  # The work for each sample, in forward passes.
+    share: float = 1.0  # Of the survivors.
+    most: int | None = None  # Samples.
+    everyone: bool = False  # It also takes the samples that have fallen.
+
+    def work(self, cascade: Cascade, survivors: int) -> float:
+        count = len(cascade.worst.everyone) if self.everyone else self.share * survivors
+        return self.passes * work_of(min(count, self.most or count), cascade.findings.batch_size)
 
 
 def literature(plan: Plan) -> list[AttackSpec]:
@@ -23,38 +38,67 @@ def literature(plan: Plan) -> list[AttackSpec]:
     return [spec for spec in specs if plan.options.norm in spec.attack.norms]
 
 
-def schedule(plan: Plan, cascade: Cascade) -> Iterator[Task]:
-    everyone, level = cascade.worst.everyone, cascade.level
-    for spec in plan.named:
-        yield partial(Cascade.run, spec=spec, rows=everyone, role="named")
-    for spec in literature(plan):
-        yield partial(Cascade.run, spec=spec, rows=everyone, role="literature")
+def schedule(plan: Plan, cascade: Cascade, earlier: Cascade | None) -> Iterator[Task]:
+    """`earlier` is the cascade at the ε before."""
+    level, sparse, randomized = cascade.level, cascade.threat.norm == "l0", cascade.findings.randomized
+    step = GRADIENT_WORK * max(cascade.draws, 1)
+    for role, specs in (("named", plan.named), ("literature", literature(plan))):
+        for spec in specs:
+            run = partial(Cascade.run, spec=spec, rows=cascade.worst.everyone, role=role)
+            yield Task(run, _passes(spec, cascade), everyone=True)
+    yield Task(partial(certificates.certify, earlier=earlier))
     if not plan.level:
-        yield _checking(convergence.check_named_attacks)
+        yield Task(_checking(convergence.check_named_attacks), 30 * step, most=convergence.HINT_SAMPLES)
         return
-    sparse = cascade.threat.norm == "l0"
+    trial = GRADIENT_WORK * level.tuning_steps * bool(cascade.findings.layers.swapped)
+    tune = Task(tuning.tune, trial * (6 + len(level.tuning_gradients)), most=level.tuning_samples)
     if sparse:
-        yield tuning.use_sparse_routes
-        yield from _stages(level.sparse_stages)
-    elif cascade.findings.randomized:
-        yield from (draws.run_protocols, tuning.tune, _checking(draws.climb_ladder))
-        yield from _stages(level.random_stages)
+        yield Task(tuning.use_sparse_routes)
+        yield from _stages(level.sparse_stages, cascade)
+    elif randomized:
+        yield Task(draws.run_protocols, 40 * GRADIENT_WORK, everyone=True)
+        yield tune._replace(passes=tune.passes * tuning.TUNING_DRAWS)
+        yield Task(_checking(draws.climb_ladder), 1.3 * level.ladder_steps * step, everyone=True)
+        yield from _stages(level.random_stages, cascade)
     else:
-        yield from (tuning.tune, *_stages(level.stages), tuning.refine, *_stages(level.long_stages))
-    yield _checking(convergence.check_gradients)
-    if not (sparse or cascade.findings.randomized):
-        yield _checking(convergence.check_convergence)
-    yield from map(
-        _checking, (masking.check_larger_budget, masking.check_unbounded, masking.check_random_sampling)
+        yield tune
+        yield from _stages(level.stages, cascade)
+        yield Task(tuning.refine, 3 * tuning.LONG_RUN * trial, 0.5, level.tuning_samples)
+        yield from _stages(level.long_stages, cascade)
+    yield Task(_checking(convergence.check_gradients))
+    if not (sparse or randomized):
+        yield Task(_checking(convergence.check_convergence), 100 * step, 0.1)
+    yield Task(
+        _checking(masking.check_larger_budget), 2 * masking.BUDGET_STEPS * step, most=masking.BUDGET_SAMPLES
     )
+    yield Task(_checking(masking.check_unbounded))
+    yield Task(_checking(masking.check_random_sampling), masking.RANDOM_QUERIES, most=level.probe_samples)
     if not sparse:
-        yield from map(_checking, (masking.check_single_step, masking.check_black_box))
-    yield fallback.fall_back
+        yield Task(_checking(masking.check_single_step))
+        yield Task(_checking(masking.check_black_box), level.probe_queries, most=level.probe_samples)
+    yield Task(fallback.fall_back)
 
 
-def _stages(stages: Sequence[Stage]) -> list[Task]:
-    return [partial(Cascade.run_stage, stage=stage) for stage in stages]
+def _stages(stages: Sequence[Stage], cascade: Cascade) -> Iterator[Task]:
+    for stage in stages:
+        spec = cascade.spec_of(stage)
+        yield Task(
+            partial(Cascade.run_stage, stage=stage), _passes(spec, cascade) if spec else 0, stage.near or 1.0
+        )
 
 
-def _checking(check: Callable[[Cascade], Check]) -> Task:
+def _passes(spec: AttackSpec, cascade: Cascade) -> float:
+    """By the attack's settings and their defaults. A user's attack that names no count is taken for PGD-20."""
+    defaults = {
+        name: parameter.default for name, parameter in signature(spec.attack.function).parameters.items()
+    }
+    counts = {
+        name: value for name, value in (defaults | dict(spec.settings)).items() if isinstance(value, int)
+    }
+    averaged = cascade.draws and spec.protocol == "averaged" and not spec.source
+    calls = counts.get("queries") or GRADIENT_WORK * counts.get("steps", 1 if spec.name == "fgsm" else 20)
+    return calls * ((spec.draws or cascade.draws) if averaged else 1)
+
+
+def _checking(check: Callable[[Cascade], Check]) -> Callable[[Cascade], None]:
     return lambda cascade: cascade.add_check(check(cascade))

@@ -4,18 +4,14 @@ import os
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from spikeproof.cli.audit_summary import shortfalls, summary
 from spikeproof.cli.options import Code, Device, Json, Overwrite, Seed
-from spikeproof.cli.output import columns, emit
+from spikeproof.cli.output import emit
 from spikeproof.errors import InputError
-
-if TYPE_CHECKING:
-    from spikeproof.records.audit import Accuracy, AuditRecord, SpikingLayers
-
-PROTOCOLS = {"known": "draw known", "redraw": "redraw", "fresh": "fresh draw per step"}
 
 
 def _attacks(help: str, *names: str) -> Any:
@@ -39,11 +35,27 @@ def command(
     norm: Annotated[
         str | None, typer.Option(help="linf, l2, or l0 for events. Default: the run's, else linf.")
     ] = None,
+    limits: Annotated[
+        str | None,
+        typer.Option(
+            "--range", metavar="LOW,HIGH", help="The values that an input may hold, if it is no image."
+        ),
+    ] = None,
     samples: Annotated[int, typer.Option(min=1, help="Size of the class-balanced test subset.")] = 1000,
     level: Annotated[str | None, typer.Option(help="quick, standard (the default) or thorough.")] = None,
     require: Annotated[
         float | None,
         typer.Option(help="Exit with 1 unless the audit is trusted and its interval lies at or above this."),
+    ] = None,
+    require_certified: Annotated[
+        float | None,
+        typer.Option(help="Exit with 1 unless the certified accuracy's interval lies at or above this."),
+    ] = None,
+    minutes: Annotated[
+        float | None,
+        typer.Option(
+            help="Stop attacking after this long. An audit that is cut short is not trusted, and can go on."
+        ),
     ] = None,
     out: Annotated[Path | None, typer.Option(help="The audit's folder. Default: one under audits/.")] = None,
     attacks: Annotated[
@@ -99,8 +111,9 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Attack a model, and tell how much of its robustness is real."""
-    if require is not None and not 0 <= require <= 1:
-        raise InputError(f"--require is {require:g}. Give a fraction from 0 to 1, such as 0.3 for 30%.")
+    for flag, share in {"--require": require, "--require-certified": require_certified}.items():
+        if share is not None and not 0 <= share <= 1:
+            raise InputError(f"{flag} is {share:g}. Give a fraction from 0 to 1, such as 0.3 for 30%.")
     from spikeproof.auditing.from_disk import audit_run
     from spikeproof.records.text import parse_assignments
 
@@ -115,7 +128,7 @@ def command(
             weights=weights,
             source=source,
             adversarial=adversarial,
-            settings=parse_assignments(settings or ()),
+            settings=parse_assignments(settings or ()) | ({"dataset.range": limits} if limits else {}),
             code=code or (),
             device=device,
             overwrite=overwrite,
@@ -127,6 +140,7 @@ def command(
             seed=seed,
             batch_size=batch_size,
             draws=draws,
+            minutes=minutes,
             arguments=parse_assignments(arguments or ()),
             loop=loop,
             layout=layout,
@@ -142,59 +156,8 @@ def command(
             weights_key=weights_key,
         )
     record, folder = result.record, result.folder
-    shortfall = _shortfall(record, require)
-    closing = [f"Report: {folder}{os.sep}report.html", *([shortfall] if shortfall else [])]
-    emit(
-        {**record.model_dump(mode="json"), "folder": str(folder)},
-        "\n".join([_summary(record), *closing]),
-        as_json,
-    )
-    if shortfall:
+    unmet = list(shortfalls(record, require, require_certified))
+    lines = [*summary(record), f"Report: {folder}{os.sep}report.html", *unmet]
+    emit({**record.model_dump(mode="json"), "folder": str(folder)}, "\n".join(lines), as_json)
+    if unmet:
         raise typer.Exit(1)
-
-
-def _shortfall(record: "AuditRecord", require: float | None) -> str | None:
-    if require is None:
-        return None
-    if not record.trusted:
-        return "Requirement not met: the audit cannot be trusted."
-    if record.robust.low < require:
-        return (
-            f"Requirement not met: the interval reaches down to {record.robust.low:.1%}, below {require:.1%}."
-        )
-    return None
-
-
-def _summary(record: "AuditRecord") -> str:
-    rows = [_row("clean", record.clean)]
-    for attack in record.attacks:
-        if attack.role in ("literature", "named") and attack.accuracy is not None:
-            rows.append([attack.name, f"{attack.accuracy:6.1%}", "this attack alone"])
-    for key, name in PROTOCOLS.items():
-        if accuracy := getattr(record.protocols, key, None):
-            rows.append(_row(name, accuracy))
-    rows += [_row(f"audited at {point.eps:.4g}", point.robust) for point in record.curve[:-1]]
-    rows.append(_row("audited", record.robust))
-    rows += [
-        [attack.name, f"{attack.accuracy:6.1%}", "no bound on eps; not counted"]
-        for attack in record.unbounded
-    ]
-    threat = f"{record.threat.norm} eps {record.threat.eps:.4g}"
-    lines = [f"{record.subject.model}: {record.samples} samples, {threat}", columns(rows)]
-    lines += [_layers(record.spiking_layers), *record.notes]
-    for check in record.checks:
-        if not check.passed:
-            advice = check.remedy if check.in_doubt else None
-            parts = [f"{check.name}:", check.detail, check.escalation, advice]
-            lines.append(" ".join(part for part in parts if part))
-    return "\n".join(
-        [*lines, "Trusted." if record.trusted else "NOT TRUSTED: the true accuracy may be lower."]
-    )
-
-
-def _layers(layers: "SpikingLayers") -> str:
-    return f"Spiking layers: {layers.found} found, {layers.swapped} reached."
-
-
-def _row(name: str, accuracy: "Accuracy") -> list[str]:
-    return [name, f"{accuracy.accuracy:6.1%}", f"95% interval {accuracy.low:.1%} to {accuracy.high:.1%}"]

@@ -50,6 +50,13 @@ CHECKS = {
         "The model has several outputs for each class, which predict the labels better in groups.", UNTRUSTED
     ),
     "spiking-layers": CheckMeaning("The backward pass of a spiking layer cannot be swapped.", UNTRUSTED),
+    "certificate": CheckMeaning(
+        "An attack breaks a sample that was certified.", "It voids the certificate, and withholds its trust."
+    ),
+    "time-limit": CheckMeaning(
+        "The time of `--minutes` runs out before the last attack or check.",
+        "It saves what it has found, withholds its trust, and goes on when it is given more time.",
+    ),
     "named-attacks": CheckMeaning(
         "Only the attacks of `--attacks` ran, and a sample survived them.",
         "It shows how many of 16 survivors a short attack breaks, and withholds its trust.",

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from spikeproof import progress
+from spikeproof.adapters.adapter import Adapter
 from spikeproof.attacks.route import Route
 from spikeproof.attacks.spec import AttackSpec, built_in
 from spikeproof.attacks.threat import Threat
 from spikeproof.auditing.cascade.levels import MAIN, Level, Stage, Tuned, main_attack
-from spikeproof.auditing.running.runner import Outcome, Runner
+from spikeproof.auditing.running.runner import CutShort, Outcome, Runner
 from spikeproof.auditing.running.scoring import mean
 from spikeproof.auditing.setup.preflight import Findings
 from spikeproof.nn.gradients import ASSG
@@ -22,7 +23,7 @@ SHARPENING = {Tuned.BEST: 1.0, Tuned.SHARPER: 1.3, Tuned.SOFTER: 1 / 1.3}
 
 
 class Entry(NamedTuple):
-    """An attack that counted. It is `plain` unless it stands for several trials."""
+    """An attack that counted. It is `plain` unless it stands for several trials, or was cut short."""
 
     spec: AttackSpec
     outcome: Outcome
@@ -44,6 +45,7 @@ class Cascade:
         self.notes: list[str] = []
         self.protocols: dict[str, Accuracy] = {}
         self.ladder: list[DrawsPoint] = []
+        self.use_certificate(None)
 
     @property
     def history(self) -> list[tuple[AttackSpec, Outcome]]:
@@ -57,8 +59,8 @@ class Cascade:
         return self._runner.worker.draws.attack
 
     @property
-    def may_detach_resets(self) -> bool:
-        return self._runner.worker.model.may_detach_resets()
+    def model(self) -> Adapter:
+        return self._runner.worker.model
 
     def climb(self, steps: int, threat: Threat | None = None, **settings: object) -> AttackSpec:
         """The audit's main attack, on the best route. `threat` is for a trial under another one."""
@@ -77,7 +79,17 @@ class Cascade:
 
     def run(self, spec: AttackSpec, rows: Tensor, role: Role | None) -> Outcome:
         """Run an attack whose results count. Without a role it is a trial, which `enter_trials` enters."""
-        outcome = self._runner.run(spec, rows, self.threat)
+        try:
+            outcome = self._runner.run(spec, rows, self.threat)
+        except CutShort as cut:
+            if cut.outcome.forward.any():
+                self._enter(
+                    replace(spec, title=f"{spec.label}, cut short"),
+                    cut.outcome,
+                    role or "cascade",
+                    plain=False,
+                )
+            raise
         if role and (len(rows) or role in ("literature", "named")):
             self._enter(spec, outcome, role)
         return outcome
@@ -87,7 +99,7 @@ class Cascade:
         return self._runner.run(spec, rows, threat, counts=False)
 
     def run_stage(self, stage: Stage) -> None:
-        if spec := self._spec_of(stage):
+        if spec := self.spec_of(stage):
             # An attack's random numbers follow from its label, so a second run needs another.
             runs = sum(replace(earlier, repeat=1).label == spec.label for earlier, _ in self.history)
             self.run(replace(spec, repeat=runs + 1), self.worst.survivors(stage.near), "cascade")
@@ -102,6 +114,11 @@ class Cascade:
 
     def use_routes(self, *routes: Route) -> None:
         self.routes = routes
+
+    def use_certificate(self, certified: Tensor | None) -> None:
+        """From now on the samples that are `certified` [N] count as no survivors. None means no certificate."""
+        self.certified = certified
+        self.worst.certified[:] = False if certified is None else certified
 
     def use_draws(self, draws: int) -> None:
         self._runner.use_draws(draws)
@@ -130,7 +147,7 @@ class Cascade:
             left = mean(self.worst.correct)
             progress.say(f"  {spec.label}: broke {int(broken.sum())} of {len(broken)}, {left:.1%} left")
 
-    def _spec_of(self, stage: Stage) -> AttackSpec | None:
+    def spec_of(self, stage: Stage) -> AttackSpec | None:
         """None for a stage that does not apply to this model."""
         findings, toward = self.findings, stage.settings.get("toward", 0)
         route = Route(findings.routes[0].gradient) if stage.source else self._route_of(stage)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from spikeproof.attacks.route import Route
 from spikeproof.auditing.cascade.state import Cascade
-from spikeproof.auditing.running.runner import Outcome
+from spikeproof.auditing.running.runner import CutShort, Outcome
 from spikeproof.nn.gradients import ARCTAN, ASSG, PDSG, Rule
 
 FIRST_SURROGATE = ARCTAN(6.0)
@@ -28,7 +28,12 @@ class _Trials:
 
     def merit(self, route: Route) -> float:
         if route not in self.outcomes:
-            self.outcomes[route] = self._cascade.run(replace(self._spec, route=route), self._rows, None)
+            try:
+                self.outcomes[route] = self._cascade.run(replace(self._spec, route=route), self._rows, None)
+            except CutShort:
+                if self.outcomes:
+                    self.close()
+                raise
         danger = self.outcomes[route].danger
         # An attack stops once a sample falls, so how far past the boundary it got says nothing.
         return float((danger if self._cascade.findings.randomized else danger.clamp_max(0)).mean())
@@ -64,7 +69,7 @@ def tune(cascade: Cascade) -> None:
         # A swap may misread an unusual neuron, so the model's own gradient always competes, untouched.
         trials.merit(Route(None, through))
         # A sharp surrogate does better without the path through the reset, so that is tried first.
-        detach = cascade.may_detach_resets
+        detach = cascade.model.may_detach_resets()
         for gradient in level.tuning_gradients:
             trials.merit(Route(gradient, through, detach))
         _find_sharpness(trials, Route(FIRST_SURROGATE, through, detach))
@@ -89,7 +94,7 @@ def refine(cascade: Cascade) -> None:
         return
     trials = _Trials(cascade, "tuning the sharpness", rows, LONG_RUN * level.tuning_steps)
     trials.merit(best)
-    trials.walk(best._replace(detach_reset=cascade.may_detach_resets), FINE_FACTOR)
+    trials.walk(best._replace(detach_reset=cascade.model.may_detach_resets()), FINE_FACTOR)
     cascade.use_routes(trials.close()[0], *others)
 
 

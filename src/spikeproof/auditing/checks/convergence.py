@@ -97,4 +97,5 @@ def _rising(cascade: Cascade) -> Tensor:
         elif spec.name == main_attack(cascade.threat) and not (spec.source or spec.settings.get("toward")):
             gain[outcome.rows] = outcome.late_gain
     gain = torch.where(continued, gain, gain.clamp_min(REACH * widest_fall))
-    return ((worst.danger + gain > 0) & (worst.correct > 0.5)).nonzero()[:, 0]
+    rows = worst.sure_survivors()
+    return rows[(worst.danger + gain > 0)[rows]]

@@ -88,6 +88,10 @@ class Journal:
         ended = time.monotonic()
         self._due = ended + max(LEAST_SECONDS_BETWEEN_SAVES, (ended - started) / SAVING_SHARE)
 
+    def close(self) -> None:
+        """Store nothing more."""
+        self.folder = None
+
     def is_due(self) -> bool:
         return time.monotonic() >= self._due
 

@@ -1,6 +1,7 @@
 """Running an attack on many samples: in pieces, across ranks, and never doing a stored piece again."""
 
 import math
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -12,6 +13,7 @@ from torch import Tensor
 from spikeproof import progress
 from spikeproof.attacks.spec import AttackSpec
 from spikeproof.attacks.threat import Threat
+from spikeproof.auditing.running.pace import OutOfTime, Pace
 from spikeproof.auditing.running.resume import Journal, attack_key, scoring_key
 from spikeproof.auditing.running.scoring import Score
 from spikeproof.auditing.running.worker import Piece, Worker, joined
@@ -46,13 +48,21 @@ class Outcome(NamedTuple):
         return int((self.before - self.correct > 0.5).sum())
 
 
+class CutShort(OutOfTime):
+    """The time ran out during an attack. `outcome` covers the samples that it had come to."""
+
+    def __init__(self, label: str, outcome: Outcome) -> None:
+        self.label, self.outcome = label, outcome
+
+
 class Runner:
     """Scores the clean inputs, and from then on keeps the worst case and the journal up to date."""
 
-    def __init__(self, worker: Worker, journal: Journal) -> None:
-        self.worker, self._journal = worker, journal
+    def __init__(self, worker: Worker, journal: Journal, pace: Pace) -> None:
+        self.worker, self._journal, self._pace, started = worker, journal, pace, time.perf_counter()
         x, randomized = worker.samples.x, bool(worker.draws.attack)
         self.worst = WorstCase(x, self.score(x, "clean"), randomized, worker.seed, journal.resumed)
+        pace.begin_attacks(time.perf_counter() - started)
         self.save()
 
     def save(self) -> None:
@@ -74,12 +84,20 @@ class Runner:
         worst, pieces = self.worst, []
         before = worst.correct[rows], worst.danger[rows]
         parts = rows.split(self._piece_size(spec, len(rows))) if len(rows) else ()
-        work = partial(self.worker.attack, spec, threat, worst=worst.inputs.x)
+        work = partial(self.worker.attack, spec, threat, worst=worst.inputs.x, pace=self._pace)
         for part, piece in self._pieces(spec.label, partial(attack_key, spec, threat, counts), parts, work):
-            x_adv = piece.pop("x", None)
+            x_adv, cut = piece.pop("x", None), piece.pop("cut", None) is not None
+            if cut:
+                # Given more time, the audit goes on from here as if it had never been stopped.
+                self.save()
+                self._journal.close()
             if counts and spec.attack.bounded:
                 worst.offer(part, piece["correct"], piece["danger"], x_adv)
             pieces.append(piece)
+            if cut:
+                reached = sum(len(each["correct"]) for each in pieces)
+                start = (values[:reached] for values in (rows, *before))
+                raise CutShort(spec.label, Outcome(*start, **joined(pieces)))
             if self._journal.is_due():
                 self.save()
         return Outcome(rows, *before, **(joined(pieces) or dict.fromkeys(Outcome._fields[3:], before[0])))

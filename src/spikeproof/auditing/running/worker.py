@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from spikeproof.adapters.adapter import Adapter
 from spikeproof.attacks.spec import TARGETS, AttackSpec
 from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import ROUNDING, Threat
+from spikeproof.auditing.running.pace import OutOfTime, Pace
 from spikeproof.auditing.running.scoring import Score, score
 from spikeproof.auditing.setup.case import Samples
 from spikeproof.errors import InputError
@@ -55,13 +56,25 @@ class Worker:
         scores = [score(self.model, *batch, self.draws.choosing, seed) for batch in batches]
         return Score(*map(torch.cat, zip(*scores, strict=True)))
 
-    def attack(self, spec: AttackSpec, threat: Threat, rows: Tensor, worst: Tensor | None = None) -> Piece:
-        """The fields of an `Outcome`, and the inputs as "x". `worst` holds every sample's worst input."""
+    def attack(
+        self,
+        spec: AttackSpec,
+        threat: Threat,
+        rows: Tensor,
+        worst: Tensor | None = None,
+        pace: Pace | None = None,
+    ) -> Piece:
+        """The fields of an `Outcome`, and the inputs as "x". `worst` holds every sample's worst input.
+
+        If the time runs out, the piece holds what was found until then, and has the entry "cut".
+        """
         started = time.perf_counter()
         x, y = self.batch(self.samples.x, rows)
         network = self.sources[spec.source][0] if spec.source else self.model
         streams = [seeds.derive(self.seed, spec.label, index) for index in self.samples.places[rows].tolist()]
-        access = self.access(spec)
+        access, cut = self.access(spec), False
+        if pace:
+            access = replace(access, before_pass=pace.before_pass, keeps_fooling=pace.limited)
         target = TARGETS.get(spec.route.gradient, Target)(network, x, y, threat, access, streams)
         start = [x.clone()] if spec.start else []
         if spec.start == "worst" and worst is not None:
@@ -69,20 +82,31 @@ class Worker:
         if spec.proposals is not None:
             proposal = spec.proposals[rows].to(x.device)
         else:
-            with network.draw(streams[0]):
-                proposal = spec.attack.function(target, x.clone(), y.clone(), threat, *start, **spec.settings)
+            try:
+                with network.draw(streams[0]):
+                    proposal = spec.attack.function(
+                        target, x.clone(), y.clone(), threat, *start, **spec.settings
+                    )
+            except OutOfTime:
+                proposal, cut = _within(threat, target.fooling, x), True
         x_adv, rejected = _vet(spec, proposal, x, threat)
         judged = self.judge(x_adv, y, seeds.derive(self.seed, "choosing", streams[0]))
-        knows = access.held and not spec.source
+        known = judged.correct
+        if access.held and not spec.source:
+            try:
+                known = (target.logits(x_adv).argmax(1) == y).double()
+            except OutOfTime:
+                cut = True
         piece = {
             "x": x_adv,
             "correct": judged.correct,
             "danger": judged.danger,
-            "known": (target.logits(x_adv).argmax(1) == y).cpu().double() if knows else judged.correct,
+            "known": known,
             "rejected": rejected,
             "dead_share": target.trace.dead_share(),
             "late_gain": target.trace.late_gain(),
             **{norm: Threat(norm, 0).size(x_adv - x) for norm in ("linf", "l2", "l0")},
+            **({"cut": torch.ones(len(x))} if cut else {}),
         }
         costs = {"forward": target.trace.forward, "backward": target.trace.backward}
         for name, cost in {**costs, "seconds": time.perf_counter() - started}.items():
@@ -111,7 +135,7 @@ def joined(pieces: list[Piece]) -> Piece:
 
 
 def _within(threat: Threat, x_adv: Tensor, x: Tensor) -> Tensor:
-    """The worst inputs of a resumed audit may come from a larger ε."""
+    """A resumed audit's worst input may come from a larger ε, and an attack's iterate from anywhere."""
     outside = ~threat.contains(x_adv, x)
     if outside.any():
         x_adv[outside] = threat.project(x_adv[outside], x[outside])

@@ -32,6 +32,7 @@ class WorstCase:
         self.danger = torch.full_like(clean.danger, -torch.inf) if randomized else clean.danger.clone()
         self.inputs = resumed or WorstInputs(x.clone(), self.danger.clone())
         self.everyone = torch.arange(len(x)) if randomized else clean.correct.nonzero()[:, 0]
+        self.certified = torch.zeros(len(x), dtype=torch.bool)  # At the ε in hand.
         self._shuffle = torch.randperm(len(x), generator=seeds.generator(seed, "probe"))
 
     def offer(self, rows: Tensor, correct: Tensor, danger: Tensor, x: Tensor | None) -> None:
@@ -43,8 +44,11 @@ class WorstCase:
             self.inputs.x[rows[worse]], self.inputs.danger[rows[worse]] = x[worse], danger[worse]
 
     def survivors(self, near: float | None = None) -> Tensor:
-        """With `near`, only those whose margin is less than that share of what the attacks took from it."""
-        rows = self.correct.nonzero()[:, 0]
+        """The samples that have neither fallen nor a certificate.
+
+        With `near`, only those whose margin is less than that share of what the attacks took from it.
+        """
+        rows = ((self.correct > 0) & ~self.certified).nonzero()[:, 0]
         if near is None or not len(rows):
             return rows
         taken = (self.danger - self.clean.danger)[rows]

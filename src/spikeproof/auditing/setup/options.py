@@ -23,6 +23,7 @@ class AuditOptions(Settings):
     seed: int = Field(0, ge=0)
     batch_size: int = Field(64, ge=1, le=1 << 31)
     draws: int | None = Field(None, ge=1, le=4096)
+    minutes: float | None = Field(None, gt=0)
 
 
 def split_options(options: Mapping[str, Any]) -> tuple[AuditOptions, ForeignOptions]:

@@ -1,0 +1,59 @@
+"""How far an audit has come, how long the rest will take, and when its time is up."""
+
+import math
+from collections.abc import Callable
+from time import monotonic
+
+from torch import Tensor
+
+from spikeproof.ranks import ranks
+
+# Work is counted in forward passes of one sample. A call costs a little beyond its samples.
+GRADIENT_WORK, CALL_WORK = 2.5, 8
+
+
+class OutOfTime(BaseException):
+    """No `Exception`, so that it also gets out of a user's attack that catches those."""
+
+
+def work_of(samples: float, batch_size: int) -> float:
+    """Of one forward pass."""
+    return samples + CALL_WORK * math.ceil(samples / batch_size)
+
+
+class Pace:
+    """The clock starts when this is made. `report` is told the share that is done and the seconds left."""
+
+    def __init__(self, minutes: float | None, report: Callable[[float, float], None]) -> None:
+        self.limited, self._report = minutes is not None, report
+        self._started = self._working_since = monotonic()
+        self._end = self._stop = math.inf if minutes is None else self._started + 60 * minutes
+        self._done = self._in_task = self._after_task = self._share = 0.0
+
+    def begin_attacks(self, scoring_seconds: float) -> None:
+        """Keep back the time that the last scoring will take."""
+        self._working_since = monotonic()
+        self._end -= scoring_seconds
+
+    def begin_eps(self, count: int) -> None:
+        """Give the next of `count` values of ε its share of the time. A smaller ε has more survivors."""
+        now = monotonic()
+        self._stop = now + (self._end - now) * 2 / (count + 1)
+
+    def begin_task(self, work: float, later_work: float) -> None:
+        self._in_task, self._after_task = work, later_work
+
+    def before_pass(self, x: Tensor) -> None:
+        now = monotonic()
+        if now >= self._stop:
+            raise OutOfTime
+        if self._done:
+            left = (self._in_task + self._after_task) * (now - self._working_since) / self._done
+            left = min(left, self._end - now)
+            self._share = max(
+                self._share, min(0.99, (now - self._started) / (now - self._started + left + 1e-9))
+            )
+            self._report(self._share, left)
+        work = ranks() * (len(x) + CALL_WORK) * (GRADIENT_WORK if x.requires_grad else 1)
+        self._done += work
+        self._in_task = max(0.0, self._in_task - work)
