@@ -22,7 +22,10 @@ from torch import nn
 from spikeproof.adapters.adapter import Adapter
 from spikeproof.adapters.foreign.adapter import ForeignAdapter
 from spikeproof.adapters.foreign.options import ForeignOptions
+from spikeproof.adapters.nir import NirAdapter
 from spikeproof.errors import InputError
+from spikeproof.exchange.integer_network import IntegerNetwork
+from spikeproof.exchange.network import NirNetwork
 from spikeproof.models.classifier import Classifier
 
 
@@ -35,6 +38,6 @@ def adapter_for(model: nn.Module, options: ForeignOptions | None = None) -> Adap
         )
     options = options or ForeignOptions()
     stock = all(type(module).__module__.startswith(("spikeproof.", "torch.")) for module in model.modules())
-    if isinstance(model, Classifier) and stock and not options.given:
-        return Adapter(model)
+    if isinstance(model, Classifier | IntegerNetwork | NirNetwork) and stock and not options.given:
+        return NirAdapter(model) if isinstance(model, NirNetwork) else Adapter(model)
     return ForeignAdapter(model, options)

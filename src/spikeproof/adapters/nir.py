@@ -51,5 +51,6 @@ class NirAdapter(Adapter):
                 f"{len(x)} samples, and all get the same output. Give the --reading of the library that wrote the "
                 "file, or its --dt. An IF node with r = 1 needs --dt 1."
             )
+        self.notes = [self.model.description()]
         with super().prepared(x, *arguments, **named):
             yield

@@ -10,6 +10,7 @@ from typing import Any
 
 from spikeproof import progress, usercode
 from spikeproof.adapters import adapter_for
+from spikeproof.adapters.nir import split_nir_options
 from spikeproof.auditing.audit import conduct
 from spikeproof.auditing.result import AuditResult
 from spikeproof.auditing.setup.case import Case, build_case
@@ -45,13 +46,14 @@ def audit_run(
     overwrite: bool = False,
     **options: Any,
 ) -> AuditResult:
-    """Audit a run folder or `file.py:factory` into `out`, by default a folder of its own under audits/.
+    """Audit a run folder, a NIR file or `file.py:factory` into `out`, by default a folder of its own under audits/.
 
     `settings` change the run's recipe for inference. `options` are those of `spikeproof.audit`.
     """
+    reading, options = split_nir_options(target, options)
     chosen, wrapping = split_options(options)
     where = choose_device(device)
-    opened = open_target(target, weights, wrapping, settings or {}, code)
+    opened = open_target(target, weights, wrapping, settings or {}, code, **reading)
     dataset = open_data(opened, data, settings or {}, split)
     run, adapter = opened.run, adapter_for(opened.model.to(where), wrapping)
     if not (run or wrapping.population):

@@ -23,7 +23,9 @@ def _yours(help: str, *names: str) -> Any:
 
 
 def command(
-    target: Annotated[str, typer.Argument(help="A run folder, file.py:factory or package.module:factory.")],
+    target: Annotated[
+        str, typer.Argument(help="A run folder, a .nir file, file.py:factory or package.module:factory.")
+    ],
     data: Annotated[str | None, typer.Option(help="A data set's name or path. Default: the run's.")] = None,
     split: Annotated[
         str, typer.Option(help="test, or validation: what the run's training held out.")
@@ -80,7 +82,9 @@ def command(
         str | None,
         _yours("It takes a sequence: TN for (T, N, ...), NT for (N, T, ...), or folded as 'T*N' or 'N*T'."),
     ] = None,
-    steps: Annotated[int | None, _yours("Time steps per image, with --loop audit or --layout.")] = None,
+    steps: Annotated[
+        int | None, _yours("Time steps per image, with --loop audit, --layout or a NIR file.")
+    ] = None,
     encoder: Annotated[
         str | None, _yours("Turn the input into spikes over --steps: poisson or latency.")
     ] = None,
@@ -98,6 +102,13 @@ def command(
     mean: Annotated[str | None, _yours("Subtracted from the input, per channel: 0.485,0.456,0.406.")] = None,
     std: Annotated[str | None, _yours("The input is divided by it, per channel: 0.229,0.224,0.225.")] = None,
     spike: Annotated[list[str] | None, _yours("A step function, class or submodule that was missed.")] = None,
+    reading: Annotated[
+        str | None,
+        _yours(
+            "How a NIR file is run: nir (the default), subtract, snntorch, spikingjelly, norse or sinabs."
+        ),
+    ] = None,
+    dt: Annotated[float | None, _yours("Seconds per step of a NIR file. Default: the reading's.")] = None,
     settings: Annotated[
         list[str] | None, typer.Option("--set", help="An inference setting, as in stod.kernels=false.")
     ] = None,
@@ -154,6 +165,8 @@ def command(
             input_shape=input_shape,
             population=population,
             weights_key=weights_key,
+            reading=reading,
+            dt=dt,
         )
     record, folder = result.record, result.folder
     unmet = list(shortfalls(record, require, require_certified))

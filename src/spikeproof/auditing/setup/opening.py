@@ -12,11 +12,13 @@ from spikeproof import progress, usercode
 from spikeproof.adapters.adapter import Adapter
 from spikeproof.adapters.foreign.loading import load_model
 from spikeproof.adapters.foreign.options import ForeignOptions
+from spikeproof.adapters.nir import is_nir
 from spikeproof.data import sources
 from spikeproof.data.classes import numbers
 from spikeproof.data.dataset import Dataset
 from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError, unknown
+from spikeproof.exchange.network import load_nir
 from spikeproof.hashing import code_hash
 from spikeproof.records.run import is_run
 from spikeproof.records.settings import validate
@@ -37,24 +39,32 @@ class Opened:
 
 
 def open_target(
-    target: str | Path, weights: Path | None, wrapping: ForeignOptions, settings: Mapping[str, Any], code: Any
+    target: str | Path,
+    weights: Path | None,
+    wrapping: ForeignOptions,
+    settings: Mapping[str, Any],
+    code: Any,
+    **reading: Any,
 ) -> Opened:
+    """`reading` holds the options of a NIR file."""
     described = {key: str(value) for key, value in settings.items()} | wrapping.given
     if wrapping.weights_key and weights is None:
         raise InputError("--weights-key chooses among the sets of weights in the file that --weights names.")
-    if usercode.is_reference(str(target)) and not Path(target).is_dir():
+    if is_nir(target) or (usercode.is_reference(str(target)) and not Path(target).is_dir()):
         if strays := [key for key in settings if not key.startswith(DATA_PREFIX)]:
             raise InputError(
                 f"--set {strays[0]} is for a run folder. For {target} it takes only {DATA_PREFIX}KEY."
             )
         label = str(target).replace("\\", "/").rpartition("/")[2] + (f" ({weights.name})" if weights else "")
+        if is_nir(target):
+            return _open_nir(Path(target), weights, described, reading)
         described["code"] = code_hash(str(target))
         model, notes = load_model(str(target), weights, wrapping)
         return Opened(model, label, described, notes=notes)
     folder = Path(target)
     if not is_run(folder):
         raise InputError(
-            f"{target} is neither a run folder nor a factory such as model.py:build. "
+            f"{target} is neither a run folder, a .nir file nor a factory such as model.py:build. "
             "For a checkpoint of your own, name its factory and give the file with --weights."
         )
     if weights is not None:
@@ -67,6 +77,16 @@ def open_target(
     )
     notes = [] if run.finished else [unfinished]
     return Opened(run.load(code or (), **settings), label, described, run, notes)
+
+
+def _open_nir(path: Path, weights: Path | None, described: dict[str, str], reading: dict[str, Any]) -> Opened:
+    if weights is not None:
+        raise InputError(f"{path} is a NIR file and has its weights. --weights goes with model.py:build.")
+    network = load_nir(path, **reading)
+    chosen = {
+        key: str(value) for key, value in {**reading, "reading": network.reading, "dt": network.dt}.items()
+    }
+    return Opened(network, f"{path.name}, read as {network.reading}", described | chosen)
 
 
 def open_data(opened: Opened, data: Any, settings: Mapping[str, Any], split: str = "test") -> Dataset:
