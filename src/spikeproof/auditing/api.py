@@ -12,7 +12,7 @@ from spikeproof.adapters import adapter_for
 from spikeproof.auditing.audit import conduct
 from spikeproof.auditing.result import AuditResult
 from spikeproof.auditing.setup.case import build_case
-from spikeproof.auditing.setup.opening import labelled_for
+from spikeproof.auditing.setup.fitting import fitted_to
 from spikeproof.auditing.setup.options import split_options
 from spikeproof.data import sources
 from spikeproof.data.arrays import as_inputs, as_labels
@@ -49,12 +49,13 @@ def audit(
     with torch.inference_mode(False):
         reading = validate(DataOptions, {"range": range}, "Audit options")
         dataset = sources.load(x if y is None else {"x": x, "y": as_labels(y)}, reading, purpose="test")
-        supplied = None if adversarial is None else as_inputs(adversarial, "adversarial", dataset.options)
         adapter = adapter_for(model, wrapping)
+        dataset = fitted_to(adapter, dataset, chosen.batch_size)
+        supplied = None if adversarial is None else as_inputs(adversarial, "adversarial", dataset.options)
         alike = type(source) is type(model)  # Only then is the source driven by the same flags.
         case = build_case(
             adapter,
-            dataset if wrapping.population else labelled_for(adapter, dataset, chosen.batch_size),
+            dataset,
             chosen,
             Subject(model=type(model).__name__, settings=wrapping.given),
             eps=eps,

@@ -14,7 +14,8 @@ from spikeproof.adapters.nir import split_nir_options
 from spikeproof.auditing.audit import conduct
 from spikeproof.auditing.result import AuditResult
 from spikeproof.auditing.setup.case import Case, build_case
-from spikeproof.auditing.setup.opening import NO_FLAGS, labelled_for, open_data, open_target
+from spikeproof.auditing.setup.fitting import fitted_to
+from spikeproof.auditing.setup.opening import NO_FLAGS, open_data, open_target
 from spikeproof.auditing.setup.options import split_options
 from spikeproof.auditing.setup.supplied import read_supplied
 from spikeproof.devices import choose_device
@@ -56,9 +57,9 @@ def audit_run(
     opened = open_target(target, weights, wrapping, settings or {}, code, **reading)
     dataset = open_data(opened, data, settings or {}, split)
     run, adapter = opened.run, adapter_for(opened.model.to(where), wrapping)
-    if not (run or wrapping.population):
+    if not run:
         with usercode.search_path(str(target)):
-            dataset = labelled_for(adapter, dataset, chosen.batch_size)
+            dataset = fitted_to(adapter, dataset, chosen.batch_size)
     if run and options.get("norm") is None:
         chosen.norm = run.recipe.norm
     if run and eps is None and run.recipe.norm == chosen.norm:

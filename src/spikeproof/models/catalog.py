@@ -65,6 +65,7 @@ def build(name: str, *, shape: Sequence[int], classes: int, seed: int = 0, **set
     if not whole or len(shape) not in (3, 4) or min(shape) < 1 or classes < 2:
         raise InputError(
             f"Expected shape (C, H, W) or (T, C, H, W) and at least 2 classes, found {shape} and {classes}."
+            " The built-in models take images and event frames. For other inputs, give a model of your own."
         )
     defaults = {
         key: value for key, value in architecture.defaults.items() if key in ModelSettings.model_fields

@@ -123,9 +123,9 @@ def training_splits(request: Request) -> tuple[Split, Split]:
     recipe, available = request.recipe, request.dataset.train
     if available is None:
         raise InputError(f"{request.dataset.name} has only test samples. Give data with a training split.")
-    if len(request.dataset.shape) == 1 and any(recipe.augment.model_dump().values()):
+    if request.dataset.form.kind not in ("image", "frames") and any(recipe.augment.model_dump().values()):
         raise InputError(
-            f"{request.dataset.name} has flat samples, which cannot be augmented. Drop [augment]."
+            f"{request.dataset.name} has flat samples or sequences, which cannot be augmented. Drop [augment]."
         )
     kept, held = kept_and_held(recipe, available)
     if len(available.labels.unique()) < 2 or not len(held):

@@ -9,12 +9,10 @@ from typing import Any
 from torch import nn
 
 from spikeproof import progress, usercode
-from spikeproof.adapters.adapter import Adapter
 from spikeproof.adapters.foreign.loading import load_model
 from spikeproof.adapters.foreign.options import ForeignOptions
 from spikeproof.adapters.nir import is_nir
 from spikeproof.data import sources
-from spikeproof.data.classes import numbers
 from spikeproof.data.dataset import Dataset
 from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError, unknown
@@ -124,12 +122,3 @@ def _test_data(run: Run, data: Any, settings: Mapping[str, Any]) -> Dataset:
             "Leave that setting out, or give other test data with --data."
         )
     return dataset
-
-
-def labelled_for(adapter: Adapter, dataset: Dataset, batch_size: int) -> Dataset:
-    """Classes that have names are numbered in their order, which is the model's only if none is missing."""
-    if dataset.classes == numbers(len(dataset.classes)):
-        return dataset
-    x = dataset.test.take(slice(3)).to(adapter.device)
-    with adapter.prepared(x, batch_size):
-        return dataset.for_outputs(adapter.logits(x).shape[1])
