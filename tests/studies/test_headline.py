@@ -1,6 +1,7 @@
 """The studies of the papers' headline claims: their scales, their time limit and the authors' clipping."""
 
 import csv
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,12 +9,14 @@ import pytest
 import torch
 from torch import nn
 
+from spikeproof.auditing.from_disk import audit_run
 from spikeproof.models.classifier import Classifier, Normalize, PerStep
 from spikeproof.nn.encoders import DirectEncoder
 from spikeproof.records.audit import Accuracy
 from spikeproof.records.study import CellRecord, Measured, RowRecord, StudyRecord, TableRecord
 from spikeproof.reporting.document.tables import Percent
 from spikeproof.reporting.study import study_table
+from spikeproof.studies import measure
 from spikeproof.studies.clipping import clipped_accuracies, clipped_attack
 from spikeproof.studies.cost import load_or_stand_in
 from spikeproof.studies.definition import read_definition
@@ -59,6 +62,18 @@ def test_a_study_stops_on_time_and_goes_on_to_the_same_weights(study):
         study("--out", "whole")
     assert len(resumed) == len(whole) - 2 and weights("stopped") == weights("whole")
     assert study("--out", "stopped", "--minutes", 0) == finished
+
+
+def test_an_audit_that_the_time_cuts_short_gives_no_figure_until_it_is_finished(study, monkeypatch):
+    whole = study("--out", "out")["measured"]
+    shutil.rmtree("out/audits")
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            measure, "audit_run", lambda *places, **options: audit_run(*places, **options | {"minutes": 1e-9})
+        )
+        cut = study("--out", "out", "--minutes", 60)
+    assert (cut["measured"], cut["error"]) == (None, None)
+    assert study("--out", "out")["measured"]["columns"] == whole["columns"]
 
 
 def test_the_scales_stand_side_by_side_with_the_published_figure(study):

@@ -62,6 +62,19 @@ def test_no_command_overwrites_a_strangers_file(cli, tmp_path, command, name):
     assert (tmp_path / "out" / name).read_text() == "mine"
 
 
+@pytest.mark.parametrize("name", ["sheet.png", "sheet.jpg", "sheet.pdf", "sheet.svg", "network.nir"])
+def test_a_file_is_set_aside_unless_it_is_our_own(cli, tmp_path, name):
+    np.savez(source := tmp_path / "data.npz", **tiny.images())
+    command = ["data", source]
+    if name.endswith(".nir"):
+        pytest.importorskip("nir")
+        command = ["export", tiny.train(tmp_path / "run", data=source, epochs=0).folder]
+    (tmp_path / name).write_text("mine")
+    for _ in range(2):
+        assert cli(*command, "--out", tmp_path / name, "--overwrite").status == 0
+    assert [path.read_text() for path in tmp_path.glob("*.bak")] == ["mine"]
+
+
 def test_a_report_that_takes_a_files_name_keeps_the_file(cli, tmp_path):
     run = tiny.train(tmp_path / "run", epochs=0)
     for text in ("first", "second"):

@@ -19,6 +19,7 @@ from spikeproof.exchange.writing import DT, nir_graph, spiking_node
 from spikeproof.models.graph import Graph, NotUnderstood, layers, walk
 from spikeproof.models.graph.integer import IntegerFire
 from spikeproof.records.atomic import write_bytes
+from spikeproof.records.folders import set_aside
 
 BATCH = 16
 # Folding changes a float network's rounding, and so a rare spike. A wrong graph changes a typical sample's.
@@ -76,6 +77,8 @@ def export_nir(model: nn.Module, x: Tensor, out: Path, overwrite: bool = False) 
         )
     libraries = {library: checker.objection(library, x[:BATCH]) for library in LIBRARIES}
     require_free(out, overwrite)
+    if out.is_file() and METADATA_KEY.encode() not in out.read_bytes():
+        set_aside(out)
     write_bytes(out, content)
     bits = model.bits if isinstance(model, IntegerNetwork) else None
     return Export(str(out), len(written.nodes), bits, written.metadata[METADATA_KEY], comparison, libraries)

@@ -16,14 +16,13 @@ from spikeproof.defenses.base import Step
 from spikeproof.errors import InputError, is_out_of_memory
 from spikeproof.nn.modes import evaluating, frozen
 from spikeproof.nn.random import random_layers
-from spikeproof.records.audit import is_audit
 from spikeproof.records.run import is_run
 from spikeproof.runs.assembly import make_defenses
 from spikeproof.runs.resolve import Request
 from spikeproof.runs.run import Run
 from spikeproof.studies.folder import StudyFolder
 from spikeproof.studies.grid import StudyCell
-from spikeproof.studies.measure import check_audit
+from spikeproof.studies.measure import check_audit, is_audited
 from spikeproof.training.initial_model import starting_model
 from spikeproof.training.update import Updater
 
@@ -77,18 +76,18 @@ def estimate(
             pace_of(twin)
         if (folder := home.run_folder(request)) not in paces:
             paces[folder] = _time_one_step(request, device, cold=not paces)
-            if not (is_run(folder) and Run(folder).finished):
+            run = Run(folder) if is_run(folder) else None
+            if not (run and run.finished):
+                epochs = request.recipe.epochs - (len(run.metrics) if run else 0)
                 cost.runs += 1
-                cost.training_seconds += (
-                    paces[folder].training * request.recipe.epochs * _training_samples(request)
-                )
+                cost.training_seconds += paces[folder].training * epochs * _training_samples(request)
         return paces[folder]
 
     with progress.track("timing one step of each run", len(cells)) as advance:
         for cell in cells:
             try:
                 check_audit(cell, home)
-                if not is_audit(home.audit_folder(cell)):
+                if not is_audited(home.audit_folder(cell)):
                     cost.audits += 1
                     if cell.substitute:
                         pace_of(home.request(cell, cell.substitute))

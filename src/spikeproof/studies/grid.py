@@ -19,6 +19,7 @@ STUDY_KEYS = {
     "train.seed": "seeds = [0, 1]",
     "train.data": 'data = ["fashion-mini"]',
     "audit.data": 'data = ["fashion-mini"]',
+    "audit.minutes": "--minutes",
     "audit.attacks": 'columns = [{ name = "PGD-7", attack = "pgd7" }]',
 }
 

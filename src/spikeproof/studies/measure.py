@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from spikeproof import progress
 from spikeproof.auditing.from_disk import audit_run
 from spikeproof.auditing.result import AuditResult
 from spikeproof.auditing.setup.case import make_plan
@@ -18,7 +17,7 @@ from spikeproof.devices import repeatable_convolutions
 from spikeproof.errors import InputError
 from spikeproof.nn.neuron import LIF
 from spikeproof.records.atomic import write_json
-from spikeproof.records.audit import AuditRecord, is_audit
+from spikeproof.records.audit import AuditRecord, is_audit, read_audit
 from spikeproof.records.folders import HoldsOtherWork
 from spikeproof.records.run import is_run, parse_record
 from spikeproof.records.settings import flattened
@@ -64,15 +63,10 @@ def measure(
     if cell.target is None:
         options["code"] = home.request(cell, cell.train).code.pieces
     target, folder = cell.target or trained(cell.train).folder, home.audit_folder(cell)
-    if time.monotonic() >= deadline and not is_audit(folder):
-        raise OutOfTime
     try:
-        result = audit_run(target, folder, **options)
+        result = _audit(target, folder, options, deadline)
     except HoldsOtherWork:
-        if time.monotonic() >= deadline:
-            raise OutOfTime from None
-        progress.say(f"{cell}: its model, data or attacks have changed, so it is audited again.")
-        result = audit_run(target, folder, **options, overwrite=True)
+        result = _audit(target, folder, options | {"overwrite": True}, deadline)
     measured = _scores(study, result)
     if is_run(Path(target)):
         run = Run(target)
@@ -86,6 +80,21 @@ def measure(
                 measured.clipped = _clipped(model, x, y, result.record, folder)
             measured.spikes = spikes_per_image(model, x[:: math.ceil(len(x) / SPIKE_SAMPLES)].to(device))
     return measured
+
+
+def _audit(target: str | Path, folder: Path, options: dict[str, Any], deadline: float) -> AuditResult:
+    """Past the deadline, an audit is only read back. One that the deadline cuts short gives no figure."""
+    minutes = (deadline - time.monotonic()) / 60
+    if minutes <= 0 and (options.get("overwrite") or not is_audited(folder)):
+        raise OutOfTime
+    result = audit_run(target, folder, **options, minutes=minutes if 0 < minutes < math.inf else None)
+    if not result.record.complete:
+        raise OutOfTime
+    return result
+
+
+def is_audited(folder: Path) -> bool:
+    return is_audit(folder) and read_audit(folder).complete
 
 
 def check_audit(cell: StudyCell, home: StudyFolder) -> None:

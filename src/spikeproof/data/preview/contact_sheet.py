@@ -14,6 +14,7 @@ from spikeproof.data.dataset import Dataset
 from spikeproof.data.storage.workers import spread
 from spikeproof.progress import printable
 from spikeproof.records.atomic import replacing
+from spikeproof.records.folders import set_aside
 
 MAX_CLASSES = 20
 TILES_PER_ROW = 12
@@ -23,6 +24,8 @@ INCHES_PER_TILE = 0.7
 POLARITY_COLOURS = np.array([(0.2, 0.55, 1.0), (1.0, 0.6, 0.1)])
 
 Rows = list[tuple[str, Tensor]]
+# In the file's metadata, so that a later sheet knows what it may replace.
+MARK = "Drawn by spikeproof"
 
 
 def sample_rows(dataset: Dataset) -> Rows:
@@ -57,7 +60,13 @@ def draw_contact_sheet(title: str, rows: Rows, form: Form, out: Path) -> None:
     panels[0].set_title(printable(title) + legend, loc="left", fontsize=10, parse_math=False)
     with replacing(out) as scratch, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # A script that the font lacks.
-        figure.savefig(scratch, format=out.suffix[1:].lower(), bbox_inches="tight")
+        kind = out.suffix[1:].lower()
+        mark = (
+            {"pil_kwargs": {"comment": MARK}} if kind in ("jpg", "jpeg") else {"metadata": {"Creator": MARK}}
+        )
+        figure.savefig(scratch, format=kind, bbox_inches="tight", **mark)  # type: ignore[arg-type]
+        if out.is_file() and MARK.encode() not in out.read_bytes():
+            set_aside(out)
 
 
 def _is_pictured(form: Form, shape: tuple[int, ...]) -> bool:

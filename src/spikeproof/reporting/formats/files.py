@@ -1,13 +1,11 @@
 """Writing a report in the format that its file name asks for, over nothing but an earlier report."""
 
-import os
 from collections.abc import Sequence
-from itertools import count
 from pathlib import Path
 
-from spikeproof import progress
 from spikeproof.errors import InputError
 from spikeproof.records.atomic import write_text
+from spikeproof.records.folders import set_aside
 from spikeproof.reporting.document.blocks import Document
 from spikeproof.reporting.document.tables import Table
 from spikeproof.reporting.formats import html, latex, markdown, spreadsheet
@@ -59,7 +57,5 @@ def _write(out: Path, text: str, overwrite: bool) -> None:
                 f"{out} exists and is not a report of this kind that spikeproof wrote. "
                 "Choose another name, or pass --overwrite to set it aside."
             )
-        names = (out.with_name(f"{out.name}.{number}.bak") for number in count(1))
-        kept = out.rename(next(name for name in names if not os.path.lexists(name)))
-        progress.say(f"{out} was not written by spikeproof, and is kept as {kept}.")
+        set_aside(out)
     write_text(out, text)
