@@ -1,7 +1,7 @@
 """Firing rates, dead and saturated neurons, and where membranes lie around the threshold."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +30,7 @@ class _Tally:
         self.near += int((distances.abs() < NEAR).sum())
         self.distances += bin_counts(distances, *DISTANCE_RANGE)
 
-    def record(self, name: str) -> Firing:
+    def record(self, name: str, foreign: bool = False) -> Firing:
         rates, seen = self.fired.double() / self.samples, int(self.distances.sum())
         return Firing(
             layer=name,
@@ -41,12 +41,20 @@ class _Tally:
             saturated=float((rates == 1).all(0).double().mean()),
             near_threshold=self.near / seen if seen else None,
             distances=as_histogram(self.distances, *DISTANCE_RANGE) if seen else None,
+            foreign=foreign,
         )
 
 
 @torch.no_grad()
-def measure_firing(model: nn.Module, batches: Iterable[tuple[Tensor, Tensor]]) -> list[Firing]:
-    """For each layer of neurons or, if there is none, of ReLUs. A layer that runs twice counts as two."""
+def measure_firing(
+    model: nn.Module,
+    batches: Iterable[tuple[Tensor, Tensor]],
+    forward: Callable[[Tensor], object] | None = None,
+) -> list[Firing]:
+    """For each layer of our neurons or, if there is none, of ReLUs. A layer that runs twice counts as two.
+
+    `forward` runs a model that a plain call would not.
+    """
     tallies: dict[str, _Tally] = defaultdict(_Tally)
     calls: Counter[str] = Counter()
 
@@ -63,5 +71,14 @@ def measure_firing(model: nn.Module, batches: Iterable[tuple[Tensor, Tensor]]) -
     with watching(layers_of(model, LIF) or layers_of(model, nn.ReLU | nn.Hardtanh), count):
         for x, _ in batches:
             calls.clear()
-            model(x)
+            (forward or model)(x)
     return [tally.record(name) for name, tally in tallies.items()]
+
+
+def foreign_firing(batches: Iterable[Mapping[str, Tensor]]) -> list[Firing]:
+    """Each batch says for each layer which neurons fired, as [T, N, neurons]."""
+    tallies: dict[str, _Tally] = defaultdict(_Tally)
+    for batch in batches:
+        for name, spikes in batch.items():
+            tallies[name].add_spikes(spikes)
+    return [tally.record(name, foreign=True) for name, tally in tallies.items()]

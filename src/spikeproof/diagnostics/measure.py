@@ -1,10 +1,12 @@
 """All the measurements of `spikeproof diagnose`, on one model and one choice of samples."""
 
 import time
+from collections.abc import Callable
 from importlib.metadata import version
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from spikeproof import progress
@@ -22,7 +24,7 @@ from spikeproof.diagnostics.subset import Subset
 from spikeproof.errors import InputError
 from spikeproof.nn.backend import kernel_name, reference_kernels
 from spikeproof.nn.modes import evaluating
-from spikeproof.records.diagnosis import Curvature, Diagnosis, DiagnosisSubject, StepViews
+from spikeproof.records.diagnosis import Curvature, Diagnosis, DiagnosisSubject, Operations, StepViews
 
 SHOWN_SAMPLES = 2
 RANDOMNESS_SAMPLES = 32
@@ -36,7 +38,7 @@ def measure_all(
     start, seed, notes = time.perf_counter(), subject.seed, list[str]()
     with evaluating(model), same_draws(model, seed, samples.device), torch.enable_grad():
         with reference_kernels():
-            accuracy = _accuracy(model, samples)
+            accuracy = measure_accuracy(model, samples)
             views = step_views(model, *samples.first(SHOWN_SAMPLES), per_step_loss, seed)
             progress.say("Counting spikes and operations")
             firing = measure_firing(model, samples.batches())
@@ -57,29 +59,44 @@ def measure_all(
                 randomness = measure_randomness(model, x, y)
             curvature = _curvature(model, samples, subject, notes)
         kernels = measure_kernels(model, samples.first(samples.batch_size)[0])
-    diagnosis = Diagnosis(
+    parts: dict[str, Any] = {
+        "collinearity": collinearity,
+        "curvature": curvature,
+        "kernels": kernels,
+        "randomness": randomness,
+    }
+    parts |= {"accuracy": accuracy, "firing": firing, "kernel": kernel_name(model, samples.device)}
+    return as_diagnosis(model, samples, subject, operations, notes, start, **parts), views
+
+
+def as_diagnosis(
+    model: nn.Module,
+    samples: Subset,
+    subject: DiagnosisSubject,
+    operations: Operations,
+    notes: list[str],
+    start: float,
+    **parts: Any,
+) -> Diagnosis:
+    """The record of measurements that began at the time `start`. `parts` are its other fields."""
+    if operations.uncounted:
+        notes = [*notes, f"The operations and the energy leave out {', '.join(operations.uncounted)}."]
+    return Diagnosis(
         subject=subject,
-        accuracy=accuracy,
         parameters=sum(parameter.numel() for parameter in model.parameters()),
-        collinearity=collinearity,
-        curvature=curvature,
-        kernels=kernels,
-        firing=firing,
         operations=operations,
-        randomness=randomness,
         notes=notes,
         version=version("spikeproof"),
-        kernel=kernel_name(model, samples.device),
         device=str(samples.device),
-        precision=str(x.dtype).removeprefix("torch."),
+        precision=str(samples.first(1)[0].dtype).removeprefix("torch."),
         seconds=time.perf_counter() - start,
         sample_ids=samples.indices.tolist(),
+        **({"collinearity": None, "curvature": None, "kernels": [], "randomness": None} | parts),
     )
-    return diagnosis, views
 
 
 @torch.no_grad()
-def _accuracy(model: nn.Module, samples: Subset) -> float:
+def measure_accuracy(model: Callable[[Tensor], Tensor], samples: Subset) -> float:
     correct = 0
     for x, y in samples.batches():
         logits = model(x)

@@ -23,6 +23,19 @@ MOST_SUMMED = 64
 CONVOLUTIONS = {torch.conv1d, torch.conv2d, torch.conv3d}
 PRODUCTS = {nn.functional.linear, torch.matmul, torch.mm, torch.bmm}
 PRODUCTS |= {Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm}
+BIASED_PRODUCTS = {torch.addmm, torch.baddbmm, Tensor.addmm, Tensor.baddbmm}  # They take the bias first.
+# Operations with weights or products inside, which are reported as left out.
+UNCOUNTED = (
+    "einsum",
+    "tensordot",
+    "conv_transpose",
+    "bilinear",
+    "lstm",
+    "gru",
+    "rnn_",
+    "scaled_dot",
+    "multi_head",
+)
 
 
 @dataclass
@@ -48,6 +61,7 @@ class _Counter(TorchFunctionMode):
         super().__init__()
         self.running: list[str] = []
         self.tallies: dict[str, _Tally] = defaultdict(_Tally)
+        self.uncounted: set[str] = set()
 
     def enter(self, name: str, *_: object) -> None:
         self.running.append(name)
@@ -58,15 +72,23 @@ class _Counter(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         output = func(*args, **kwargs)
-        if func in CONVOLUTIONS or func in PRODUCTS:
+        if (name := getattr(func, "__name__", "")).startswith(UNCOUNTED):
+            self.uncounted.add(name)
+        elif isinstance(func, torch._ops.OpOverload):
+            self.uncounted.add(str(func))
+        elif func in CONVOLUTIONS or func in PRODUCTS or func in BIASED_PRODUCTS:
+            args = args[func in BIASED_PRODUCTS :]
             x, tally = args[0] if args else kwargs["input"], self.tallies[self.running[-1]]
             weight = args[1] if len(args) > 1 else kwargs.get("weight")
             dense = output.numel() * (
                 weight[0].numel() if weight is not None and func in CONVOLUTIONS else x.shape[-1]
             )
             tally.dense += dense
+            # A weight may come first, and a negative spike is subtracted as cheaply as a positive one is added.
+            x = weight if isinstance(x, nn.Parameter) and weight is not None else x
+            x = x.abs() if torch.allclose(x, x.sign(), atol=1e-5) else x
             tally.denominator = tally.denominator and math.lcm(tally.denominator, spike_denominator(x))
-            tally.binary = tally.binary and tally.denominator == 1 and bool(x.max() <= 1)
+            tally.binary = tally.binary and tally.denominator == 1 and bool(x.max() < 1.5)
             if tally.denominator and weight is not None and func in CONVOLUTIONS:
                 # The same convolution with unit weights, since a spike at the border reaches fewer outputs.
                 options = {
@@ -79,22 +101,31 @@ class _Counter(TorchFunctionMode):
 
 
 @torch.no_grad()
-def count_operations(model: nn.Module, batches: Iterable[tuple[Tensor, Tensor]]) -> Operations:
-    """A layer whose inputs were all 0 or 1 costs an AC per spike and weight; any other costs its dense MACs."""
+def count_operations(
+    model: nn.Module,
+    batches: Iterable[tuple[Tensor, Tensor]],
+    forward: Callable[[Tensor], object] | None = None,
+) -> Operations:
+    """A layer whose inputs were all 0 or ±1 costs an AC per spike and weight; any other costs its dense MACs."""
     counter, layers, samples = _Counter(), layers_of(model, nn.Module), 0
+    for name in [name for name, layer in layers.items() if isinstance(layer, torch.jit.ScriptModule)]:
+        if list(layers.pop(name).parameters()):
+            counter.uncounted.add("TorchScript")
     with ExitStack() as hooks, watching(layers, counter.leave):
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_pre_hook(partial(counter.enter, name)))
         for x, _ in batches:
             samples += len(x)
             with counter:
-                model(x)
-    return _priced([tally.record(name, samples) for name, tally in counter.tallies.items()])
+                (forward or model)(x)
+    return _priced(
+        [tally.record(name, samples) for name, tally in counter.tallies.items()], sorted(counter.uncounted)
+    )
 
 
 def spike_denominator(x: Tensor) -> int:
     """The least q that makes q·x a count of spikes everywhere, or 0 if there is none."""
-    values = x[x != 0]
+    values = x[x.abs() > 1e-6]
     if len(values) and not (values.min() > 0 and values.max() <= MOST_SUMMED):
         return 0
     for q in range(1, MOST_SUMMED + 1):
@@ -108,7 +139,7 @@ def _total(x: Tensor) -> float:
     return float(x.cpu().sum(dtype=torch.float64))
 
 
-def _priced(layers: list[LayerOperations]) -> Operations:
+def _priced(layers: list[LayerOperations], uncounted: list[str]) -> Operations:
     acs, macs = sum(layer.acs for layer in layers), sum(layer.macs for layer in layers)
     picojoules = acs * AC_PICOJOULES + macs * MAC_PICOJOULES
     savings = [
@@ -125,4 +156,5 @@ def _priced(layers: list[LayerOperations]) -> Operations:
         ac_picojoules=AC_PICOJOULES,
         mac_picojoules=MAC_PICOJOULES,
         source=SOURCE,
+        uncounted=uncounted,
     )

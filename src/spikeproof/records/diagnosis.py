@@ -144,7 +144,13 @@ class Firing(BaseModel):
     near_threshold: float | None = None
     """The share of membranes within θ/2 of the threshold."""
     distances: Histogram | None = None
-    """A histogram of (u − θ) / θ before the reset."""
+    """A histogram of (u − θ) / θ before the reset. Only spikeproof's own neurons have one."""
+    foreign: bool = False
+    """Whether these are neurons of another library, or hand-made. Several spikes in a step count as one."""
+
+    @property
+    def spiking(self) -> bool:
+        return self.foreign or self.distances is not None
 
 
 class LayerOperations(BaseModel):
@@ -152,7 +158,7 @@ class LayerOperations(BaseModel):
 
     layer: str
     inputs: Literal["spikes", "summed spikes", "real"]
-    """`spikes` if every input was 0 or 1. `summed spikes` for event counts, and for averages or sums of up to
+    """`spikes` if every input was 0, 1 or −1. `summed spikes` for event counts, and for averages or sums of up to
     64 spikes. Otherwise `real`.
     """
     acs: float
@@ -178,6 +184,8 @@ class Operations(BaseModel):
     """The cost that is assumed for a multiply-accumulate."""
     source: str
     """Where those costs come from."""
+    uncounted: list[str] = []
+    """Operations of the model that may hold products, and that are missing from these figures."""
 
 
 class RandomWeights(BaseModel):

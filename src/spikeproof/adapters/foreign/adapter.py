@@ -46,9 +46,9 @@ class ForeignAdapter(Adapter):
             except Misfit as misfit:
                 flags = advice(trial, self._options, lambda way: probe(way, state, x, same_draw))
                 raise InputError(f"{misfit} {flags}") from misfit.__cause__
-            self._probe = probe(driver, state, x, same_draw)
-            self._passes = self._probe.passes
-            self.notes, self.carried = fallbacks + driver.notes + self._probe.notes, self._probe.carried
+            self.probe = probe(driver, state, x, same_draw)
+            self._passes = self.probe.passes
+            self.notes, self.carried = fallbacks + driver.notes + self.probe.notes, self.probe.carried
             self.fixed_batch = driver.fixed_batch
             with state.settle():
                 yield
@@ -57,7 +57,7 @@ class ForeignAdapter(Adapter):
         if self.fixed_batch and len(x) > self.fixed_batch:
             return torch.cat([self.deployed(part) for part in x.split(self.fixed_batch)])
         x = x.to(self.dtype)
-        differentiable = self._probe.takes_gradient or self._through
+        differentiable = self.probe.takes_gradient or self._through
         rewired = torch.is_grad_enabled() and x.requires_grad and differentiable
         with torch.set_grad_enabled(rewired):
             outputs = self._rewired(x) if rewired else self._passes.untouched(x)
@@ -67,17 +67,17 @@ class ForeignAdapter(Adapter):
     @contextmanager
     def swapped(self, run: GradientRun) -> Iterator[None]:
         if run.gradient.rate_based:
-            rate_neurons(self.model, self._probe.spike_map, run.gradient)  # Refuses before any work is done.
+            rate_neurons(self.model, self.probe.spike_map, run.gradient)  # Refuses before any work is done.
         with super().swapped(run), replaced(vars(self), "_run", run):
             yield
 
     @contextmanager
     def straight_through(self) -> Iterator[None]:
-        with replaced(vars(self), "_through", self._probe.passes_through):
+        with replaced(vars(self), "_through", self.probe.passes_through):
             yield
 
     def may_detach_resets(self) -> bool:
-        return super().may_detach_resets() or bool(self._probe.spike_map.layers)
+        return super().may_detach_resets() or bool(self.probe.spike_map.layers)
 
     @contextmanager
     def detached_resets(self) -> Iterator[None]:
@@ -85,7 +85,7 @@ class ForeignAdapter(Adapter):
             yield
 
     def spiking_layers(self) -> SpikingLayers:
-        own, spike_map = super().spiking_layers(), self._probe.spike_map
+        own, spike_map = super().spiking_layers(), self.probe.spike_map
         found = own.found + len(spike_map.layers)
         return SpikingLayers(
             found=found, swapped=found - len(spike_map.obstacles), unreached=spike_map.unreached
@@ -94,17 +94,17 @@ class ForeignAdapter(Adapter):
     def kernel(self) -> str:
         return (
             "the model's own"
-            if self._probe.spike_map.layers and super().kernel() == "none"
+            if self.probe.spike_map.layers and super().kernel() == "none"
             else super().kernel()
         )
 
     def _rewired(self, x: Tensor) -> Tensor:
-        run, spike_map = self._run, self._probe.spike_map
+        run, spike_map = self._run, self.probe.spike_map
         rewiring = partial(
             Rewiring,
             spike_map,
             through=self._through,
-            cuts=self._probe.opens_cuts,
+            cuts=self.probe.opens_cuts,
             detach_resets=self._detach,
         )
         if run is None or not run.gradient.rate_based:

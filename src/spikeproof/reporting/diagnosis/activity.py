@@ -17,7 +17,7 @@ MOST_LINES = 6
 def firing_blocks(layers: Sequence[Firing]) -> list[Block]:
     if not layers:
         return []
-    spiking = any(layer.distances for layer in layers)
+    spiking = any(layer.spiking for layer in layers)
     columns = ["Layer", "Neurons", "Firing, %" if spiking else "Positive, %", "Dead, %", "Saturated, %"]
     rows = [
         (f.layer, f.neurons, *map(Percent, (f.rate, f.dead, f.saturated)), optional_percent(f.near_threshold))
@@ -27,7 +27,12 @@ def firing_blocks(layers: Sequence[Firing]) -> list[Block]:
         "A neuron is one channel at one position. It is dead if it never fired on these samples, and saturated if "
         "it always did, so more samples leave fewer of both. "
     )
-    note += "Near means within half a threshold of it." if spiking else "A ReLU fires where it is positive."
+    if any(layer.distances for layer in layers):
+        note += "Near means within half a threshold of it."
+    else:
+        note += (
+            "Several spikes in one step count as one." if spiking else "A ReLU fires where it is positive."
+        )
     table = Table([*columns, "Near threshold, %"], rows, notes=[note]).without_empty_columns()
     return [Plots(_firing_plots(layers)), table] if spiking else [table]
 
@@ -47,10 +52,10 @@ def operation_blocks(operations: Operations) -> list[Block]:
     notes = [
         f"An AC costs {operations.ac_picojoules:g} pJ and a MAC {operations.mac_picojoules:g} pJ: {operations.source}. "
         "Only convolutions and matrix products are counted, not memory traffic, normalization, pooling or the "
-        "neurons' updates. A layer whose input is the same at every step is counted once."
+        "neurons' updates. A layer that the model runs once for all steps is counted once."
     ]
     summary = (
-        f"One sample costs an estimated {_microjoules(operations.picojoules)}. A layer that gets only 0 and 1 "
+        f"One sample costs an estimated {_microjoules(operations.picojoules)}. A layer that gets only 0 and ±1 "
         "accumulates once per spike and weight (AC); any other multiplies and accumulates (MAC)."
     )
     if any(layer.unpooled_acs is not None for layer in operations.layers):
@@ -121,7 +126,7 @@ def _firing_plots(layers: Sequence[Firing]) -> list[Plot]:
             y_range=(0, None),
             marks=[("threshold", 0)],
         ),
-    ]
+    ][: 1 + bool(membranes)]
 
 
 def _microjoules(picojoules: float) -> str:

@@ -18,7 +18,7 @@ def write_page(diagnosis: Diagnosis, views: StepViews, folder: Path) -> None:
     parts: dict[str, list[Block]] = {
         "At a glance": [Facts(headlines(diagnosis)), NOT_ROBUSTNESS],
         "Gradient collinearity": gradients.collinearity_blocks(diagnosis.collinearity),
-        "Inputs and gradients by step": gradients.step_blocks(views, subject),
+        "Inputs and gradients by step": gradients.step_blocks(views, subject) if len(views.x) else [],
         "Curvature": gradients.curvature_blocks(diagnosis.curvature),
         "STOD's kernels": activity.kernel_blocks(diagnosis),
         "Firing" if _spikes(diagnosis) else "Activity": activity.firing_blocks(diagnosis.firing),
@@ -61,16 +61,16 @@ def headlines(diagnosis: Diagnosis) -> list[tuple[str, str]]:
 
 
 def _spikes(diagnosis: Diagnosis) -> bool:
-    return any(layer.distances for layer in diagnosis.firing)
+    return any(layer.spiking for layer in diagnosis.firing)
 
 
 def _facts(diagnosis: Diagnosis) -> Facts:
-    subject = diagnosis.subject
+    subject, ours = diagnosis.subject, any(layer.distances for layer in diagnosis.firing)
     pairs = {
         "Parameters": f"{diagnosis.parameters:,}",
         "Settings": ", ".join(f"{key} = {value}" for key, value in subject.settings.items()),
         "Seed": str(subject.seed),
-        "Kernel": f"reference; {diagnosis.kernel} in timings" if _spikes(diagnosis) else diagnosis.kernel,
+        "Kernel": f"reference; {diagnosis.kernel} in timings" if ours else diagnosis.kernel,
         "Device": diagnosis.device,
         "Precision": diagnosis.precision,
         "Time": f"{diagnosis.seconds:,.1f} s",
