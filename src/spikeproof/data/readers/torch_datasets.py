@@ -119,21 +119,16 @@ def _pair(item: Any) -> tuple[Any, Any]:
 def _as_recording(x: Any) -> Any:
     """tonic's sets of sounds, such as SHD, have channels x and no rows y."""
     names = set(getattr(getattr(x, "dtype", None), "names", None) or ())
-    if {"t", "x"} <= names and "y" not in names:
-        return {
-            "t": x["t"],
-            "x": x["x"],
-            "y": np.zeros(len(x)),
-            "p": x["p"] if "p" in names else np.ones(len(x)),
-        }
-    return x
+    if "y" in names or not {"t", "x"} <= names:
+        return x
+    return {"t": x["t"], "x": x["x"], "y": np.zeros(len(x)), "p": np.ones(len(x))}
 
 
 def _as_spike_train(frames: np.ndarray, options: DataOptions, where: str) -> np.ndarray:
-    """[T, F] from frames [T, 2, 1, F]."""
+    """[T, F] from frames [T, 2, 1, F] of ON events."""
     if options.size:
         raise InputError(f"{where} is a spike train, which has no square size. Leave the option size out.")
-    return frames.max(1)[:, 0] if options.binary else frames.sum((1, 2), dtype=np.float32)
+    return frames[:, 1, 0]
 
 
 class _Converter:
@@ -175,9 +170,8 @@ class _Converter:
         return (batch.float() if may_grow else batch)[0].cpu().numpy()
 
     def _sensor(self) -> tuple[int, int]:
-        if stated := getattr(
-            _inner(self.datasets[0]), "sensor_size", None
-        ):  # tonic's (width, height, polarities)
+        # tonic states (width, height, polarities).
+        if stated := getattr(_inner(self.datasets[0]), "sensor_size", None):
             return stated[1], stated[0]
         recordings = (
             as_events(_as_recording(x), "A sample") for dataset in self.datasets for x, _ in _items(dataset)

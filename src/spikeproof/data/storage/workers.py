@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice, tee
+from multiprocessing import current_process
 from typing import Any, TypeVar
 
 import numpy as np
@@ -45,7 +46,7 @@ def ordered_map(task: Callable[[Job], Result], jobs: Iterable[Job], workers: int
 
     With several workers, a crash may be that of a later job. The jobs after it are given to a new pool.
     """
-    if workers == 0:
+    if workers == 0 or current_process().daemon:  # A daemon may start no processes.
         yield from map(task, jobs)
         return
     from loky import BrokenProcessPool, ProcessPoolExecutor
@@ -53,9 +54,7 @@ def ordered_map(task: Callable[[Job], Result], jobs: Iterable[Job], workers: int
     jobs, ahead = iter(jobs), deque[Job]()
     while True:
         futures: deque[Any] = deque()
-        with ProcessPoolExecutor(
-            workers, initializer=_start, initargs=[os.getpid()], env=ENVIRONMENT
-        ) as pool:
+        with ProcessPoolExecutor(workers, initializer=partial(_start, os.getpid()), env=ENVIRONMENT) as pool:
             try:
                 while True:
                     ahead.extend(islice(jobs, JOBS_AHEAD_PER_WORKER * workers + 1 - len(ahead)))
