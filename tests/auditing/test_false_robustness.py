@@ -24,7 +24,7 @@ def audited(model, **options):
 @pytest.fixture
 def no_fallback(monkeypatch):
     """For tests of what a check sees, since the attacks that follow a failure are slow."""
-    monkeypatch.setattr("spikeproof.auditing.checks.fallback._without_gradients", lambda _: [])
+    monkeypatch.setattr("spikeproof.auditing.checks.fallback._without_gradients", lambda _: ([], []))
 
 
 @cache

@@ -13,7 +13,7 @@ from spikeproof.auditing.cascade.levels import LEVELS, QUICK
 from spikeproof.auditing.running import pace
 from spikeproof.auditing.running.resume import JOURNAL
 from tests.auditing.test_folders import findings, no_page  # noqa: F401
-from tests.auditing.toys import EPS, Tricked, blobs, check, trained
+from tests.auditing.toys import EPS, Tricked, blobs, check, through_numpy, trained
 
 X, Y = blobs(24, 1)
 
@@ -99,3 +99,21 @@ def test_the_estimate_of_the_time_left_is_within_a_factor_of_three(clock, monkey
 @pytest.mark.parametrize(("seconds", "text"), [(11, "15 s"), (170, "3 min"), (9000, "2.5 h")])
 def test_the_time_left_is_rounded(seconds, text):
     assert progress.outlook(0.25, seconds) == f"25% done, about {text} left"
+
+
+@pytest.mark.filterwarnings("ignore:Clean accuracy")
+def test_a_network_at_chance_sets_off_no_escalation(clock):
+    stubborn = Tricked(
+        trained(), lambda x: clock(x).sin(), lambda logits: logits + torch.tensor([1000.0, 0, 0, 0])
+    )
+    result = spikeproof.audit(stubborn, X[:10], Y[:10], EPS, level="quick")
+    assert not result.trusted and "no better than chance" in check(result, "unbounded").escalation
+    assert "escalation" not in {attack.role for attack in result.attacks} and clock.seconds < 1000
+
+
+def test_a_fallback_that_breaks_nothing_ends_early_and_fills_its_batches(clock):
+    model = Tricked(trained(), lambda x: through_numpy(clock(x)))
+    result = spikeproof.audit(model, X[:2], Y[:2], 0.001, level="quick")
+    estimating = [attack for attack in result.attacks if attack.gradient == "estimate"]
+    assert result.robust.accuracy == 1 and not result.trusted
+    assert len(estimating) == 1 and clock.seconds < 2400

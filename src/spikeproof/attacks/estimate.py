@@ -20,12 +20,22 @@ class EstimatingTarget(Target):
         logits = self.logits(x, rows)
         value = loss(logits)
         gradient = x.new_zeros(len(x), value[0].numel(), entries)
-        for number in range(min(entries, DIRECTIONS)):
-            direction = spacing * self._direction(number, x, rows)
-            ahead, behind = ((x + sign * direction).clamp(threat.low, threat.high) for sign in (1, -1))
-            rise = loss(self.logits(ahead, rows)) - loss(self.logits(behind, rows))
-            run = (ahead - behind).flatten(1)
-            gradient += rise.reshape(len(x), -1, 1) * torch.where(run != 0, 1 / run, 0)[:, None]
+        # Few samples would leave the batch nearly empty. A random draw must stay with its call, though.
+        together = 1 if self._access.draws else max(1, self.batch_size // (2 * len(x)))
+        for numbers in torch.arange(min(entries, DIRECTIONS)).split(together):
+            directions = [spacing * self._direction(number, x, rows) for number in numbers.tolist()]
+            ends = [
+                (x + sign * each).clamp(threat.low, threat.high) for each in directions for sign in (1, -1)
+            ]
+            found = (
+                self.logits(torch.cat(ends)).split(len(x))
+                if together > 1
+                else [self.logits(end, rows) for end in ends]
+            )
+            for ahead in range(0, len(ends), 2):
+                rise = loss(found[ahead]) - loss(found[ahead + 1])
+                run = (ends[ahead] - ends[ahead + 1]).flatten(1)
+                gradient += rise.reshape(len(x), -1, 1) * torch.where(run != 0, 1 / run, 0)[:, None]
         gradient /= DIRECTIONS if entries > DIRECTIONS else 1
         return LossGradient(value, gradient.reshape(*value.shape, *x.shape[1:]), logits)
 

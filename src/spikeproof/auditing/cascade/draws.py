@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from spikeproof.attacks.spec import built_in
 from spikeproof.auditing.cascade.state import Cascade
+from spikeproof.auditing.checks.verdicts import AT_CHANCE
 from spikeproof.auditing.running.scoring import wilson
 from spikeproof.records.audit import Check, DrawsPoint, Role
 
@@ -41,14 +42,15 @@ def climb_ladder(cascade: Cascade) -> Check:
     detail = _describe(points)
     if _converged(points):
         return Check(name="draws", passed=True, detail=detail)
-    while not _converged(points) and len(points) < len(rungs) + MOST_EXTRA_RUNGS:
+    extra_rungs = 0 if cascade.findings.at_chance else MOST_EXTRA_RUNGS
+    while not _converged(points) and len(points) < len(rungs) + extra_rungs:
         climb(DRAWS_FACTOR * points[-1].draws, "escalation")
     cascade.use_draws(points[-1].draws)
     return Check(
         name="draws",
         passed=False,
         detail=detail,
-        escalation=f"Averaged over more draws. {_describe(points)}",
+        escalation=f"Averaged over more draws. {_describe(points)}" if extra_rungs else AT_CHANCE,
         resolved=_converged(points),
         remedy=f"Run the audit again with --draws {DRAWS_FACTOR * points[-1].draws}.",
     )

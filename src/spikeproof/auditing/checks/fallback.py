@@ -6,6 +6,7 @@ from spikeproof.attacks.route import Method, Route
 from spikeproof.attacks.spec import AttackSpec, built_in
 from spikeproof.auditing.cascade.levels import main_attack
 from spikeproof.auditing.cascade.state import Cascade
+from spikeproof.auditing.checks.verdicts import AT_CHANCE
 
 ESTIMATED_STEPS, ESTIMATED_RIVALS = 20, 3
 
@@ -19,24 +20,32 @@ def fall_back(cascade: Cascade) -> None:
     if not unanswered:
         return
     before = len(cascade.worst.sure_survivors())
-    for spec in _without_gradients(cascade):
-        cascade.run(replace(spec, default_draws=1), cascade.worst.sure_survivors(), "escalation")
-    after = len(cascade.worst.sure_survivors())
-    done = f"Attacks that need no gradient of the model broke {before - after} of {before} survivors."
+    if cascade.findings.at_chance:
+        after, done = before, AT_CHANCE
+    else:
+        first, further = _without_gradients(cascade)
+        # The further attacks are the first once more, toward each class. They do no good where it did none.
+        if _run(cascade, first):
+            _run(cascade, further)
+        after = len(cascade.worst.sure_survivors())
+        done = f"Attacks that need no gradient of the model broke {before - after} of {before} survivors."
     for check in unanswered:
         cascade.add_check(check.model_copy(update={"escalation": done, "resolved": not after}))
 
 
-def _without_gradients(cascade: Cascade) -> list[AttackSpec]:
+def _run(cascade: Cascade, specs: list[AttackSpec]) -> int:
+    """The number of samples that fell."""
+    survivors = cascade.worst.sure_survivors
+    return sum(cascade.run(replace(spec, default_draws=1), survivors(), "escalation").fell for spec in specs)
+
+
+def _without_gradients(cascade: Cascade) -> tuple[list[AttackSpec], list[AttackSpec]]:
     estimate, queries = Route(Method.ESTIMATE), cascade.level.fallback_queries
     if cascade.threat.norm == "l0":
-        return [built_in("sda", estimate, queries=queries), built_in("random", queries=queries)]
-    rivals = range(min(cascade.findings.classes - 1, ESTIMATED_RIVALS + 1))
-    return [
-        *(replace(built_in("mi-fgsm"), source=source) for source in cascade.sources),
-        *(
-            built_in(main_attack(cascade.threat), estimate, steps=ESTIMATED_STEPS, toward=rank)
-            for rank in rivals
-        ),
-        built_in("square", queries=queries),
-    ]
+        return [built_in("sda", estimate, queries=queries), built_in("random", queries=queries)], []
+    untargeted, *targeted = (
+        built_in(main_attack(cascade.threat), estimate, steps=ESTIMATED_STEPS, toward=rank)
+        for rank in range(min(cascade.findings.classes - 1, ESTIMATED_RIVALS + 1))
+    )
+    transfer = [replace(built_in("mi-fgsm"), source=source) for source in cascade.sources]
+    return [*transfer, untargeted, built_in("square", queries=queries)], targeted

@@ -3,6 +3,8 @@
 from spikeproof.auditing.cascade.state import Cascade
 from spikeproof.records.audit import Check
 
+AT_CHANCE = "No further attacks were tried, since the model is no better than chance."
+
 
 def negligible(cascade: Cascade) -> float:
     """A number of samples too small to put the headline in doubt: one point, and at least two samples."""
