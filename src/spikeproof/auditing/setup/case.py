@@ -154,5 +154,5 @@ def _with_supplied(plan: Plan, samples: Samples, x_adv: Tensor, index: Tensor | 
         )
     proposals = samples.x.clone()
     proposals[place >= 0] = x_adv[place[place >= 0]]
-    spec = AttackSpec("supplied", Attack(torch.clone, NORMS, queries=True), proposals=proposals)
+    spec = AttackSpec("supplied", Attack(lambda x: x, NORMS, queries=True), proposals=proposals)
     return replace(plan, named=[*plan.named, spec])
