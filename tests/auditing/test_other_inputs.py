@@ -57,7 +57,10 @@ def test_three_axes_get_no_channel_where_the_model_takes_none(values, kind):
 @pytest.mark.parametrize("first", [nn.Conv2d(1, 1, 1), nn.Identity()])
 def test_grey_images_keep_their_channel(first):
     model = nn.Sequential(first, nn.Flatten(), nn.Linear(48, 2))
-    result = spikeproof.audit(model, samples([0.1, 0.9]), [0, 1], eps=0.1, attacks="fgsm")
+    x = samples([0.1, 0.9])
+    with torch.no_grad():
+        model[2].bias[1] -= (model(x) @ torch.tensor([-1.0, 1])).mean()  # One sample for each class.
+    result = spikeproof.audit(model, x, model(x).argmax(1), eps=0.1, attacks="fgsm")
     assert (result.subject.shape, result.subject.kind) == ((1, 2, 24), "image")
 
 

@@ -5,8 +5,11 @@ import pytest
 
 import spikeproof
 from spikeproof.data.options import DataOptions
+from spikeproof.data.preview.summary import summarize
 from spikeproof.data.sources import load
 from spikeproof.errors import InputError
+from spikeproof.runs.resolve import resolve
+from spikeproof.training.api import training_splits
 from tests.data.writers import image_files, put_all
 
 X = np.random.default_rng(0).random((6, 1, 5, 5))
@@ -75,6 +78,7 @@ def test_labels_that_count_from_1_in_one_split_are_refused():
 )
 def test_doubtful_labels_get_a_note(arrays, doubt):
     assert doubt in " ".join(load(arrays, purpose="test").notes)
+    assert doubt in " ".join(summarize(load(arrays))["warnings"])
 
 
 def test_a_repeated_name_merges_no_classes():
@@ -84,6 +88,8 @@ def test_a_repeated_name_merges_no_classes():
         data.numbered_as(["cat", "ant"])
 
 
-def test_training_on_one_label_is_refused():
+def test_training_on_one_label_is_refused_and_on_a_repeated_name_warns():
+    with pytest.warns(UserWarning, match="more than one class"):
+        training_splits(resolve(None, {"data": {"x": X, "y": [0, 1] * 3, "classes": ["ant", "ant"]}}))
     with pytest.raises(InputError, match="two classes"):
         spikeproof.train("run", data=(X, [1] * 6), model="convnet", epochs=1)

@@ -42,7 +42,8 @@ def assemble(found: Collection, purpose: Purpose, options: DataOptions) -> Datas
     if largest >= len(classes):
         raise InputError(f"{found.name} has the label {largest} but only {len(classes)} class names.")
     sides = [(side.rows, side.labels) if side else (None, None) for side in (train, test)]
-    notes = found.notes + _doubts_about_labels(found, classes, options)
+    doubts = _doubts_about_labels(found, classes, options)
+    notes = found.notes + doubts
     if train and "test" not in found.parts:
         notes.append(f"{found.name} has no test set, so {len(test):,} samples are held out ({split_name}).")
     if found.skipped:
@@ -60,6 +61,7 @@ def assemble(found: Collection, purpose: Purpose, options: DataOptions) -> Datas
         default_eps=found.default_eps,
         skipped=tuple(found.skipped),
         notes=tuple(notes),
+        doubts=tuple(doubts),
     )
     return dataset.numbered_as(options.classes) if options.classes else dataset
 

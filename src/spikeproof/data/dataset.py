@@ -104,6 +104,7 @@ class Dataset:
     """`content_hash` covers the samples however they are split, and `split_hash` which side each is on.
 
     `options` are those that it was read with, including what the reader chose where they left it open.
+    `doubts` are those of the `notes` that suggest a mistake in the labels.
     """
 
     name: str
@@ -118,6 +119,7 @@ class Dataset:
     default_eps: float = 8 / 255
     skipped: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:

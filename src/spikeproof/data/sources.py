@@ -47,7 +47,8 @@ def load(
     options = options or DataOptions()
     dataset = assemble(_collect(source, options, download), purpose, options)
     for note in dataset.notes:
-        progress.say(note)
+        if note not in dataset.doubts:  # Each command has its own way to warn of those.
+            progress.say(note)
     return dataset
 
 

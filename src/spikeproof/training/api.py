@@ -1,6 +1,7 @@
 """`spikeproof.train`: from a request to a finished run folder."""
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from copy import deepcopy
@@ -137,6 +138,8 @@ def training_splits(request: Request) -> tuple[Split, Split]:
             f"A batch has {min(len(kept), recipe.batch_size)} samples, and {ranks()} process(es) with accumulate = "
             f"{recipe.accumulate} need at least {needed}. Raise batch_size, or lower accumulate."
         )
+    for doubt in request.dataset.doubts:
+        warnings.warn(doubt, stacklevel=2)
     return kept, held
 
 

@@ -53,7 +53,7 @@ def summarize(dataset: Dataset) -> dict[str, Any]:
     }
     low, high = min(one.low for one in passes.values()), max(one.high for one in passes.values())
     leaked, warnings = _leaks(dataset, passes)
-    warnings += _imbalance(dataset.classes, counts)
+    warnings += [*dataset.doubts, *_imbalance(dataset.classes, counts)]
     return {
         "name": dataset.name,
         "train": len(dataset.train or ()),

@@ -23,7 +23,7 @@ from tests.data.writers import (
     random_events,
 )
 
-SAMPLES = Path(__file__).parents[2] / "../shared/data"
+SAMPLES = Path(__file__).parents[3] / "../shared/data"
 
 
 @pytest.fixture(scope="module")
