@@ -74,7 +74,7 @@ def labels(model, x):
 
 
 def threat_for(norm, shape=IMAGE, eps=None):
-    eps = {"linf": 0.05, "l2": 0.5, "l0": 5}[norm] if eps is None else eps
+    eps = {"linf": 0.05, "l2": 0.5, "l0": 5, "shift": 1}[norm] if eps is None else eps
     return Threat(norm, eps, high=torch.inf if len(shape) == 4 else 1.0)
 
 
@@ -97,6 +97,12 @@ def best_lead(model, x, y, threat):
     elif threat.norm == "linf":
         corner = (flat + threat.eps * normals.sign()).clamp(threat.low, threat.high)
         gain = (normals * (corner - flat)).sum(2)
+    elif threat.norm == "shift":
+        by_frame, reach = normals.unflatten(2, (x.shape[1], -1)), int(threat.eps)
+        worst = torch.stack(
+            [by_frame[:, :, max(t - reach, 0) : t + reach + 1].amax(2) for t in range(x.shape[1])], 2
+        )
+        gain = ((worst.flatten(2) - normals) * flat).sum(2)
     else:
         gain = (normals * ((normals > 0).float() - flat)).topk(int(threat.eps)).values.sum(2)
     return (logits - logits.gather(1, y[:, None]) + gain).scatter(1, y[:, None], -torch.inf).amax(1)

@@ -12,7 +12,7 @@ from spikeproof.attacks.catalog import ATTACKS
 from spikeproof.attacks.losses import margin
 from spikeproof.attacks.route import Route
 from spikeproof.attacks.target import Access
-from spikeproof.attacks.threat import Threat
+from spikeproof.attacks.threat import COUNTED, Threat
 from spikeproof.nn.gradients import ASSG, RULES
 from tests.attacks import bench
 from tests.attacks.bench import FRAMES, IMAGE, Mapped, inputs, labels, launch, linear, run, short, threat_for
@@ -34,7 +34,7 @@ every_attack = pytest.mark.parametrize("name", ATTACKS)
 def case(name, norm=None, shape=None, make=linear):
     """Model, inputs, labels and threat; event frames where the attack needs them."""
     norm = norm or ATTACKS[name].norms[0]
-    shape = shape or (FRAMES if norm == "l0" else IMAGE)
+    shape = shape or (FRAMES if norm in COUNTED else IMAGE)
     model, x = make(shape), inputs(shape)
     return model, x, labels(model, x), threat_for(norm, shape)
 
@@ -59,10 +59,10 @@ def test_event_counts_are_never_negative_nor_clipped_to_one(name, norm):
     x_adv = run(name, watched := Mapped(model), x, y, threat, **short(name))
     assert torch.cat(watched.seen).min() >= 0
     assert allowed(name, x_adv, x, threat)
-    assert (x_adv[x == 3] > 2).float().mean() > 0.5
+    assert x_adv.max() > 2 if norm == "shift" else (x_adv[x == 3] > 2).float().mean() > 0.5
 
 
-@pytest.mark.parametrize(("name", "norm"), [pair for pair in PAIRS if pair[1] != "l0"])
+@pytest.mark.parametrize(("name", "norm"), [pair for pair in PAIRS if pair[1] not in COUNTED])
 @pytest.mark.parametrize("shape", [(7,), (1, 1, 1), (5, 4), (3, 2, 17), (1, 13, 1)])
 def test_any_shape_of_input(name, norm, shape):
     model, x, y, threat = case(name, norm, shape)
@@ -85,11 +85,17 @@ def test_eps_zero_returns_the_input(name, norm):
 
 def linear_task(norm, classes):
     """Samples on both sides of the exact answer, and none within a hair of it."""
-    shape = FRAMES if norm == "l0" else IMAGE
+    shape = FRAMES if norm in COUNTED else IMAGE
     model = linear(shape, classes)
     x = inputs(shape, 24, low=0.3, high=0.7) if norm == "l2" else inputs(shape, 24).clamp_max(1)
+    if norm == "shift":
+        # With a weak part that depends on the frame, not every sample can be broken.
+        frames = model[1].weight.view(classes, FRAMES[0], -1)
+        frames.lerp_(frames.mean(1, keepdim=True), 0.97)
     y = labels(model, x)
-    threat = threat_for(norm, shape, {"linf": 0.02, "l2": 0.07, "l0": 4 if classes == 2 else 2}[norm])
+    threat = threat_for(
+        norm, shape, {"linf": 0.02, "l2": 0.07, "l0": 4 if classes == 2 else 2, "shift": 1}[norm]
+    )
     lead = bench.best_lead(model, x, y, threat)
     clear = lead.abs() > 0.02
     assert 3 <= (lead[clear] > 0).sum() <= clear.sum() - 3

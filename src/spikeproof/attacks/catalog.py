@@ -14,11 +14,13 @@ from spikeproof.attacks.fab import fab
 from spikeproof.attacks.mi_fgsm import mi_fgsm
 from spikeproof.attacks.pgd import fgsm, pgd
 from spikeproof.attacks.pixle import pixle
+from spikeproof.attacks.retime import retime
 from spikeproof.attacks.sa_pgd import sa_pgd
 from spikeproof.attacks.sampling import random_search
 from spikeproof.attacks.sda import sda
 from spikeproof.attacks.spikefool import spikefool
 from spikeproof.attacks.square import square
+from spikeproof.attacks.threat import THREATS
 from spikeproof.nn.gradients import ASSG, PDSG, SpikeGradient
 
 
@@ -44,17 +46,18 @@ ATTACKS: dict[str, Attack] = {
     "mi-fgsm": Attack(mi_fgsm),
     "cw20": Attack(partial(pgd, steps=20, loss="cw")),
     "sa-pgd": Attack(sa_pgd, gradient=ASSG(), refills=True),
-    "random": Attack(random_search, norms=("linf", "l2", "l0"), queries=True),
+    "random": Attack(random_search, norms=THREATS, queries=True),
     "apgd-ce": Attack(apgd_ce, refills=True),
     "apgd-dlr": Attack(apgd_dlr, refills=True, note=partial(dlr.substitute_note, needed=dlr.CLASSES)),
     "apgd-t": Attack(
         apgd_targeted, refills=True, note=partial(dlr.substitute_note, needed=dlr.TARGETED_CLASSES)
     ),
     "fab": Attack(fab),
-    "square": Attack(square, queries=True),
+    "square": Attack(square, norms=("linf", "l2", "shift"), queries=True),
     "pixle": Attack(pixle, bounded=False, queries=True),
     "deepfool": Attack(deepfool, bounded=False),
     "cw-l2": Attack(cw_l2, bounded=False),
     "sda": Attack(sda, norms=("l0",), gradient=PDSG()),
     "spikefool": Attack(spikefool, norms=("l0",)),
+    "retime": Attack(retime, norms=("shift",)),
 }

@@ -18,7 +18,7 @@ from spikeproof.attacks.choice import ChoosingTarget
 from spikeproof.attacks.estimate import EstimatingTarget
 from spikeproof.attacks.route import Gradient, Method, Route, read_gradient
 from spikeproof.attacks.target import Target
-from spikeproof.attacks.threat import HUGE, NORMS
+from spikeproof.attacks.threat import HUGE, THREATS
 from spikeproof.errors import InputError, look_up
 from spikeproof.records.settings import Settings, parse_fraction, validate
 from spikeproof.records.text import parse_assignments
@@ -154,7 +154,7 @@ def _users_attack(reference: str) -> Attack:
             line = f" at line {place[0].lineno}" if place else ""
             raise InputError(f"{reference} failed{line} with {type(error).__name__}: {error}") from error
 
-    return Attack(explained, NORMS)
+    return Attack(explained, THREATS)
 
 
 def _schema(function: Callable[..., Any]) -> type[_Shared]:

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from spikeproof.attacks import square_l2
 from spikeproof.attacks.best import Best
-from spikeproof.attacks.retime import one_step
 from spikeproof.attacks.target import Target
 from spikeproof.attacks.threat import Threat
-from spikeproof.attacks.windows import Canvas, signs
+from spikeproof.attacks.windows import Canvas, pick, signs
 
 HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 FULL_BUDGET = 5000
@@ -77,9 +76,16 @@ def _retime(
     threat: Threat,
     frames: int,
 ) -> Tensor:
-    """Move the events of one square to the frames whose sign is positive. Changes `x_adv` in place."""
+    """Move one channel's events within a square from one frame to another. Changes `x_adv` in place."""
     square = canvas.place(canvas.window(share), placing).expand(-1, x.shape[1], -1)
-    clean, appeal = (
-        part.unflatten(1, (frames, -1)) for part in (x.gather(2, square), sign.expand(square.shape))
-    )
-    return x_adv.scatter_(2, square, one_step(appeal.to(x.dtype), clean, threat).flatten(1, 2))
+    clean, wanted = (part.gather(2, square).unflatten(1, (frames, -1)) for part in (x, x_adv))
+    samples, reach = torch.arange(len(x), device=x.device), min(threat.reach, frames - 1)
+    # A query that moves nothing is wasted, so the chance of a frame and channel is its share of the events.
+    counts = wanted.sum(3).flatten(1).cumsum(1)
+    chosen = (counts <= placing[:, 2:3] * counts[:, -1:]).sum(1).clamp_max(x.shape[1] - 1)
+    frame, channel = chosen // wanted.shape[2], chosen % wanted.shape[2]
+    move = signs(placing[:, 3]).long() * (1 + pick(placing[:, 4], reach))
+    events = wanted[samples, frame, channel]
+    wanted[samples, frame, channel] = 0
+    wanted[samples, (frame + move).clamp(0, frames - 1), channel] += events
+    return x_adv.scatter_(2, square, threat.project(wanted, clean).flatten(1, 2))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from spikeproof.attacks.route import Method, Route
-from spikeproof.attacks.threat import Threat
+from spikeproof.attacks.threat import NORMS, Threat
 from spikeproof.auditing.cascade import certificates
 from spikeproof.auditing.cascade.state import Cascade, Entry
 from spikeproof.auditing.running.runner import Runner
@@ -173,7 +173,7 @@ def _line(entry: Entry, cascade: Cascade) -> dict[str, Any]:
 
 
 def _unbounded(entry: Entry, cascade: Cascade) -> UnboundedRecord:
-    norms = ("linf", "l2", "l0") if entry.broken.any() else ()
+    norms = NORMS if entry.broken.any() else ()
     sizes = {f"median_{norm}": float(getattr(entry.outcome, norm)[entry.broken].median()) for norm in norms}
     return UnboundedRecord.model_validate(_line(entry, cascade) | sizes)
 

@@ -73,8 +73,9 @@ def schedule(plan: Plan, cascade: Cascade, earlier: Cascade | None) -> Iterator[
     )
     yield Task(_checking(masking.check_unbounded))
     yield Task(_checking(masking.check_random_sampling), masking.RANDOM_QUERIES, most=level.probe_samples)
-    if not sparse:
+    if literature(plan):
         yield Task(_checking(masking.check_single_step))
+    if not sparse:
         yield Task(_checking(masking.check_black_box), level.probe_queries, most=level.probe_samples)
     yield Task(fallback.fall_back)
 

@@ -35,7 +35,8 @@ def command(
         typer.Option(help="8/255, 0.031, or a list for a curve. Default: the run's, else 8/255."),
     ] = None,
     norm: Annotated[
-        str | None, typer.Option(help="linf, l2, or l0 for events. Default: the run's, else linf.")
+        str | None,
+        typer.Option(help="linf or l2; for events also l0 or shift. Default: the run's, else linf."),
     ] = None,
     limits: Annotated[
         str | None,

@@ -16,7 +16,9 @@ CHECKS = {
         "FGSM leaves fewer samples than the iterative attacks do, by more than one point.", FALLS_BACK
     ),
     "black-box": CheckMeaning(
-        "Square and transfer attacks break more than three points beyond the gradient attacks.", FALLS_BACK
+        "Square and transfer attacks break more than three points beyond the gradient attacks, or Square "
+        "comes clearly nearer than they did to breaking most of the samples that it tries.",
+        FALLS_BACK,
     ),
     "larger-budget": CheckMeaning("The same attack gets no further at four times ε.", FALLS_BACK),
     "unbounded": CheckMeaning("A sample survives although any input in range is allowed.", FALLS_BACK),

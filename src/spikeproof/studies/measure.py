@@ -102,7 +102,8 @@ def check_audit(cell: StudyCell, home: StudyFolder) -> None:
     if cell.target is None:
         options = {key: value for key, value in cell.audit.items() if key not in OUTSIDE_THE_PLAN}
         request = home.request(cell, cell.train)
-        make_plan(split_options(options)[0], cell.audit.get("eps"), request.dataset.test.take([0]))
+        dataset = request.dataset
+        make_plan(split_options(options)[0], cell.audit.get("eps"), dataset.test.take([0]), dataset.form)
         make_defenses(for_inference(request.recipe, cell.audit.get("set", {}), "audit.set"), request.code)
     elif not (is_run(Path(cell.target)) or is_reference(cell.target)):
         raise InputError(

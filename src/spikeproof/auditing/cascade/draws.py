@@ -15,7 +15,8 @@ CONVERGED_DROP = 0.03
 
 def run_protocols(cascade: Cascade) -> None:
     """PGD-20, as the CTRW paper runs it. One held draw gives both "known" and "redraw"."""
-    spec, everyone = built_in("pgd20"), cascade.worst.everyone
+    spec = built_in("retime", steps=20) if cascade.threat.norm == "shift" else built_in("pgd20")
+    everyone = cascade.worst.everyone
     if cascade.findings.holdable:
         held = cascade.run(replace(spec, protocol="redraw"), everyone, "literature")
         cascade.add_protocol("known", wilson(held.known))

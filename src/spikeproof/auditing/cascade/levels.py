@@ -25,7 +25,7 @@ BEST, SECOND, FIXED, SHARPER, SOFTER = Tuned
 OWN = None
 MAIN = "main"
 # Under l0 no stage takes the main attack.
-MAIN_ATTACKS = {"linf": "sa-pgd", "l2": "sa-pgd", "l0": "sda"}
+MAIN_ATTACKS = {"linf": "sa-pgd", "l2": "sa-pgd", "l0": "sda", "shift": "retime"}
 
 
 def main_attack(threat: Threat) -> str:

@@ -48,4 +48,5 @@ def _without_gradients(cascade: Cascade) -> tuple[list[AttackSpec], list[AttackS
         for rank in range(min(cascade.findings.classes - 1, ESTIMATED_RIVALS + 1))
     )
     transfer = [replace(built_in("mi-fgsm"), source=source) for source in cascade.sources]
+    transfer = [spec for spec in transfer if cascade.threat.norm in spec.attack.norms]
     return [*transfer, untargeted, built_in("square", queries=queries)], targeted

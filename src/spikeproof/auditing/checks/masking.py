@@ -17,6 +17,8 @@ BUDGET_SAMPLES, BUDGET_STEPS, BUDGET_FACTOR = 8, 10, 4
 RANDOM_QUERIES = 50
 # A survivor falls by chance now and then where the loss is rough, as it is with spikes.
 NEAR = 0.3
+# Queries outdo the gradients on a sample if they add these shares of the gradients' gain and of its clean margin.
+OF_THE_GAIN, OF_THE_MARGIN = 0.25, 0.05
 MASKED = "Gradients mislead on this model. Remove the step that hides them, or attack it with --source."
 
 
@@ -38,13 +40,32 @@ def check_single_step(cascade: Cascade) -> Check:
 
 
 def check_black_box(cascade: Cascade) -> Check:
-    """(2) Queries and transfer must not break much that the gradient attacks left."""
+    """(2) Queries and transfer must not break much that the gradient attacks left, nor come much nearer to it."""
     transferred = sum(outcome.fell for spec, outcome in cascade.history if spec.source)
     queries = cascade.level.probe_queries // (4 if cascade.findings.randomized else 1)
     fell, detail = _probe(cascade, built_in("square", queries=queries), "Square")
     if any(spec.source for spec, _ in cascade.history):
         detail += f" Transfer broke {transferred}."
-    return verdict("black-box", fell + transferred <= notable(cascade), detail, MASKED)
+    nearer, probed = _outdone(cascade)
+    if outdone := nearer > max(1, probed / 2):
+        detail += f" Square came clearly nearer than the gradient attacks to breaking {nearer} of {probed}."
+    return verdict("black-box", fell + transferred <= notable(cascade) and not outdone, detail, MASKED)
+
+
+def _outdone(cascade: Cascade) -> tuple[int, int]:
+    """On how many of the samples that it probed Square raised the loss clearly above the earlier attacks'.
+
+    Queries are too weak to break most of what a misleading gradient leaves, but their loss gives it away.
+    """
+    probes = [
+        entry.outcome for entry in cascade.entries if (entry.spec.name, entry.role) == ("square", "probe")
+    ]
+    if not probes or cascade.findings.randomized:
+        return 0, 0
+    probe = probes[-1]
+    clean, before = cascade.worst.clean.danger[probe.rows], probe.danger_before
+    needed = (OF_THE_GAIN * (before - clean)).maximum(OF_THE_MARGIN * clean.abs())
+    return int((probe.danger - before > needed).sum()), len(probe.rows)
 
 
 def check_random_sampling(cascade: Cascade) -> Check:
@@ -111,6 +132,7 @@ def _trial(cascade: Cascade, spec: AttackSpec, threat: Threat, rows: Tensor | No
 
 def _whole_range(cascade: Cascade, norm: str) -> Threat:
     x, threat = cascade.samples.x, cascade.threat
-    span = threat.high if math.isfinite(threat.high) else max(float(x.max()), 1.0)
-    eps = {"linf": span, "l2": span * math.sqrt(x[0].numel()), "l0": 16}[norm]
+    high = threat.high if math.isfinite(threat.high) else max(float(x.max()), threat.low + 1, 1.0)
+    span = high - (threat.low if math.isfinite(threat.low) else min(float(x.min()), high - 1))
+    eps = {"linf": span, "l2": span * math.sqrt(x[0].numel()), "l0": 16, "shift": 16}[norm]
     return replace(threat, norm=norm, eps=eps)

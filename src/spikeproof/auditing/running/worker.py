@@ -13,7 +13,7 @@ from spikeproof import seeds
 from spikeproof.adapters.adapter import Adapter
 from spikeproof.attacks.spec import TARGETS, AttackSpec
 from spikeproof.attacks.target import Access, Target
-from spikeproof.attacks.threat import ROUNDING, Threat
+from spikeproof.attacks.threat import NORMS, ROUNDING, Threat
 from spikeproof.auditing.running.pace import OutOfTime, Pace
 from spikeproof.auditing.running.scoring import Score, score
 from spikeproof.auditing.setup.case import Samples
@@ -105,7 +105,7 @@ class Worker:
             "rejected": rejected,
             "dead_share": target.trace.dead_share(),
             "late_gain": target.trace.late_gain(),
-            **{norm: Threat(norm, 0).size(x_adv - x) for norm in ("linf", "l2", "l0")},
+            **{norm: Threat(norm, 0).size(x_adv - x) for norm in NORMS},
             **({"cut": torch.ones(len(x))} if cut else {}),
         }
         costs = {"forward": target.trace.forward, "backward": target.trace.backward}

@@ -1,6 +1,5 @@
 """A model, its samples and a threat, checked and ready to audit."""
 
-import math
 from collections import namedtuple
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,10 +14,10 @@ from spikeproof.adapters.adapter import Adapter
 from spikeproof.attacks.catalog import Attack
 from spikeproof.attacks.route import read_gradient
 from spikeproof.attacks.spec import AttackSpec, parse_attack, split_attacks
-from spikeproof.attacks.threat import NORMS, Threat, parse_eps
+from spikeproof.attacks.threat import COUNTED, THREATS, Threat, parse_eps
 from spikeproof.auditing.cascade.levels import LEVELS
 from spikeproof.auditing.setup.options import DEFAULT_EPS, AuditOptions
-from spikeproof.data.arrays import FRAME_AXES, Range
+from spikeproof.data.arrays import Form
 from spikeproof.data.dataset import Dataset
 from spikeproof.data.sampling import balanced_indices
 from spikeproof.errors import InputError, look_up, unknown
@@ -102,7 +101,11 @@ def build_case(
     places = balanced_indices(test.labels, options.samples, options.seed)
     batches = test.batches(places.split(options.batch_size))
     samples = Samples(torch.cat([x.cpu() for x, _ in batches]), test.labels[places], places)
-    plan = make_plan(options, eps, samples.x, form.range)
+    if eps is None and dataset.options.range and form.range != (0, 1):
+        raise InputError(
+            "The default ε is meant for pixels. With a range, give --eps in the inputs' own units."
+        )
+    plan = make_plan(options, eps, samples.x, form)
     if supplied is not None:
         plan = _with_supplied(plan, samples, *supplied, len(test))
     described = {"events": dataset.events, "kind": form.kind, "scaled": form.scaled}
@@ -114,16 +117,19 @@ def build_case(
     return Case(adapter, samples, plan, subject, source, (*notes, *dataset.notes), run, built_in)
 
 
-def make_plan(options: AuditOptions, eps: Any, x: Tensor, limits: Range | None = None) -> Plan:
-    """`limits` are the least and the greatest value that an input may hold."""
-    norm = options.norm
-    low, high = limits or (0.0, math.inf if x.ndim == FRAME_AXES else 1.0)
-    if norm not in NORMS:
-        raise unknown("norm", norm, NORMS)
-    if norm == "l0" and eps is None:
-        raise InputError("Under l0, ε is the number of entries that may change. Give it, as in --eps 200.")
-    if norm == "l0" and not torch.equal(x, x.round()):
-        raise InputError("l0 adds and removes events, but these inputs are not whole counts. Use linf or l2.")
+def make_plan(options: AuditOptions, eps: Any, x: Tensor, form: Form) -> Plan:
+    norm, (low, high) = options.norm, form.range
+    if norm not in THREATS:
+        raise unknown("norm", norm, THREATS)
+    if norm in COUNTED and eps is None:
+        raise InputError(f"Under {norm}, ε counts {COUNTED[norm]}. Give it with --eps.")
+    if norm in COUNTED and not torch.equal(x, x.round()):
+        raise InputError(f"{norm} changes events, but these inputs are not whole counts. Use linf or l2.")
+    if norm == "shift" and (form.kind not in ("frames", "spikes") or low != 0):
+        raise InputError(
+            "shift moves events in time, so it needs event frames [N, T, C, H, W] or spike trains [N, T, F], "
+            f"with counts from 0. These inputs have shape {list(x.shape)} and the range {low:g} to {high:g}."
+        )
     budgets = parse_eps(DEFAULT_EPS if eps is None else eps, norm, events=high - low > 1)
     read_gradient(options.gradient)
     named = [parse_attack(text, norm, options.gradient) for text in split_attacks(options.attacks)]
@@ -154,5 +160,5 @@ def _with_supplied(plan: Plan, samples: Samples, x_adv: Tensor, index: Tensor | 
         )
     proposals = samples.x.clone()
     proposals[place >= 0] = x_adv[place[place >= 0]]
-    spec = AttackSpec("supplied", Attack(lambda x: x, NORMS, queries=True), proposals=proposals)
+    spec = AttackSpec("supplied", Attack(lambda x: x, THREATS, queries=True), proposals=proposals)
     return replace(plan, named=[*plan.named, spec])
