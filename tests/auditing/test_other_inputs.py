@@ -59,8 +59,8 @@ def test_grey_images_keep_their_channel(first):
     model = nn.Sequential(first, nn.Flatten(), nn.Linear(48, 2))
     x = samples([0.1, 0.9])
     with torch.no_grad():
-        model[2].bias[1] -= (model(x) @ torch.tensor([-1.0, 1])).mean()  # One sample for each class.
-    result = spikeproof.audit(model, x, model(x).argmax(1), eps=0.1, attacks="fgsm")
+        model[2].bias[1] -= (model(x[:, None]) @ torch.tensor([-1.0, 1])).mean()  # One sample for each class.
+    result = spikeproof.audit(model, x, model(x[:, None]).argmax(1), eps=0.1, attacks="fgsm")
     assert (result.subject.shape, result.subject.kind) == ((1, 2, 24), "image")
 
 
