@@ -57,6 +57,11 @@ def assigned(v):
     return lent(spikes, v)
 
 
+def overwritten(v):
+    v.data = v.data.clamp(0, 4).round()
+    return v
+
+
 rounded, floored = straight(torch.round), straight(torch.floor)
 # Each with its thresholds and the height of its steps.
 NEURONS = {
@@ -71,6 +76,8 @@ NEURONS = {
     "comparisons": (lambda v: lent(sum((v > edge).float() for edge in INTEGER[0]), v), *INTEGER),
     "broadcast": (lambda v: lent((v[..., None] > torch.tensor(INTEGER[0])).float().sum(-1), v), *INTEGER),
     "buckets": (lambda v: torch.bucketize(v, torch.tensor(INTEGER[0])).float(), *INTEGER),
+    "data": (overwritten, *INTEGER),
+    "huge sum": (lambda v: v.clamp(0, 4) + 1.5 * 2**23 - 1.5 * 2**23, *INTEGER),
     "ternary": (ternary, *TERNARY),
     "ternary, assigned": (assigned, *TERNARY),
     "ternary function": (straight(lambda v: (v > 0.5).float() - (v < -0.5).float()), *TERNARY),

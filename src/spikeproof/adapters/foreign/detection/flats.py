@@ -11,6 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from spikeproof.adapters.foreign.detection.detach_idiom import SUMS
 from spikeproof.adapters.foreign.detection.lineage import CASTS
 from spikeproof.adapters.foreign.detection.staircases import Staircase, find_staircase, is_flat
 from spikeproof.adapters.foreign.detection.tape import Formula, Node, Tape, formulas_through
@@ -172,8 +173,11 @@ def _is_nonlinear(node: Node) -> bool:
     if node.call is None or not node.parents:
         return False
     if node.call.name in CASTS:
-        return node.parents[0].value.is_floating_point() and not node.value.is_floating_point()
-    return node.call.name not in LINEAR or bool(node.call.kwargs.get("rounding_mode"))
+        coarse = not node.value.is_floating_point() or node.value.element_size() == 1
+        return coarse and node.parents[0].value.is_floating_point()
+    # Adding a huge number rounds too.
+    huge = node.call.name in SUMS and any(abs(n) >= 2**20 for n in items_in(node.call.operands, int | float))
+    return node.call.name not in LINEAR or huge or bool(node.call.kwargs.get("rounding_mode"))
 
 
 def _runs_through_time(formula: Formula) -> bool:

@@ -112,13 +112,20 @@ def find_staircase(function: Elementwise, like: Tensor, guess: Staircase | None)
     try:
         if guess and _fits(guess, like) and _holds(guess, values, like):
             return guess
-        if not is_flat(function, [like]):
+        if not (is_flat(function, [like]) and _is_elementwise(values, like)):
             return None
         groups = _groups(values, like)
         found = next(filter(None, (_search(values, like, groups, reach) for reach in REACHES)), None)
         return found if found and _holds(found, values, like) else None
     except Exception:  # As above.
         return None
+
+
+def _is_elementwise(values: Elementwise, like: Tensor) -> bool:
+    """Whether half of the outputs stay as they are when the other half's inputs change."""
+    first, second = 3 * torch.randn(2, *like.shape, generator=seeds.generator(0)).to(like.device)
+    kept = second > 0
+    return not (_differ(values(first), values(first.where(kept, 2 * second)), first, like) & kept).any()
 
 
 def _groups(values: Elementwise, like: Tensor) -> tuple[int, ...]:

@@ -45,7 +45,8 @@ def comparison_threshold(name: str) -> Threshold:
 def two_valued(tensor: Tensor, *, or_constant: bool = False) -> bool:
     if tensor.is_sparse or tensor.is_complex() or tensor.is_quantized or not tensor.numel():
         return False
-    low, high = tensor.detach().aminmax()
+    tensor = tensor.detach().float() if tensor.element_size() == 1 else tensor.detach()
+    low, high = tensor.aminmax()
     return bool((or_constant or low != high) and ((tensor == low) | (tensor == high)).all())
 
 
