@@ -42,21 +42,24 @@ class _FireInTraining(layers.Layer):
     norm: layers.BatchNorm | None = None
 
 
-def training_margins(graph: Graph, x: Tensor, y: Tensor, threat: Threat, rates: bool = False) -> Tensor:
+def training_margins(
+    graph: Graph, x: Tensor, y: Tensor, threat: Threat, rates: bool = False, fixed_statistics: bool = False
+) -> Tensor:
     """`lowest_margins` for a training batch. It moves batch norm's running statistics, as a forward pass would.
 
+    With `fixed_statistics`, batch norm uses those as they are.
     With `rates`, each neuron that counts its spikes is replaced by its firing rate under a constant current.
     That costs one step in place of T, and is no proof, since it ignores when the spikes come.
     """
     nodes = list(graph.nodes)
     for number, node in enumerate(graph.nodes):
-        if isinstance(node.layer, layers.BatchNorm):
+        if isinstance(node.layer, layers.BatchNorm) and not fixed_statistics:
             nodes[number] = replace(node, layer=_BatchNormInTraining(node.layer))
         elif isinstance(node.layer, layers.Fire):
             (source,), norm = node.inputs, None
-            before = graph.nodes[source]
-            if isinstance(before.layer, layers.BatchNorm) and graph.readers(source) == [number]:
-                nodes[source], norm = replace(before, layer=layers.Reshape(before.shape)), before.layer
+            before = nodes[source]
+            if isinstance(before.layer, _BatchNormInTraining) and graph.readers(source) == [number]:
+                nodes[source], norm = replace(before, layer=layers.Reshape(before.shape)), before.layer.norm
             nodes[number] = replace(
                 node, layer=_FireInTraining(node.layer.neuron, node.layer.steps, rates, norm)
             )

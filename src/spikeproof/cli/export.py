@@ -60,6 +60,7 @@ def _summary(export: "Export") -> str:
     )
     if all(export.libraries.values()):
         lines.append(
-            "For a file that libraries read, train with --set neuron.reset=hard --set neuron.initial=0."
+            "Libraries read a network with --set steps=1, as the recipe certified-portable is, or one trained "
+            "with --set neuron.reset=hard --set neuron.initial=0."
         )
     return "\n".join(lines)

@@ -13,6 +13,7 @@ from spikeproof.bounds.training import training_margins
 from spikeproof.defenses.base import Defense, Descend, Preparation, Step
 from spikeproof.errors import InputError
 from spikeproof.models.graph import Graph, NotUnderstood, layers, walk
+from spikeproof.nn.modes import batch_norms
 from spikeproof.records.settings import LARGEST, Number
 
 
@@ -98,4 +99,5 @@ class _BoundedStep(Step):
         return self.walked.current()
 
     def logits_on(self, x: Tensor) -> Tensor:
-        return -training_margins(self.graph, x, self.y, self.threat, self.rates)[None].float()
+        fixed = not any(norm.training for norm in batch_norms(self.model))
+        return -training_margins(self.graph, x, self.y, self.threat, self.rates, fixed)[None].float()

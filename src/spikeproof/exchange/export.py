@@ -12,8 +12,8 @@ from spikeproof.exchange.folding import fold, steps_of, takes_frames
 from spikeproof.exchange.integer_network import IntegerNetwork
 from spikeproof.exchange.network import METADATA_KEY, NirNetwork, Usage
 from spikeproof.exchange.nir_file import Graph as NirGraph
-from spikeproof.exchange.nir_file import graph_bytes, read_graph
-from spikeproof.exchange.readings import LIBRARIES
+from spikeproof.exchange.nir_file import graph_bytes, kind, read_graph
+from spikeproof.exchange.readings import LIBRARIES, READINGS
 from spikeproof.exchange.rounding import input_scale
 from spikeproof.exchange.writing import DT, nir_graph, spiking_node
 from spikeproof.models.graph import Graph, NotUnderstood, layers, walk
@@ -105,6 +105,8 @@ class _Checker:
     exact: bool
 
     def objection(self, library: str, x: Tensor) -> str | None:
+        if lacking := {kind(node) for node in self.file.nodes.values()} & set(READINGS[library].lacks):
+            return f"Its importer cannot run {', '.join(sorted(lacking))} nodes."
         try:
             comparison = self.compare(library, x)
         except InputError as refusal:

@@ -1,7 +1,8 @@
 """Training with the rounding in place, as BinaryConnect does (Courbariaux et al., 2015).
 
 The model holds weights that fold to whole numbers, so every loss, attack and bound sees those. The optimizer's
-small changes collect in unrounded copies, which are rounded anew after each update.
+small changes collect in unrounded copies, which are rounded anew after each update. Batch norm keeps its
+statistics, since new ones would move the weights off their grid.
 """
 
 from collections import Counter
@@ -14,15 +15,25 @@ from spikeproof.errors import InputError
 from spikeproof.exchange.folding import WEIGHTED
 from spikeproof.exchange.rounding import rounded
 from spikeproof.models.graph import Graph, Node, NotUnderstood, walk
+from spikeproof.nn.modes import batch_norms
+
+# A run that starts from no weights trains in float for this share of its steps.
+ROUNDING_START = 0.75
 
 
 class WeightRounding:
-    """Call it after each update, with a batch of inputs and a `memory` that lasts and is checkpointed."""
+    """Call `begin` before each update and the object after it, with a batch and a `memory` that lasts."""
 
     def __init__(self, model: nn.Module, bits: int) -> None:
         self.model, self.bits = model, bits
         self.graph: Graph | None = None
         self.weights: dict[tuple, tuple[str, Tensor]] = {}
+
+    def begin(self, x: Tensor, memory: dict[str, Tensor]) -> None:
+        for norm in batch_norms(self.model):
+            norm.eval()
+        if not any(name.startswith("bits.") for name in memory):
+            self(x, memory)
 
     @torch.no_grad()
     def __call__(self, x: Tensor, memory: dict[str, Tensor]) -> None:

@@ -62,7 +62,7 @@ def layer_for(node: Any, reading: Reading, dt: float, in_cycle: bool) -> nn.Modu
     """`in_cycle` says that the input of a Delay node arrives a step late already."""
     name = kind(node)
     if name in reading.lacks:
-        raise InputError("that library's importer cannot run this type of node")
+        raise InputError("its importer cannot run this type of node")
     if name in NEURONS:
         equations = reading.equations(node, dt)
         return Neurons(equations) if equations.firing else Unfired(equations)

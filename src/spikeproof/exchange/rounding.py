@@ -1,7 +1,7 @@
 """Choosing whole numbers for a folded network.
 
-Each block of neurons has one unit, which is its threshold in whole numbers. That threshold is chosen so that
-the block's largest weight becomes the largest number that `bits` can hold. No data takes part.
+Each block has one unit, which for neurons is their threshold in whole numbers. That threshold is chosen so that
+the block's weights, as numbers of `bits` bits, have the least squared error. No data takes part.
 """
 
 import math
@@ -23,6 +23,7 @@ LEAST_THRESHOLD, LEAST_THRESHOLD_FROM_8_BITS = 64, 16
 MOST_THRESHOLD, MOST_THRESHOLD_IF_CONSTANT = 1 << 12, HIGHEST // 2
 LARGEST_NUMBER = (1 << 31) - 1
 PIXEL_LEVELS = 255
+CLIPPING = torch.arange(16, 2, -1, dtype=torch.float64) / 16  # the shares of the largest weight to try
 
 
 class Rounded(NamedTuple):
@@ -71,16 +72,19 @@ def _in_whole_inputs(term: Term, unit: float, largest: int) -> Term:
 
 
 def _weighted_block(block: Block, largest: int, constant: bool) -> tuple[Block, float]:
-    peak = max(float(term.weight(term.weighted[-1]).abs().max()) for term in block.terms) or 1.0
-    if not math.isfinite(peak):
+    weights = torch.cat([term.weight(term.weighted[-1]).flatten() for term in block.terms])
+    if not weights.isfinite().all():
         raise NotUnderstood(f"{block.name} has weights that are not finite.")
-    unit, factor, layer = largest / peak, 1, block.layer
+    peak = _best_peak(weights.abs(), largest)
+    layer, factor = block.layer, 1
+    threshold = layer.neuron.threshold if isinstance(layer, layers.Fire) else 1.0
+    least = LEAST_THRESHOLD if largest < 127 else LEAST_THRESHOLD_FROM_8_BITS
+    # Rounding up, short of a hair, gives weights that are rounded already the same unit again.
+    while (whole := math.ceil(factor * threshold * largest / peak - 1e-2)) < least:
+        factor *= 2
+    unit = factor * largest / peak
     if isinstance(layer, layers.Fire):
-        leak, threshold, hard_reset, initial = layer.neuron
-        least = LEAST_THRESHOLD if largest < 127 else LEAST_THRESHOLD_FROM_8_BITS
-        # Rounding up, short of a hair, gives weights that are rounded already the same unit again.
-        while (whole := math.ceil(factor * threshold * largest / peak - 1e-2)) < least:
-            factor *= 2
+        leak, _, hard_reset, initial = layer.neuron
         whole = min(whole, MOST_THRESHOLD_IF_CONSTANT if constant else MOST_THRESHOLD)
         unit = whole / threshold
         neuron = Neuron(round(leak * LEAK_UNIT) / LEAK_UNIT, whole, hard_reset, math.floor(initial * unit))
@@ -90,6 +94,17 @@ def _weighted_block(block: Block, largest: int, constant: bool) -> tuple[Block, 
         steps = (term.weight(term.weighted[-1]) * (unit / factor)).round().clamp(-largest, largest)
         terms.append(term.with_weight(term.weighted[-1], _whole(steps * factor, block.name)))
     return replace(block, layer=layer, terms=tuple(terms)), unit
+
+
+def _best_peak(sizes: Tensor, largest: int) -> float:
+    """The size that becomes `largest`. With few bits, clipping some large weights spares many small ones."""
+    peaks = (float(sizes.max()) or 1.0) * CLIPPING
+    # Weights below half of the finest step become zero in any case.
+    sizes = sizes[sizes > peaks.min() / (2 * largest)]
+    errors = [
+        ((sizes / step).round().clamp(max=largest) * step - sizes).square().sum() for step in peaks / largest
+    ]
+    return float(peaks[torch.stack(errors).argmin()])
 
 
 def _whole(values: Tensor, name: str) -> Tensor:

@@ -40,3 +40,7 @@ def keeping_buffers(model: nn.Module) -> Iterator[None]:
     finally:
         for buffer, values in saved:
             buffer.data.copy_(values)
+
+
+def batch_norms(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]

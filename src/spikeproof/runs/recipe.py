@@ -83,7 +83,8 @@ class Recipe(ModelSettings):
     """
     bits: int | None = Field(None, ge=2, le=16)
     """Make a spiking network's weights integers of this many bits, and its membranes 16-bit ones. Given to a
-    trained run, it rounds that run. Given to `train`, it trains with the rounded weights. `none` turns it off.
+    trained run, it rounds that run. Given to `train`, it trains with the rounded weights: throughout with
+    `init`, and otherwise in the last quarter. `none` turns it off.
     """
     accumulate: int = Field(1, ge=1, le=MOST)
     """Work through each batch in this many pieces, to save memory. Batch norm sees one piece at a time."""

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from spikeproof import seeds
 from spikeproof.defenses.base import Defense, Descend, Step
-from spikeproof.exchange.fine_tuning import WeightRounding
+from spikeproof.exchange.fine_tuning import ROUNDING_START, WeightRounding
 from spikeproof.models.classifier import Classifier
 from spikeproof.ranks import average_buffers, ranks
 from spikeproof.runs.recipe import Recipe
@@ -28,7 +28,11 @@ class Updater:
         self.optimizers = all_optimizers(recipe, model, defenses)
         self._losses: list[Tensor] = []
         self._runner: nn.Module = _ObjectiveRunner(model)
-        self._replay = GraphReplay(recipe.batch_size) if can_replay(recipe, model, defenses) else None
+        self._replay = (
+            GraphReplay(recipe.batch_size)
+            if can_replay(recipe, model, defenses) and not recipe.bits
+            else None
+        )
         self._rounding = WeightRounding(model, recipe.bits) if recipe.bits else None
         if ranks() > 1:
             # A defense may leave parameters out of a pass, during a warm-up or in a second update,
@@ -40,9 +44,11 @@ class Updater:
 
     def __call__(self, step: Step) -> Tensor:
         """Train on one batch and return its loss, without waiting for the device."""
+        if self._rounding is None or (step.progress < ROUNDING_START and not self.recipe.init):
+            return self._train(step)
+        self._rounding.begin(step.clean, step.memory)
         loss = self._train(step)
-        if self._rounding:
-            self._rounding(step.clean, step.memory)
+        self._rounding(step.clean, step.memory)
         return loss
 
     def _train(self, step: Step) -> Tensor:
