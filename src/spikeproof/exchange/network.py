@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import torch
 from pydantic import Field
@@ -16,7 +16,8 @@ from spikeproof.exchange.nir_file import Graph, kind, read_graph
 from spikeproof.exchange.nodes import Instant, delay_steps, layer_for
 from spikeproof.exchange.readings import NEURONS, READINGS
 from spikeproof.exchange.wiring import Stage, reached, targets_of, wire
-from spikeproof.models.graph.integer import Round
+from spikeproof.models.graph import NotUnderstood
+from spikeproof.models.graph.integer import GraphNetwork, Round
 from spikeproof.nn.rates import with_gradient_of
 from spikeproof.records.settings import Settings, validate
 
@@ -40,7 +41,7 @@ class Usage(Settings):
     output_scale: Positive = 1.0
 
 
-class NirNetwork(nn.Module):
+class NirNetwork(GraphNetwork):
     """Samples [N, ...] or sequences [N, T, ...] in, logits [N, classes] out, and no state between calls.
 
     `reduce` turns the steps of the output node into logits. `output` names that node where there are several.
@@ -124,6 +125,9 @@ class NirNetwork(nn.Module):
             else:
                 self._cycle(stage, values)
         return values
+
+    def graph(self) -> NoReturn:
+        raise NotUnderstood("There are no bounds for a NIR file. If it is an export, certify its run.")
 
     def layer(self, name: str) -> nn.Module:
         return self.layers[self.places[name]]

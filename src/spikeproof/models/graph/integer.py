@@ -53,7 +53,7 @@ class IntegerFire(Layer):
 
 
 class GraphNetwork(nn.Module):
-    """A model that does nothing but run its own graph, which `walk` therefore takes from it."""
+    """A model that knows its own graph, or why it has none. `walk` asks it, and watches no pass."""
 
     def graph(self) -> Graph:
         raise NotImplementedError
