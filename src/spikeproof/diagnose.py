@@ -13,7 +13,8 @@ from spikeproof import usercode
 from spikeproof.adapters.foreign import recording
 from spikeproof.adapters.foreign.adapter import ForeignAdapter
 from spikeproof.adapters.nir import is_nir
-from spikeproof.auditing.setup.opening import labelled_for, open_data, open_target
+from spikeproof.auditing.setup.fitting import fitted_to
+from spikeproof.auditing.setup.opening import open_data, open_target
 from spikeproof.auditing.setup.options import split_options
 from spikeproof.devices import choose_device, repeatable_convolutions
 from spikeproof.diagnostics.firing import foreign_firing, measure_firing
@@ -65,7 +66,7 @@ def diagnose_run(
     adapter = ForeignAdapter(model, options)
     with nullcontext() if run else usercode.search_path(str(target)):
         if not (run or options.population):
-            dataset = labelled_for(adapter, dataset, FOREIGN_BATCH)
+            dataset = fitted_to(adapter, dataset, FOREIGN_BATCH)
         # GTC depends on the batch's size, so it is measured at the size that the run was trained with.
         chosen = Subset.choose(
             dataset.test, samples, seed, run.recipe.batch_size if run else FOREIGN_BATCH, where
