@@ -106,14 +106,13 @@ def resolve(source: str | Path | None, flags: Mapping[str, Any], load: Loader = 
     chosen |= {"defense": [], **written, **flags, **named}
     model, origin, data = str(chosen["model"]), Origin(chosen["init"]), _data_name(chosen["data"])
     names = sorted(map(str, defense_list(chosen["defense"])), key=_place_in_catalog)
+    architecture = None if usercode.is_reference(model) else look_up("model", model, MODELS)
     unused = DEFENSES.keys() - set(names)
     _refuse_stray_tables(merged(flags) if "defense" in flags else merged(written, flags), unused)
     # Each layer wins over those above it, and all of them over the defaults in `Recipe`.
     layers = {
         "the holdout of the run that it starts from": {} if data == IN_MEMORY else origin.holdout(data, load),
-        "the model's defaults": {}
-        if usercode.is_reference(model)
-        else look_up("model", model, MODELS).defaults,
+        "the model's defaults": architecture.defaults if architecture else {},
         "the model settings of the run that it starts from": origin.model_settings(model),
         "the defenses' defaults": merged(*(defense_class(name, code).recipe_defaults for name in names)),
         "a conversion's defaults": origin.conversion(model),
