@@ -20,7 +20,7 @@ def command(
     from spikeproof.studies.demo import run_demo
 
     entries = run_demo(out, device, overwrite)
-    summary = {"clean", "robust", "literature", "trusted"}
+    summary = {"clean", "robust", "certified", "literature", "trusted"}
     audits = [
         {"label": e.label, "folder": str(e.folder), **e.audit.model_dump(include=summary)} for e in entries
     ]

@@ -21,7 +21,7 @@ NETWORKS: dict[str, tuple[str, dict[str, Any]]] = {
     "plain": ("Plain", {"epochs": 5}),
     "stod": ("STOD", {"defense": "stod", "epochs": 5}),
     "at": ("Adversarial training", {"defense": "at", "epochs": 5, "at.steps": 3}),
-    "robust": ("Robust recipe", {"recipe": "robust", "steps": 4, "twin.epochs": 8}),
+    "certified": ("Certified recipe", {"recipe": "certified", "width": 1.0, "epochs": 30}),
 }
 
 
@@ -39,7 +39,7 @@ def run_demo(out: Path, device: str | None = None, overwrite: bool = False) -> l
         progress.say(f"[{number}/{len(NETWORKS)}] {label}: training, then auditing {SAMPLES} test images")
         run, audit = out / "runs" / name, out / "audits" / name
         for work in (
-            partial(train, run, **SHARED, **settings),
+            partial(train, run, **SHARED | settings),
             partial(audit_run, run, audit, level="quick", samples=SAMPLES, label=label),
         ):
             try:
