@@ -118,8 +118,9 @@ SPIKES = {
     "assigned": assigned,
     "rounded sigmoid": rounded_sigmoid,
     "behind a ReLU": lambda membrane: (membrane - 1).relu().sign(),
-    "by keyword": lambda membrane: NewStyle.apply(0.3, distance=membrane - 1),
 }
+if torch.__version__ >= "2.13":  # 2.11 takes no keywords.
+    SPIKES["by keyword"] = lambda membrane: NewStyle.apply(0.3, distance=membrane - 1)
 
 
 class Stateful(nn.Module):

@@ -11,6 +11,7 @@ import typer
 from spikeproof.cli.audit_summary import shortfalls, summary
 from spikeproof.cli.options import Code, Device, Json, Overwrite, Seed
 from spikeproof.cli.output import emit
+from spikeproof.cli.own_model import with_model_flags
 from spikeproof.errors import InputError
 
 
@@ -22,6 +23,7 @@ def _yours(help: str, *names: str) -> Any:
     return typer.Option(*names, help=help, rich_help_panel="Your own model")
 
 
+@with_model_flags
 def command(
     target: Annotated[
         str, typer.Argument(help="A run folder, a .nir file, file.py:factory or package.module:factory.")
@@ -69,40 +71,6 @@ def command(
     source: Annotated[str | None, _attacks("A run folder or factory to transfer attacks from.")] = None,
     adversarial: Annotated[Path | None, _attacks("Your own inputs (.npy, .npz) to check and count.")] = None,
     draws: Annotated[int | None, _attacks("Draws per gradient for a randomized model.")] = None,
-    weights: Annotated[Path | None, _yours("Its checkpoint.")] = None,
-    weights_key: Annotated[
-        str | None, _yours("Which set of weights in the checkpoint, as in model_ema.")
-    ] = None,
-    arguments: Annotated[
-        list[str] | None, _yours("KEY=VALUE for the factory. Repeat for several.", "--arg")
-    ] = None,
-    loop: Annotated[
-        str | None, _yours("Who runs the time loop: model, or audit (one call per step).")
-    ] = None,
-    layout: Annotated[
-        str | None,
-        _yours("It takes a sequence: TN for (T, N, ...), NT for (N, T, ...), or folded as 'T*N' or 'N*T'."),
-    ] = None,
-    steps: Annotated[
-        int | None, _yours("Time steps per image, with --loop audit, --layout or a NIR file.")
-    ] = None,
-    encoder: Annotated[
-        str | None, _yours("Turn the input into spikes over --steps: poisson or latency.")
-    ] = None,
-    input_shape: Annotated[str | None, _yours("Reshape each sample or step, as in 784 or 28,28.")] = None,
-    output: Annotated[str | None, _yours("Position or key of the logits among its outputs.")] = None,
-    reduce: Annotated[
-        str | None,
-        _yours(
-            "How steps become logits: mean (the default), sum, last, max, or first for the output that fires first."
-        ),
-    ] = None,
-    population: Annotated[
-        bool, _yours("Each class has a group of neighbouring outputs.", "--population")
-    ] = False,
-    mean: Annotated[str | None, _yours("Subtracted from the input, per channel: 0.485,0.456,0.406.")] = None,
-    std: Annotated[str | None, _yours("The input is divided by it, per channel: 0.229,0.224,0.225.")] = None,
-    spike: Annotated[list[str] | None, _yours("A step function, class or submodule that was missed.")] = None,
     reading: Annotated[
         str | None,
         _yours(
@@ -121,6 +89,7 @@ def command(
     device: Device = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
+    **flags: Any,
 ) -> None:
     """Attack a model, and tell how much of its robustness is real."""
     for flag, share in {"--require": require, "--require-certified": require_certified}.items():
@@ -137,7 +106,6 @@ def command(
             eps=",".join(eps) if eps else None,
             data=data,
             split=split,
-            weights=weights,
             source=source,
             adversarial=adversarial,
             settings=parse_assignments(settings or ()) | ({"dataset.range": limits} if limits else {}),
@@ -153,21 +121,9 @@ def command(
             batch_size=batch_size,
             draws=draws,
             minutes=minutes,
-            arguments=parse_assignments(arguments or ()),
-            loop=loop,
-            layout=layout,
-            steps=steps,
-            output=output,
-            reduce=reduce,
-            mean=mean,
-            std=std,
-            spike=spike,
-            encoder=encoder,
-            input_shape=input_shape,
-            population=population,
-            weights_key=weights_key,
             reading=reading,
             dt=dt,
+            **flags,
         )
     record, folder = result.record, result.folder
     unmet = list(shortfalls(record, require, require_certified))

@@ -72,7 +72,7 @@ class Call:
             return self.name
         if _module_of(self.source).startswith("spikeproof."):
             return f"torch.{self.name}"
-        return f"{Path(self.source.f_code.co_filename).name}, line {self.source.f_lineno}"
+        return f"{_file_name(self.source.f_code)}, line {self.source.f_lineno}"
 
 
 class Watcher:
@@ -282,6 +282,11 @@ def _put_back(histories: list[tuple[Tensor, Tensor]]) -> None:
 
 def _module_of(frame: FrameType) -> str:
     return frame.f_globals.get("__name__") or ""
+
+
+@lru_cache(4096)
+def _file_name(code: CodeType) -> str:
+    return Path(code.co_filename).name
 
 
 @lru_cache(4096)

@@ -1,9 +1,9 @@
 """Following what each tensor of a pass was made from, which is enough to tell a spike from a mask."""
 
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -24,8 +24,7 @@ RANDOM = {"rand", "randn", "randint", "rand_like", "randn_like", "randint_like",
 FIRST_ONLY = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(NamedTuple):
     """What a tensor depends on.
 
     `weights`, `carries` and `ancestors` are sets, stored as integers so that a union is cheap. Bit k of `weights`
@@ -64,7 +63,8 @@ class Lineage:
 
     def set(self, tensor: Tensor, origin: Origin) -> None:
         self._origins[id(tensor)] = tensor, origin
-        self._latest = replace(self._latest, ancestors=self._latest.ancestors | origin.ancestors)
+        if origin.ancestors & ~self._latest.ancestors:
+            self._latest = self._latest._replace(ancestors=self._latest.ancestors | origin.ancestors)
 
     def follow(self, name: str, operands: list[Tensor], module: str) -> Origin:
         """The origin of the result of the operation `name`, called in the submodule `module`."""
@@ -80,7 +80,7 @@ class Lineage:
             analog = merge(each for each in origins if each.analog)
             # Spikes that gate the output of other weights than their own are a signal, as in attention.
             gates = (each for each in origins if name == "mul" and each.weights & ~analog.weights)
-            return replace(origin, carries=merge([analog, *gates]).carries)
+            return origin._replace(carries=merge([analog, *gates]).carries)
         return origin
 
     def _weighted(self, origin: Origin, operands: list[Tensor], module: str) -> Origin:
@@ -89,13 +89,12 @@ class Lineage:
         # A weight that is computed, as a standardized one is, is a new tensor at every step.
         name = id(weight) if isinstance(weight, nn.Parameter) else (module, getattr(weight, "shape", None))
         bit = self._weight_bits.setdefault(name, 1 << len(self._weight_bits))
-        self._latest = replace(self._latest, weights=bit)
-        return replace(origin, analog=True, weights=bit, carries=0)
+        self._latest = self._latest._replace(weights=bit)
+        return origin._replace(analog=True, weights=bit, carries=0)
 
 
 def merge(origins: Iterable[Origin]) -> Origin:
-    columns = zip(*(vars(origin).values() for origin in (Origin(), *origins)), strict=True)
-    return Origin(*(reduce(or_, column) for column in columns))
+    return reduce(lambda a, b: Origin(*map(or_, a, b)), set(origins), Origin())
 
 
 def _attributes(model: nn.Module) -> list[Tensor]:

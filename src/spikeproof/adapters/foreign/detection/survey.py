@@ -89,14 +89,14 @@ class _Surveyor(Watcher):
         if name in ("tensor", "as_tensor", "asarray") and not operands:
             return result  # Perhaps the input, back from NumPy.
         results = operands[:1] if name in ("setitem", "set") else tensors_in(result)
-        origin = replace(origin, analog=False) if name in SAMPLING else origin
+        origin = origin._replace(analog=False) if name in SAMPLING else origin
         self._record(results, origin, call, template, key)
         for tensor in results:
             if call.in_place and tensor._base is not None:
                 self._lineage.set(tensor._base, merge([origin, self._lineage.of(tensor._base)]))
             sum_key = key if name in SUMS and not ours else None
             if (regained := self._idioms.follow(name, operands, tensor, origin.analog, sum_key)) is not None:
-                self._lineage.set(tensor, replace(origin, analog=False, carries=1 << regained))
+                self._lineage.set(tensor, origin._replace(analog=False, carries=1 << regained))
             elif smooth and name not in {"relu", *SAMPLING}:
                 binary = self._inspect(tensor, origin, call.place)
                 self._saturated |= self._lineage.of(tensor).carries if binary and name in SQUASHING else 0
@@ -137,7 +137,7 @@ class _Surveyor(Watcher):
                     self.neuron_calls.setdefault(name, []).append((current, outputs[0]))
                 elif type(module).__module__.startswith("spikeproof.") or isinstance(module, SpikingLayer):
                     for spikes in filter(two_valued, outputs):
-                        self._lineage.set(spikes, replace(self._lineage.of(spikes), analog=False))
+                        self._lineage.set(spikes, self._lineage.of(spikes)._replace(analog=False))
             self._modules.pop()
 
         with ExitStack() as undo:
@@ -216,7 +216,7 @@ class _Surveyor(Watcher):
         self.activations.append(Activation(kind, key, node, values.detach(), step))
         ancestors = origin.ancestors | 1 << number
         carries = 1 << number | (0 if origin.analog else origin.carries)
-        self._lineage.set(result, replace(origin, analog=False, carries=carries, ancestors=ancestors))
+        self._lineage.set(result, origin._replace(analog=False, carries=carries, ancestors=ancestors))
         if kind != "function":
             self._idioms.start(result, number)
 

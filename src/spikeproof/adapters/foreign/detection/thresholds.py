@@ -45,6 +45,8 @@ def comparison_threshold(name: str) -> Threshold:
 def two_valued(tensor: Tensor, *, or_constant: bool = False) -> bool:
     if tensor.is_sparse or tensor.is_complex() or tensor.is_quantized or not tensor.numel():
         return False
+    if len(set(tensor.flatten()[:16].tolist())) > 2:  # This settles most tensors, and far sooner.
+        return False
     tensor = tensor.detach().float() if tensor.element_size() == 1 else tensor.detach()
     low, high = tensor.aminmax()
     return bool((or_constant or low != high) and ((tensor == low) | (tensor == high)).all())
@@ -96,7 +98,7 @@ def passes_gradient(function: Callable, args: tuple, position: int) -> bool:
     try:
         with torch.enable_grad():
             output = _at(function, args, position, leaf)
-            (gradient,) = torch.autograd.grad(output, leaf, torch.rand_like(output) + 1)
+            (gradient,) = torch.autograd.grad((output * (torch.rand_like(output) + 1)).sum(), leaf)
     except Exception:  # No backward pass was written, or it gives None.
         return False
     return bool(gradient.any())
