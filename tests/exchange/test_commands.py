@@ -46,6 +46,11 @@ def test_an_audit_breaks_the_samples_that_can_be_broken(cli, counter, flags):
     assert record["subject"]["model"].endswith(flags[1] if flags[0] == "--reading" else "nir")
 
 
+def test_a_silent_graph_is_named_and_not_trusted(cli, counter):
+    record = cli(*counter, "--steps", 12, "--json").json
+    assert any("'n1' never fires" in note for note in record["notes"]) and not record["trusted"]
+
+
 def test_an_encoder_may_come_before_the_graph(cli, counter):
     record = cli(*counter, "--steps", 8, "--dt", 1, "--encoder", "poisson", "--draws", 1, "--json").json
     assert record["randomized"] and record["spiking_layers"]["swapped"] == 1
@@ -54,7 +59,6 @@ def test_an_encoder_may_come_before_the_graph(cli, counter):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (("--steps", 12), "'n1' never fires"),
         ((), "Give --steps"),
         (("--set", "bits=8"), "is for a run folder"),
         (("--loop", "audit"), "Leave --loop out"),

@@ -35,7 +35,7 @@ def split_nir_options(
 
 
 class NirAdapter(Adapter):
-    """Refuses a graph that no spike passes through, which is what a wrong dt or reading usually causes."""
+    """Says how the graph was read, and where spikes stop, which a wrong dt or reading usually causes."""
 
     model: NirNetwork
 
@@ -43,14 +43,11 @@ class NirAdapter(Adapter):
     def prepared(self, x: Tensor, *arguments: Any, **named: Any) -> Iterator[None]:
         with torch.no_grad():
             values = self.model.run(self.model.sequence(x.float()))
-        logits = self.model.logits(values)
-        silent = [name for name in self.model.spiking_nodes() if not values[name].any()]
-        if silent and (logits == logits[0]).all() and not (x == x[0]).all():
-            raise InputError(
-                f"Read as {self.model.reading} with dt = {self.model.dt:g}, the node {silent[0]!r} never fires on "
-                f"{len(x)} samples, and all get the same output. Give the --reading of the library that wrote the "
-                "file, or its --dt. An IF node with r = 1 needs --dt 1."
-            )
         self.notes = [self.model.description()]
+        if silent := [name for name in self.model.spiking_nodes() if not values[name].any()]:
+            self.notes.append(
+                f"The node {silent[0]!r} never fires on the first {len(x)} samples. Check --reading and --dt "
+                "against the library that wrote the file. An IF node with r = 1 needs --dt 1."
+            )
         with super().prepared(x, *arguments, **named):
             yield
