@@ -1,0 +1,83 @@
+"""NIR files and integer networks."""
+
+from benchmarks import results
+from docs.generate.markdown import paragraphs, percent, table
+from spikeproof.exchange.readings import READINGS
+
+LIBRARIES = {"snntorch": "snnTorch", "spikingjelly": "SpikingJelly", "norse": "Norse", "sinabs": "Sinabs"}
+
+
+def _weights(row: dict) -> str:
+    return f"{row['bits']} bits" if row["bits"] else "float"
+
+
+def integers() -> str:
+    record = results.read("exchange/integers")
+    epochs, alike = record["epochs"], record["portable_file"]["same_predictions"]
+    networks = {
+        "rounded": f"`certified`, {epochs['certified']} epochs",
+        "tuned": f"Then {epochs['tuned']} epochs with `bits`",
+        "portable": f"`certified-portable`, {epochs['portable']} more epochs",
+    }
+    rows = (
+        [name, _weights(row), percent(row["clean"]), percent(row["certified"])]
+        for key, name in networks.items()
+        for row in record[key]
+    )
+    agreeing = (f"{alike[name]:,} in {LIBRARIES[name]}" for name in record["portable_file"]["promised"])
+    return paragraphs(
+        f"One seed, on {record['samples']:,} test images of `{record['data']}` at ε = {record['eps']:g}.",
+        table(["Network", "Weights", "Clean", "Certified"], rows),
+        f"The NIR file of the last row gives our prediction on {' and on '.join(agreeing)}.",
+    )
+
+
+def readers() -> str:
+    record = results.read("exchange/readers")
+
+    def cell(row: dict, library: str) -> str:
+        same = row["same_predictions"][library]
+        return "fails" if same is None else f"**{same}**" if library in row["promised"] else str(same)
+
+    rows = (
+        [row["network"], _weights(row), *(cell(row, library) for library in LIBRARIES)]
+        for row in record["networks"]
+        if "refused" not in row
+    )
+    head = [f"{name} {record['versions'][library]}" for library, name in LIBRARIES.items()]
+    return paragraphs(
+        f"A cell counts the predictions, of {record['samples']}, that equal ours. It is bold where `export` "
+        "said that the library gives the same spikes.",
+        table(["Network", "Weights", *head], rows),
+    )
+
+
+def paper() -> str:
+    record = results.read("exchange/paper")
+    neuron, groups = record["neuron"], {}
+    for simulator, steps in {"**spikeproof**": neuron["ours"], **neuron["recorded"]}.items():
+        groups.setdefault(", ".join(map(str, steps)), []).append(simulator.replace("_", " "))
+    rows = (
+        [
+            f"`{row['file']}`",
+            row["library"],
+            f"{row['samples']} × {row['steps']}",
+            row["spikes"],
+            row["other_spikes"],
+        ]
+        for row in record["networks"]
+    )
+    return paragraphs(
+        table(
+            ["Trace of `lif_norse.nir`", "Fires at the steps"], ([", ".join(v), k] for k, v in groups.items())
+        ),
+        table(
+            ["Trained network", "Importer", "Samples × steps", "Its output spikes", "Ours differ in"], rows
+        ),
+    )
+
+
+def readings() -> str:
+    return table(
+        ["Reading", "How it runs a graph"], ([f"`{name}`", r.summary] for name, r in READINGS.items())
+    )
