@@ -4,7 +4,7 @@ from torch import nn
 from torch.autograd.functional import hessian, jacobian
 from torch.func import functional_call
 
-from spikeproof.diagnostics import curvature, power
+from spikeproof.diagnostics import curvature, eigenvalues
 from spikeproof.diagnostics.curvature import measure_curvature, structured_bound
 from spikeproof.diagnostics.eigenvalues import power_iteration
 from spikeproof.seeds import global_seed
@@ -34,7 +34,7 @@ def test_power_iteration_finds_the_top_beside_a_negative_twin_and_at_any_scale(v
 
 
 def test_running_out_of_products_is_reported(monkeypatch):
-    monkeypatch.setattr(power, "MOST_PRODUCTS", 2)
+    monkeypatch.setattr(eigenvalues, "MOST_PRODUCTS", 2)
     assert not measure_curvature(TinySpiking(), *tiny_batch(1), [0], seed=0).converged
 
 
