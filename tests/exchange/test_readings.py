@@ -8,6 +8,7 @@ from spikeproof.errors import InputError
 from tests.exchange.graphs import (
     chain,
     current_based,
+    full,
     in_library,
     integrate_and_fire,
     leaky,
@@ -64,6 +65,7 @@ AGREED = {
     "sinabs": [
         dense(integrate_and_fire(6, r=7, threshold=0.5, reset=-0.5)),
         dense(leaky(6, tau=3, r=3, threshold=0.5)),
+        dense(nir.LI(full(3, 6), full(1, 6), full(0, 6))),
         convolutional(integrate_and_fire(3, 4, 4)),
     ],
 }

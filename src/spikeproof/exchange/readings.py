@@ -117,12 +117,18 @@ def _norse(node: Any, dt: float) -> Equations:
 
 
 def _sinabs(node: Any, dt: float) -> Equations:
+    membrane = Filter()
+    if kind(node) != "IF":
+        _require(np.all(node.v_leak == 0) and np.all(node.tau > 0), "v_leak = 0 and tau > 0")
+        membrane = Filter(leak=np.exp(-1 / _wide(node.tau)))
+    if kind(node) == "LI":
+        _require(np.all(node.r == 1), "r = 1")
+        return Equations(membrane)
     threshold = _wide(node.v_threshold)
     _require(np.all(threshold > 0), "thresholds above 0")
-    if kind(node) == "IF":
-        return Equations(Filter(), Firing(threshold, None, "multiples", floor=-threshold))
-    _require(np.all(node.v_leak == 0) and np.all(node.tau > 0), "v_leak = 0 and tau > 0")
-    return Equations(Filter(leak=np.exp(-1 / _wide(node.tau))), Firing(threshold, None, "multiples"))
+    return Equations(
+        membrane, Firing(threshold, None, "multiples", -threshold if kind(node) == "IF" else None)
+    )
 
 
 def _euler(tau: Values, gain: Values, rest: Values, dt: float) -> Filter:
@@ -151,7 +157,7 @@ def _require(holds: Any, what: str) -> None:
         raise InputError(f"it needs {what}")
 
 
-_NO_LIBRARY = ("Scale", "Delay", "Threshold", "I", "LI", "CubaLI")
+_NO_LIBRARY = ("Scale", "Delay", "Threshold", "I", "CubaLI")
 
 READINGS = {
     "nir": Reading(
@@ -164,21 +170,21 @@ READINGS = {
         "Every reset is to zero, and dt is always 0.0001. Its importer cannot run IF nodes or cycles.",
         _snntorch,
         fixed_dt=True,
-        lacks=(*_NO_LIBRARY, "IF"),
+        lacks=(*_NO_LIBRARY, "LI", "IF"),
         cycles="refused",
         flatten_counts_batch=True,
     ),
     "spikingjelly": Reading(
         "A neuron fires on reaching its threshold, and starts at v_reset. A node's neurons must be alike.",
         _spikingjelly,
-        lacks=_NO_LIBRARY,
+        lacks=(*_NO_LIBRARY, "LI"),
         cycles="zero",
     ),
     "norse": Reading(
         "IF and LIF ignore r, every reset is to zero, and a leaky neuron starts at v_leak.",
         _norse,
         dt=1e-3,
-        lacks=(*_NO_LIBRARY, "Conv1d", "AvgPool2d"),
+        lacks=(*_NO_LIBRARY, "LI", "Conv1d", "AvgPool2d"),
         cycles="zero",
         joins=False,
         flatten_counts_batch=True,
