@@ -22,6 +22,7 @@ from spikeproof.diagnostics.measure import as_diagnosis, measure_accuracy, measu
 from spikeproof.diagnostics.operations import count_operations
 from spikeproof.diagnostics.subset import Subset
 from spikeproof.errors import InputError
+from spikeproof.exchange.integer_network import IntegerNetwork
 from spikeproof.hashing import model_hash
 from spikeproof.nn.backend import reference_kernels
 from spikeproof.records.diagnosis import (
@@ -61,6 +62,8 @@ def diagnose_run(
         )
     opened = open_target(target, weights, options, settings or {}, code)
     run, model, dataset = opened.run, opened.model.to(where), open_data(opened, data, settings or {})
+    if isinstance(model, IntegerNetwork):
+        raise InputError("An integer network cannot be diagnosed. Give --set bits=none for the float one.")
     if run and options.given:
         raise InputError(f"{target} is a run folder. The flags for your own model go with model.py:build.")
     adapter = ForeignAdapter(model, options)

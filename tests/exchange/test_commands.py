@@ -1,5 +1,7 @@
 """A run's way to a NIR file and back into an audit, on the command line."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -28,6 +30,7 @@ def test_the_file_of_a_run_trained_with_bits_audits_as_that_run_does(cli):
     assert read["clean"] == whole["clean"] and read["robust"]["accuracy"] >= whole["certified"]["accuracy"]
     assert read["subject"]["settings"] == {"reading": "nir", "dt": "0.0001"}
     assert read["spiking_layers"]["swapped"] == 3
+    assert "--set bits=none" in cli("diagnose", "run").err
 
 
 @pytest.fixture
@@ -72,3 +75,21 @@ def test_flags_that_cannot_work_are_refused(cli, counter, flags, message):
 
 def test_a_reading_needs_a_nir_file(cli):
     assert "is for a NIR file" in cli("audit", "model.py:build", "--reading", "norse").err
+
+
+@pytest.mark.parametrize(
+    ("settings", "keys"),
+    [
+        ({"defense": "dither,at"}, "--defense at."),
+        ({"encoder": "rate", "defense": "dlif"}, "--set encoder=direct --defense none."),
+        ({"model": "convnet"}, "--model spiking-convnet."),
+    ],
+)
+def test_a_refusal_names_the_keys_to_train_with(cli, settings, keys):
+    untrained = settings | {"epochs": 0, "width": 1 / 16, "train_samples": 40, "gtc_batches": 1}
+    spikeproof.train("run", **untrained)
+    for flags in ((), ("--set", "bits=8")):
+        assert cli("export", "run", "--out", "net.nir", *flags).err.strip().endswith(keys)
+    with pytest.raises(spikeproof.InputError, match=keys):
+        spikeproof.train("rounded", bits=8, **untrained)
+    assert [path.name for path in Path().iterdir()] == ["run"]

@@ -81,3 +81,9 @@ def test_no_file_is_replaced_unasked(tmp_path):
     assert out.read_text() == "mine"
     export_nir(model, images(2), out, overwrite=True)
     assert load_nir(out).classes == 4
+
+
+def test_a_file_refuses_another_number_of_frames_than_it_was_trained_on(tmp_path):
+    export_nir(lively(shape=FRAMES), images(2, FRAMES), tmp_path / "net.nir")
+    with pytest.raises(InputError, match=r"dataset\.frames=3"):
+        load_nir(tmp_path / "net.nir")(images(2, (4, *FRAMES[1:])))

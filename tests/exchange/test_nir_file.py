@@ -46,11 +46,14 @@ def test_a_changed_entry_is_named(path, key, value, message):
         load_nir(path)
 
 
-def test_a_small_file_that_declares_a_huge_array_is_not_unpacked(path):
+@pytest.mark.parametrize(
+    ("side", "dtype", "limit"), [(1 << 20, "f4", "1,024 MiB"), (1 << 13, h5py.string_dtype(), "40,000 edges")]
+)
+def test_a_small_file_that_declares_a_huge_array_is_not_unpacked(path, side, dtype, limit):
     with h5py.File(path, "r+") as file:
         del file[WEIGHT]
-        file.create_dataset(WEIGHT, shape=(1 << 20, 1 << 20), dtype="f4", chunks=(64, 64))
-    with pytest.raises(InputError, match="limit of 1,024 MiB"):
+        file.create_dataset(WEIGHT, shape=(side, side), dtype=dtype, chunks=(64, 64))
+    with pytest.raises(InputError, match=f"limit of {limit}"):
         load_nir(path)
 
 

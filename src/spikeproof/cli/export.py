@@ -27,12 +27,16 @@ def command(
     from spikeproof.data.sampling import balanced_indices
     from spikeproof.exchange.export import export_nir, require_free
     from spikeproof.records.text import parse_assignments
+    from spikeproof.runs.obstacles import naming_keys
+    from spikeproof.runs.own_code import UserCode
     from spikeproof.runs.run import Run
 
     require_free(out, overwrite)
     opened, settings = Run(run), parse_assignments(assignments or [])
     model, test = opened.load(code or (), **settings), opened.dataset(data, settings).test
-    export = export_nir(model, test.take(balanced_indices(test.labels, samples, 0)), out, overwrite)
+    recipe, facts = opened.recipe_with(settings), opened.facts
+    with naming_keys(recipe, facts.shape, len(facts.classes), UserCode.gather(code or ())):
+        export = export_nir(model, test.take(balanced_indices(test.labels, samples, 0)), out, overwrite)
     emit(asdict(export), _summary(export), as_json)
 
 
@@ -47,11 +51,10 @@ def _summary(export: "Export") -> str:
     if found.other_spikes:
         lines.append("Folding batch norm changes float rounding. An export with --set bits=8 is exact.")
     scale = usage.get("input_scale", 1)
+    shown = "the same image" if "steps" in usage else "one frame"
     lines.append(
-        f"Run it with dt = {usage['dt']:g}, show it "
-        + (f"each input for {usage['steps']} steps" if "steps" in usage else "one frame a step")
-        + (f" as round({scale}·x)" if scale > 1 else "")
-        + ", and average its output over the steps."
+        f"Run it with dt = {usage['dt']:g} and T = {usage.get('steps') or usage['frames']}, give it {shown} at "
+        f"each step{f' as round({scale}·x)' * (scale > 1)}, and average its output over the steps."
     )
     lines.append(
         columns(
@@ -60,7 +63,7 @@ def _summary(export: "Export") -> str:
     )
     if all(export.libraries.values()):
         lines.append(
-            "Libraries read a network with --set steps=1, as the recipe certified-portable is, or one trained "
-            "with --set neuron.reset=hard --set neuron.initial=0."
+            "For a file that libraries run, train with --set neuron.reset=hard --set neuron.initial=0"
+            + (", or use the recipe certified-portable." if "steps" in usage else ".")
         )
     return "\n".join(lines)

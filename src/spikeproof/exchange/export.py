@@ -60,8 +60,8 @@ def export_nir(model: nn.Module, x: Tensor, out: Path, overwrite: bool = False) 
         blocks = model.blocks if isinstance(model, IntegerNetwork) else fold(graph)
         written = nir_graph(blocks)
     except NotUnderstood as failure:
-        raise InputError(f"This network has no exact form in NIR. {failure}") from None
-    usage = Usage(dt=DT, steps=None if takes_frames(graph) else steps_of(blocks))
+        raise NotUnderstood(f"This network has no exact form in NIR. {failure}") from None
+    usage = Usage(dt=DT, **{"frames" if takes_frames(graph) else "steps": steps_of(blocks)})
     if isinstance(model, IntegerNetwork):
         usage.input_scale, usage.output_scale = input_scale(graph), model.output_scale
     written.metadata[METADATA_KEY] = usage.model_dump(exclude_none=True)

@@ -37,21 +37,23 @@ class WeightRounding:
 
     @torch.no_grad()
     def __call__(self, x: Tensor, memory: dict[str, Tensor]) -> None:
-        try:
-            self.graph = self.graph or self._find_weights(walk(self.model, x))
-            for name, weight in self.weights.values():
-                weight += memory.get(name, 0)
-            ratios = dict(_ratios(self.graph, self.bits))
-        except NotUnderstood as failure:
-            raise InputError(f"This network has no integer form. {failure}") from None
+        self.graph = self.graph or self.find_weights(x)
+        for name, weight in self.weights.values():
+            weight += memory.get(name, 0)
+        ratios = dict(_ratios(self.graph, self.bits))
         for key, (name, weight) in self.weights.items():
             on_grid = weight * ratios[key].to(weight)
             memory[name] = weight - on_grid
             weight.copy_(on_grid)
 
-    def _find_weights(self, graph: Graph) -> Graph:
+    def find_weights(self, x: Tensor) -> Graph:
+        """Note the weights to round, and change none. A network whose weights cannot be rounded is refused."""
+        try:
+            graph = walk(self.model, x)
+            uses = Counter(key for key, _ in _ratios(graph, self.bits))
+        except NotUnderstood as failure:
+            raise NotUnderstood(f"This network has no integer form. {failure}") from None
         names = {id(parameter): name for name, parameter in self.model.named_parameters()}
-        uses = Counter(key for key, _ in _ratios(graph, self.bits))
         for node in graph.nodes:
             if isinstance(node.layer, WEIGHTED):
                 name = names.pop(id(node.layer.weight), None)

@@ -102,7 +102,7 @@ def integer_network(model: nn.Module, shape: Sequence[int], bits: int) -> Intege
         graph = walk(copy.deepcopy(model).cpu().double(), probe(shape).double())
         return IntegerNetwork(rounded(graph, bits), bits).eval()
     except NotUnderstood as failure:
-        raise InputError(f"This network has no integer form. {failure}") from None
+        raise NotUnderstood(f"This network has no integer form. {failure}") from None
 
 
 def probe(shape: Sequence[int]) -> Tensor:

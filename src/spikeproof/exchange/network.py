@@ -37,6 +37,7 @@ class Usage(Settings):
 
     dt: Positive | None = None
     steps: int | None = Field(None, ge=1, le=4096)  # for which an image is shown
+    frames: int | None = Field(None, ge=1)  # of each sample that the network was trained on
     input_scale: int | None = Field(None, ge=1)  # the input is multiplied by it, and rounded to whole numbers
     output_scale: Positive = 1.0
 
@@ -108,6 +109,11 @@ class NirNetwork(GraphNetwork):
             raise InputError(
                 f"The graph takes {list(shape)} at each step, and the data has samples of {found}. "
                 "Give data with that shape, or with a time axis before it."
+            )
+        if (frames := self.usage.frames) not in (None, found[0]):
+            raise InputError(
+                f"The network was trained on {frames} frames a sample, and the data has {found[0]}. Give "
+                f"--set dataset.frames={frames}, and the run's other dataset keys, such as its binning."
             )
         if self.usage.steps not in (None, found[0]):
             raise InputError(f"The samples have {found[0]} steps of their own. Leave --steps out.")
@@ -209,8 +215,11 @@ class NirNetwork(GraphNetwork):
             )
         for name, shape in taken.items():
             with _blaming(graph, name, self.reading):
-                for source in (source for source in self.sources[name] if shapes[source] != shape):
-                    raise InputError(f"it gets {list(shapes[source])} from {source!r}, beside {list(shape)}")
+                for source in self.sources[name]:
+                    if shapes[source] != shape:
+                        raise InputError(
+                            f"it gets {list(shapes[source])} from {source!r}, beside {list(shape)}"
+                        )
         return shapes
 
 

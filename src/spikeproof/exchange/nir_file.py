@@ -101,6 +101,8 @@ def _check_size(file: Any) -> None:
                 groups.append((item, depth + 1))
             elif item.is_virtual or item.external:
                 raise InputError(f"{item.name} lies in another file, and a NIR file holds its own data")
+            elif item.dtype.hasobject and math.prod(item.shape or ()) > 2 * MAX_ENTRIES:
+                raise InputError(f"{item.name} has more names than the limit of {MAX_ENTRIES:,} edges allows")
             else:
                 size += math.prod(item.shape or ()) * max(item.dtype.itemsize, 4)
         if size > MAX_BYTES:

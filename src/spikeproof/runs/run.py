@@ -19,6 +19,7 @@ from spikeproof.records import run as files
 from spikeproof.records.run import is_run
 from spikeproof.records.weights import load_weights, read_tensors
 from spikeproof.runs.assembly import apply_defenses, bare_model, make_defenses
+from spikeproof.runs.obstacles import naming_keys
 from spikeproof.runs.own_code import UserCode
 from spikeproof.runs.recipe import HOLDOUT_KEYS, IN_MEMORY, Recipe, for_inference, kept_and_held, parse_recipe
 
@@ -72,7 +73,10 @@ class Run:
         model = bare_model(recipe, self.facts.shape, len(self.facts.classes), user_code)
         apply_defenses(model, make_defenses(recipe, user_code), recipe.seed)
         self.load_into(model)
-        return integer_network(model, self.facts.shape, recipe.bits) if recipe.bits else model.eval()
+        if not recipe.bits:
+            return model.eval()
+        with naming_keys(recipe, self.facts.shape, len(self.facts.classes), user_code):
+            return integer_network(model, self.facts.shape, recipe.bits)
 
     def load_into(self, model: nn.Module) -> None:
         weights = read_tensors(self.folder / files.WEIGHTS)[0]

@@ -12,6 +12,7 @@ from spikeproof import seeds
 from spikeproof.data.dataset import Split
 from spikeproof.defenses.base import Defense
 from spikeproof.errors import InputError
+from spikeproof.exchange.fine_tuning import WeightRounding
 from spikeproof.models.catalog import MODELS
 from spikeproof.models.classifier import Classifier, Normalize
 from spikeproof.models.conversion import converted_weights
@@ -20,6 +21,7 @@ from spikeproof.records.run import WEIGHTS, is_run
 from spikeproof.records.torch_files import read_checkpoint
 from spikeproof.records.weights import load_weights
 from spikeproof.runs.assembly import apply_defenses, bare_model
+from spikeproof.runs.obstacles import naming_keys
 from spikeproof.runs.resolve import Request
 from spikeproof.runs.run import Run
 from spikeproof.training.model_checks import check_own_model
@@ -70,6 +72,9 @@ def starting_model(
         reseed(model, recipe.seed)
     if recipe.model not in MODELS:
         check_own_model(model, defenses, sample[:2], len(dataset.classes))
+    if recipe.bits:  # The rounding may begin late in the run, and a refusal must not wait for it.
+        with naming_keys(recipe, dataset.shape, len(dataset.classes), request.code):
+            WeightRounding(model, recipe.bits).find_weights(sample[:3])
     if recipe.recompute:
         if not isinstance(model, Classifier):
             raise InputError("recompute works on built-in models. In your own, use torch.utils.checkpoint.")
