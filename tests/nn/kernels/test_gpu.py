@@ -7,18 +7,19 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from spikeproof.nn import LIF, backend
 from spikeproof.nn.kernels import cpu
 from spikeproof.nn.kernels.selfcheck import kernel_agrees
-from tests.nn.comparing import assert_blocks_match, assert_neurons_match
+from tests.nn.comparing import assert_blocks_match, assert_neurons_match, block, sequence
 
 triton = pytest.importorskip("triton")
 from spikeproof.nn.kernels import gpu, tiles  # noqa: E402
 
 
 def compare_in_interpreter():
-    for name in ("fire", "fire_backward", "channel_moments", "add_affine"):
+    for name in ("fire", "fire_backward", "batch_statistics", "through_statistics"):
         setattr(cpu, name, getattr(gpu, name))
     assert kernel_agrees(torch.device("cpu"))
     assert_neurons_match("cpu")
@@ -34,7 +35,9 @@ def test_interpreted_kernels_match_the_reference():
 
 
 @pytest.mark.parametrize(
-    "kernel", [tiles.forward, tiles.backward, tiles.add_affine], ids=lambda k: k.__name__
+    "kernel",
+    [tiles.forward, tiles.backward, tiles.scale_and_shift, tiles.through_statistics],
+    ids=lambda k: k.__name__,
 )
 @pytest.mark.parametrize(
     ("capability", "element", "window", "absent"),
@@ -47,16 +50,19 @@ def test_interpreted_kernels_match_the_reference():
 )
 def test_kernels_compile_ahead_of_time(kernel, capability, element, window, absent, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    constants = {**dict.fromkeys(absent.split()), "WINDOW": window}
+    optional = absent.split() if "WINDOW" in kernel.arg_names else []
+    constants = {**dict.fromkeys(optional), "WINDOW": window}
     if element == "fp16":
         # Triton turns an argument of 1 into a constant.
         constants |= dict.fromkeys(["channels", "size", "x_stride", "out_stride", "upstream_stride"], 1)
     constants = {name: value for name, value in constants.items() if name in kernel.arg_names}
     kinds = {
-        **dict.fromkeys(["leak", "threshold", "start", "setting"], "fp32"),
+        **dict.fromkeys(["leak", "threshold", "start", "setting", "eps", "share"], "fp32"),
         **dict.fromkeys(
             ["scale", "shift", "jitter", "centre", "sums", "membranes", "means", "deviations"], "*fp32"
         ),
+        **dict.fromkeys(["mean", "variance", "weight", "bias", "of_weight"], "*fp32"),
+        "batches": "*i64",
         **dict.fromkeys(["x", "upstream", "out"], f"*{element}"),
         **dict.fromkeys(constants, "constexpr"),
     }
@@ -66,6 +72,34 @@ def test_kernels_compile_ahead_of_time(kernel, capability, element, window, abse
     built = triton.compile(source, triton.backends.compiler.GPUTarget("cuda", capability, 32), gpu.OPTIONS)
     assert f".target sm_{capability}" in built.asm["ptx"]
     assert built.asm["cubin"].startswith(b"\x7fELF")
+
+
+def test_a_block_trains_in_six_calls_besides_its_convolution(monkeypatch):
+    """Views and empty tensors launch nothing on a GPU."""
+    calls, model, x = [], block().train(), sequence()
+    upstream = torch.ones(3, 4, 3, 3, 5).movedim(-1, 2)
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), named=None):
+            name = operator.overloadpacket.__name__
+            if operator.namespace == "spikeproof":
+                with self:
+                    return getattr(gpu, name)(*arguments)
+            if not (operator.is_view or "empty" in name or name == "_unsafe_view"):
+                calls.append(name)
+            return operator(*arguments, **named or {})
+
+    monkeypatch.setattr(gpu, "_launch", lambda kernel, *_, **__: calls.append(kernel.__name__))
+    with Counting():
+        torch.autograd.grad(model(x), list(model.parameters()), upstream)
+    assert calls[calls.index("convolution") + 1 : calls.index("convolution_backward")] == [
+        *("batch_norm_update_stats", "scale_and_shift", "forward"),
+        *("backward", "sum", "through_statistics"),
+    ]
+
+
+def without_running_mean(x, weight, bias, running_mean, *rest, real=cpu.batch_statistics):
+    return real(x, weight, bias, running_mean.clone(), *rest)
 
 
 def unavailable(*_):
@@ -79,6 +113,7 @@ def unavailable(*_):
         ("fire", lambda x, *_: x * 0),
         ("fire_backward", lambda upstream, *_: (upstream, upstream)),
         ("add_affine", lambda *_: None),
+        ("batch_statistics", without_running_mean),
     ],
 )
 def test_faulty_kernel_fails_its_check_with_a_warning(monkeypatch, name, fault):

@@ -27,8 +27,8 @@ def test_declarations_match_the_kernels():
         (ops.fire_and_track, x, channel, channel, x[0], *map(torch.clone, statistics), 2, True, *dynamics),
         (ops.fire_backward, upstream, x, channel, channel, x[0], channel, *statistics, True, *dynamics),
         (ops.fire_backward, x, x, None, None, None, None, *statistics, False, *dynamics),
-        (ops.channel_moments, x),
-        (ops.add_affine, x.clone(), x, channel, channel),
+        (ops.batch_statistics, x, channel, channel, noise(6), noise(6), torch.tensor(0), 0.1, 1e-5),
+        (ops.through_statistics, x.clone(), x, noise(2, 6), channel, channel.abs(), channel, 1e-5),
     ]:
         torch.library.opcheck(operator, tuple(arguments), test_utils=("test_schema", "test_faketensor"))
 

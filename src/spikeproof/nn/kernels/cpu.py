@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from spikeproof.nn.kernels import count_sweeps, sweeps
+from spikeproof.nn.kernels.affine import scale_and_shift
 from spikeproof.nn.kernels.dynamics import Dynamics
 from spikeproof.nn.kernels.lanes import WIDTH
 from spikeproof.nn.kernels.layout import dense_steps, output_shape
@@ -141,7 +142,35 @@ def fire_backward(
     return out, torch.from_numpy(sums).float()
 
 
-def channel_moments(x: Tensor) -> tuple[Tensor, Tensor]:
+def batch_statistics(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    batches: Tensor,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    (mean, variance), count = _channel_moments(x), x.numel() // x.shape[-1]
+    # Through .data: PyTorch's own batch norm does not count this as a change to a saved tensor either.
+    running_mean.data.lerp_(mean, momentum)
+    running_var.data.lerp_(variance * (count / (count - 1)), momentum)
+    batches.add_(1)
+    return mean, variance, *scale_and_shift(weight, bias, mean, variance, eps)
+
+
+def through_statistics(
+    gradient: Tensor, x: Tensor, sums: Tensor, mean: Tensor, variance: Tensor, scale: Tensor, eps: float
+) -> Tensor:
+    precision = 1 / (variance + eps)
+    mean_sum, mean_product = sums / (x.numel() // x.shape[-1])
+    slope = -scale * precision * mean_product
+    add_affine(gradient, x, slope, -scale * mean_sum - slope * mean)
+    return sums[1] * precision.sqrt()
+
+
+def _channel_moments(x: Tensor) -> tuple[Tensor, Tensor]:
     pixels = x.contiguous().view(-1, x.shape[-1])
     # Sums of squares about a rough mean lose no digits, however far from zero a channel lies.
     centre = pixels[:: len(pixels) // 16 | 1].float().mean(0)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from spikeproof.nn.kernels.affine import scale_and_shift
 from spikeproof.nn.kernels.dynamics import RAMP, Dynamics
 from spikeproof.nn.kernels.operators import ops
 
@@ -40,24 +41,21 @@ def fire(currents: Tensor, plan: Plan) -> Tensor:
 
 def normalize_and_fire(x: Tensor, norm: nn.BatchNorm2d, steps: int, pooled: bool, plan: Plan) -> Tensor:
     """pool(LIF(norm(x))) for x: [T, N, H, W, C], or [1, N, H, W, C] if it is the same at every step."""
-    mean, variance = _moments(x.detach(), norm)
+    statistics = _statistics(x.detach(), norm)
     options = _BlockOptions(norm.eps, norm.training, steps, pooled)
     if plan.jitter is not None:
         plan = plan._replace(jitter=plan.jitter.movedim(1, -1).contiguous())
-    return _NormalizeAndFire.apply(x, norm.weight, norm.bias, mean, variance, options, plan)
+    return _NormalizeAndFire.apply(x, norm.weight, norm.bias, *statistics, options, plan)
 
 
-def _moments(x: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
-    """The mean and variance to normalize by. In training, the running ones follow them as in PyTorch."""
+def _statistics(x: Tensor, norm: Any) -> tuple[Tensor, ...]:
+    """The mean and variance to normalize by, and the scale and shift that do so."""
+    weights = norm.weight.detach(), norm.bias.detach()
     if not norm.training:
-        return norm.running_mean.clone(), norm.running_var.clone()
-    mean, variance = ops.channel_moments(x)
-    count = x.numel() // x.shape[-1]
-    # Through .data: PyTorch's own batch norm does not count this as a change to a saved tensor either.
-    norm.running_mean.data.lerp_(mean, norm.momentum)
-    norm.running_var.data.lerp_(variance * (count / (count - 1)), norm.momentum)
-    norm.num_batches_tracked.add_(1)
-    return mean, variance
+        moments = norm.running_mean.clone(), norm.running_var.clone()
+        return *moments, *scale_and_shift(*weights, *moments, norm.eps)
+    running = norm.running_mean, norm.running_var, norm.num_batches_tracked
+    return ops.batch_statistics(x, *weights, *running, norm.momentum, norm.eps)
 
 
 def _spikes(
@@ -107,16 +105,6 @@ class _BlockOptions(NamedTuple):
     pooled: bool
 
 
-def _scale_and_shift(weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, eps: float) -> tuple:
-    """Batch norm as scale·x + shift. On a CPU PyTorch computes both, so that they are its own to the last bit."""
-    if weight.is_cuda:
-        scale = weight * (variance + eps).rsqrt()
-        return scale, bias.addcmul(scale, mean, value=-1)
-    zeros = torch.zeros_like(mean)
-    scale = F.batch_norm(torch.ones_like(mean)[None], zeros, variance, weight, None, eps=eps)
-    return scale[0], F.batch_norm(zeros[None], mean, variance, weight, bias, eps=eps)[0]
-
-
 def _block_reference(ctx: Any, mean: Tensor, variance: Tensor) -> Callable:
     eps, training, steps, pooled = ctx.options
     kept_mean, kept_variance = (None, None) if training else (mean, variance)
@@ -141,10 +129,11 @@ class _NormalizeAndFire(torch.autograd.Function):
         bias: Tensor,
         mean: Tensor,
         variance: Tensor,
+        scale: Tensor,
+        shift: Tensor,
         options: _BlockOptions,
         plan: Plan,
     ) -> Tensor:
-        scale, shift = _scale_and_shift(weight, bias, mean, variance, options.eps)
         ctx.save_for_backward(x, weight, bias, mean, variance, scale, shift)
         ctx.options, ctx.plan = options, plan
         return _spikes(x, scale, shift, options.steps, options.pooled, plan)
@@ -152,7 +141,7 @@ class _NormalizeAndFire(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple:
         x, weight, bias, mean, variance, scale, shift = ctx.saved_tensors
-        options, plan, unused = ctx.options, ctx.plan, (None,) * 4
+        options, plan, unused = ctx.options, ctx.plan, (None,) * 6
         if torch.is_grad_enabled():
             rebuild = _block_reference(ctx, mean, variance)
             return *_differentiable_gradients(ctx, rebuild, (x, weight, bias), upstream), *unused
@@ -162,10 +151,8 @@ class _NormalizeAndFire(torch.autograd.Function):
         )
         if centre is None:
             return gradient, None, None, *unused
-        precision = 1 / (variance + options.eps)
         if options.training:
-            # The batch's mean and variance depend on x too.
-            mean_sum, mean_product = sums / (x.numel() // x.shape[-1])
-            slope = -scale * precision * mean_product
-            ops.add_affine(gradient, x, slope, -scale * mean_sum - slope * mean)
-        return gradient, sums[1] * precision.sqrt(), sums[0], *unused
+            of_weight = ops.through_statistics(gradient, x, sums, mean, variance, scale, options.eps)
+        else:
+            of_weight = sums[1] * (1 / (variance + options.eps)).sqrt()
+        return gradient, of_weight, sums[0], *unused

@@ -104,10 +104,31 @@ def fire_backward(
     return out, x.new_empty(2, 0, dtype=torch.float32) if sums is None else sums.sum(0)
 
 
-def channel_moments(x: Tensor) -> tuple[Tensor, Tensor]:
-    mean, variance = torch.batch_norm_update_stats(x.reshape(-1, x.shape[-1]), None, None, 0.0)
-    return mean.float(), variance.float()
+def batch_statistics(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    batches: Tensor,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    mean, variance = torch.batch_norm_update_stats(
+        x.reshape(-1, x.shape[-1]), running_mean, running_var, momentum
+    )
+    scale, shift = torch.empty_like(mean), torch.empty_like(mean)
+    fields = {"weight": weight.contiguous(), "bias": bias.contiguous(), "batches": batches, "eps": eps}
+    _launch(tiles.scale_and_shift, mean[None], scale, shift, False, variance=variance, **fields)
+    return mean, variance, scale, shift
 
 
-def add_affine(out: Tensor, x: Tensor, scale: Tensor, shift: Tensor) -> None:
-    _launch(tiles.add_affine, x[None], scale, shift, False, out=out)
+def through_statistics(
+    gradient: Tensor, x: Tensor, sums: Tensor, mean: Tensor, variance: Tensor, scale: Tensor, eps: float
+) -> Tensor:
+    of_weight = torch.empty_like(scale)
+    fields = {"sums": sums, "mean": mean, "variance": variance, "eps": eps, "share": x.shape[-1] / x.numel()}
+    _launch(
+        tiles.through_statistics, x[None], scale, None, False, out=gradient, of_weight=of_weight, **fields
+    )
+    return of_weight

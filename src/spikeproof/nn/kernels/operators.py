@@ -1,13 +1,14 @@
 """The kernels as PyTorch operators, so that `torch.compile` takes them into its graph.
 
-fire            pool(LIF(scale·x + shift)) for x: [T, ...], or [1, ...] if it is the same at every step.
-                Channels are the last axis, and pooling wants [T, N, H, W, C].
-                `jitter`, float32 in the shape of one step, is added to the first membrane.
-fire_and_track  The same, and updates ASSG's statistics. Inductor fails on an operator that may change
-                tensors but is given none, so these are two.
-fire_backward   ∂L/∂x, and with a centre [Σg, Σg·(x − centre)] per channel for the currents' gradient g.
-channel_moments Each channel's mean and biased variance.
-add_affine      out += scale·x + shift.
+fire                pool(LIF(scale·x + shift)) for x: [T, ...], or [1, ...] if it is the same at every step.
+                    Channels are the last axis, and pooling wants [T, N, H, W, C].
+                    `jitter`, float32 in the shape of one step, is added to the first membrane.
+fire_and_track      The same, and updates ASSG's statistics. Inductor fails on an operator that may change
+                    tensors but is given none, so these are two.
+fire_backward       ∂L/∂x, and with a centre [Σg, Σg·(x − centre)] per channel for the currents' gradient g.
+batch_statistics    Batch norm in training: each channel's mean, biased variance, scale and shift. The running
+                    statistics and their count follow as in PyTorch.
+through_statistics  Adds to ∂L/∂x what reaches x through that mean and variance, and gives ∂L/∂weight.
 
 They trust the shapes that `fused.py` gives them.
 """
@@ -30,8 +31,10 @@ _SCHEMAS = {
     "fire_and_track": _FIRE.format("Tensor(a!) means, Tensor(b!) deviations"),
     "fire_backward": f"(Tensor upstream, {_INPUT}, Tensor? centre, "
     f"Tensor? means, Tensor? deviations, bool pooled, {_DYNAMICS}) -> (Tensor, Tensor)",
-    "channel_moments": "(Tensor x) -> (Tensor, Tensor)",
-    "add_affine": "(Tensor(a!) out, Tensor x, Tensor scale, Tensor shift) -> ()",
+    "batch_statistics": "(Tensor x, Tensor weight, Tensor bias, Tensor(a!) running_mean, Tensor(b!) running_var, "
+    "Tensor(c!) batches, float momentum, float eps) -> (Tensor, Tensor, Tensor, Tensor)",
+    "through_statistics": "(Tensor(a!) gradient, Tensor x, Tensor sums, Tensor mean, Tensor variance, "
+    "Tensor scale, float eps) -> Tensor",
 }
 
 
@@ -74,11 +77,11 @@ def _(
     return x.new_empty(x.shape), x.new_empty(2, 0 if centre is None else x.shape[-1], dtype=torch.float32)
 
 
-@torch.library.register_fake("spikeproof::channel_moments", lib=_library)
-def _(x: Tensor) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape[-1], dtype=torch.float32), x.new_empty(x.shape[-1], dtype=torch.float32)
+@torch.library.register_fake("spikeproof::batch_statistics", lib=_library)
+def _(x: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape[-1], dtype=torch.float32) for _ in range(4))
 
 
-@torch.library.register_fake("spikeproof::add_affine", lib=_library)
-def _(*_: Any) -> None:
-    return None
+@torch.library.register_fake("spikeproof::through_statistics", lib=_library)
+def _(gradient: Tensor, *_: Any) -> Tensor:
+    return gradient.new_empty(gradient.shape[-1], dtype=torch.float32)

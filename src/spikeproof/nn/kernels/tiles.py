@@ -236,7 +236,25 @@ def backward(
 
 
 @triton.jit
-def add_affine(x, scale, shift, out, size, channels):
+def scale_and_shift(x, variance, weight, bias, scale, shift, batches, channels, eps):
+    """x holds each channel's mean. The batch is counted here too, which saves a launch."""
+    channel = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
+    real = channel < channels
+    gain = _read(weight + channel, real) * tl.rsqrt(_read(variance + channel, real) + eps)
+    tl.store(scale + channel, gain, real)
+    tl.store(shift + channel, _read(bias + channel, real) - gain * _read(x + channel, real), real)
+    if tl.program_id(0) == 0:
+        tl.store(batches, tl.load(batches) + 1)
+
+
+@triton.jit
+def through_statistics(x, sums, mean, variance, scale, out, of_weight, size, channels, eps, share):
+    """`share` is one over the number of values in a channel."""
     at, inside, _, _, channel, real = _tile(size, channels, 0, 0, 1)
-    added = _current(_read(x + at, inside), scale, shift, channel, real)
-    tl.store(out + at, _read(out + at, inside) + added, inside)
+    total, products = _read(sums + channel, real), _read(sums + channels + channel, real)
+    inverse = tl.rsqrt(_read(variance + channel, real) + eps)
+    normalized = (_read(x + at, inside) - _read(mean + channel, real)) * inverse
+    removed = (total + normalized * (products * inverse)) * (_read(scale + channel, real) * share)
+    tl.store(out + at, _read(out + at, inside) - removed, inside)
+    if tl.program_id(0) < tl.cdiv(channels, CHANNELS):
+        tl.store(of_weight + channel, products * inverse, real)
