@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 NUMBER = re.compile(r"[*+−]*\d|–$|$")
 
@@ -11,7 +12,8 @@ def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """A column whose cells all begin with a number is aligned to the right."""
     cells = [[" ".join(str(cell).split()).replace("|", r"\|") for cell in row] for row in (head, *rows)]
     rule = ["--:" if all(map(NUMBER.match, column[1:])) else "---" for column in zip(*cells, strict=True)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in (cells[0], rule, *cells[1:]))
+    first, *others = (f"| {' | '.join(row)} |" for row in cells)
+    return "\n".join([first, f"|{'|'.join(rule)}|", *others])
 
 
 def paragraphs(*parts: str | None) -> str:
@@ -24,6 +26,11 @@ def percent(fraction: float | None, digits: int = 1) -> str:
 
 def codes(names: Iterable[object]) -> str:
     return ", ".join(f"`{name}`" for name in names)
+
+
+def source_link(text: str, defined: Any) -> str:
+    """From a page in a folder of the manual to the file of a class or function."""
+    return f"[{text}](../../src/{defined.__module__.replace('.', '/')}.py)"
 
 
 def prose(docstring: str | None) -> str:

@@ -9,6 +9,7 @@ from benchmarks import results
 from docs.generate.markdown import prose, table
 from docs.generate.pages import ROOT, all_pages, filled
 from docs.generate.reference import catalogs, files, interface
+from spikeproof.defenses.catalog import DEFENSES
 from spikeproof.records.checks import CHECKS
 from spikeproof.studies.definition import STUDIES
 
@@ -22,15 +23,14 @@ def test_a_changed_record_changes_its_table_and_nothing_else(tmp_path, monkeypat
 
 
 def test_symbols_stay_symbols():
-    assert table(["a", "b"], [["|d|", "1.5"]]) == "| a | b |\n| --- | --: |\n| \\|d\\| | 1.5 |"
+    assert table(["a", "b"], [["|d|", "1.5"]]) == "| a | b |\n|---|--:|\n| \\|d\\| | 1.5 |"
     assert prose("u* < `a*b`") == r"u\* \< `a*b`"
 
 
-@pytest.mark.parametrize(
-    "part", [interface.commands, files.recipe_keys, files.study_keys, catalogs.defenses, catalogs.recipes]
-)
-def test_whatever_a_user_can_set_is_described(part):
-    assert re.findall(r"^\| (`.*?`) .*\| (?:One of [^.]*\.)? \|$", part(), re.MULTILINE) == []
+def test_whatever_a_user_can_set_is_described():
+    parts = [interface.commands(), files.recipe_keys(), files.study_keys(), catalogs.recipes()]
+    text = "\n".join([*parts, *map(catalogs.defense, DEFENSES)])
+    assert re.findall(r"^\| \[?(`.*?`).*\| (?:One of [^.]*\.)? \|$", text, re.MULTILINE) == []
 
 
 def test_each_check_in_the_source_has_its_meaning():

@@ -3,14 +3,13 @@
 import inspect
 import re
 import tomllib
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from itertools import takewhile
 from typing import Any
 
 import torch
 
-from docs.generate.markdown import codes, paragraphs, prose, summary, table
+from docs.generate.markdown import codes, paragraphs, prose, source_link, summary, table
 from docs.generate.reference.fields import settings_table, value
 from spikeproof.attacks.catalog import ATTACKS
 from spikeproof.auditing.cascade.levels import LEVELS
@@ -40,41 +39,39 @@ def models() -> str:
 
 
 def defenses() -> str:
-    parts = []
+    rows = []
     for name, defense in DEFENSES.items():
-        keys, notes = list(defense.model_fields), []
-        if issubclass(defense, InnerAttack) and name != "at":
-            shared = DEFENSES["at"].model_fields
-            keys = [
-                k for k in keys if k not in shared or shared[k].default != defense.model_fields[k].default
-            ]
-            notes.append("Its own attack also takes the keys of [`at`](#at).")
+        shared = DEFENSES["at"].model_fields if issubclass(defense, InnerAttack) and name != "at" else {}
+        keys = [
+            key if field.default is None else f"{key}={value(field.default)}"
+            for key, field in defense.model_fields.items()
+            if key not in shared or shared[key].default != field.default
+        ]
+        about = summary(inspect.getmodule(defense))
         if defense.recipe_defaults:
-            notes.append(f"It changes the defaults to {_assignments(defense.recipe_defaults)}.")
-        about = summary(inspect.getmodule(defense)), prose(defense.__doc__)
-        keys_table = settings_table(defense, keys) if keys else None
-        parts += [f"## {name}", *about, " ".join([*notes, *_conflicts(name)]), keys_table]
-    return paragraphs(*parts)
+            about += f" It sets {_assignments(defense.recipe_defaults)}."
+        rows.append(
+            [source_link(f"`{name}`", defense), about, codes(keys) + ", and those of `at`" * bool(shared)]
+        )
+    return table(["Name", "Method", "Keys and defaults"], rows)
+
+
+def defense(name: str) -> str:
+    return paragraphs(prose(DEFENSES[name].__doc__), settings_table(DEFENSES[name]))
 
 
 def attacks() -> str:
-    by_function = defaultdict(list)
+    rows, first_of = [], {}
     for name, attack in ATTACKS.items():
-        by_function[_unwrapped(attack.function)].append(name)
-    parts = []
-    for function, names in by_function.items():
-        rows = [
-            [
-                f"`{name}`",
-                codes(ATTACKS[name].norms) if ATTACKS[name].bounded else "It ignores ε",
-                "None" if ATTACKS[name].queries else f"`{ATTACKS[name].gradient or 'model'}`",
-                codes(_settings(ATTACKS[name].function)),
-            ]
-            for name in names
-        ]
-        about = prose(inspect.getmodule(function).__doc__), prose(function.__doc__)
-        parts += [f"### {names[0]}", *about, table(["Name", "Norms", "Spike gradient", "Settings"], rows)]
-    return paragraphs(*parts)
+        function = _unwrapped(attack.function)
+        # A file's docstring names the method and its source, and is given for the file's first attack.
+        first = first_of.setdefault(function.__module__, name)
+        about = summary(inspect.getmodule(function)) if first == name else f"See `{first}`."
+        if attack.gradient:
+            about += f" Its gradient is `{attack.gradient}`."
+        norms = ", ".join(attack.norms) if attack.bounded else "Ignores ε"
+        rows.append([source_link(f"`{name}`", function), norms, codes(_settings(attack.function)), about])
+    return table(["Name", "Norms", "Settings", "Method"], rows)
 
 
 def spike_gradients() -> str:
@@ -112,8 +109,9 @@ def recipes() -> str:
     for name, path in RECIPES.items():
         text = path.read_text(encoding="utf-8")
         comment = " ".join(line[2:] for line in takewhile(lambda s: s.startswith("#"), text.splitlines()))
-        rows.append([f"`{name}`", re.sub(r" (See )?docs/.*", "", comment), _assignments(tomllib.loads(text))])
-    return table(["Recipe", "What it is", "Keys"], rows)
+        link = f"[`{name}`](../../src/spikeproof/runs/recipes/{path.name})"
+        rows.append([link, re.split(r"(?<=\.) ", comment)[0]])
+    return table(["Recipe", "What it is"], rows)
 
 
 def studies() -> str:
@@ -137,11 +135,3 @@ def _settings(function: Callable) -> list[str]:
         for name, parameter in inspect.signature(function).parameters.items()
         if parameter.kind is parameter.KEYWORD_ONLY
     ]
-
-
-def _conflicts(name: str) -> list[str]:
-    by_reason = defaultdict(list)
-    for other, defense in DEFENSES.items():
-        if reason := DEFENSES[name].conflicts.get(other) or defense.conflicts.get(name):
-            by_reason[reason].append(other)
-    return [f"It is refused beside {codes(others)}: {reason}." for reason, others in by_reason.items()]

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
 from itertools import pairwise
@@ -11,7 +12,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from docs.generate.markdown import codes, prose, table
+from docs.generate.markdown import codes, paragraphs, prose, source_link, table
 
 
 def meaning(owner: type, name: str) -> str:
@@ -23,19 +24,18 @@ def meaning(owner: type, name: str) -> str:
 
 
 def settings_table(schema: type[BaseModel], keys: list[str] | None = None) -> str:
-    """What a user may write, with the keys of inner tables spelled as `outer.inner`."""
-    rows = [
-        [f"`{path}`", "" if _inner(field.annotation) else _default(field), text]
-        for path, field, text in _walk(schema, "", {})
-        if keys is None or path.partition(".")[0] in keys
-    ]
-    return table(["Key", "Default", "Meaning"], rows)
+    """What a user may write. Keys of inner tables are spelled `outer.inner`, and equal keys share a row."""
+    paths = defaultdict(list)
+    for path, field, text in _walk(schema, ""):
+        if keys is None or path.partition(".")[0] in keys:
+            paths["" if _inner(field.annotation) else _default(field), text].append(path)
+    return table(["Key", "Default", "Meaning"], ([codes(names), *row] for row, names in paths.items()))
 
 
 def record_table(schema: type[BaseModel]) -> str:
-    return table(
-        ["Field", "Meaning"], ([f"`{path}`", text] for path, _, text in _walk(schema, "", {}) if text)
-    )
+    """The top level of a record. Its inner fields are described in the source."""
+    rows = ([f"`{path}`", text] for path, _, text in _walk(schema, "") if text and "." not in path)
+    return paragraphs(table(["Field", "Meaning"], rows), source_link("Every field, with its type", schema))
 
 
 def arrays_table(arrays: Any) -> str:
@@ -52,24 +52,15 @@ def value(given: Any) -> str:
     return given if isinstance(given, str) else json.dumps(given, default=lambda part: part.model_dump())
 
 
-def _walk(
-    schema: type[BaseModel], prefix: str, seen: dict[type, str]
-) -> Iterator[tuple[str, FieldInfo, str]]:
-    """Each field by its dotted path. A table that has been spelled out once is referred to after that."""
-    base = next((seen[base] for base in schema.__mro__[1:] if base in seen), None)
-    own = inspect.get_annotations(schema)
+def _walk(schema: type[BaseModel], prefix: str) -> Iterator[tuple[str, FieldInfo, str]]:
+    """Each field by its dotted path, with its meaning."""
     for name, field in schema.model_fields.items():
-        if base and name not in own:
-            continue
-        path, text, inner = prefix + name, meaning(schema, name), _inner(field.annotation)
+        path, text = prefix + name, meaning(schema, name)
         if len(choices := _choices(field.annotation)) > 1 and not all(f"`{c}`" in text for c in choices):
             text += f" One of {codes(choices)}."
-        if like := inner and next((seen[base] for base in inner.__mro__ if base in seen), None):
-            text += f" It has the fields of `{like}`."
         yield path, field, text.strip()
-        if inner and inner not in seen:
-            seen[inner] = path + ("[]" if get_origin(field.annotation) is list else "")
-            yield from _walk(inner, f"{seen[inner]}.", seen)
+        if inner := _inner(field.annotation):
+            yield from _walk(inner, path + ("[]." if get_origin(field.annotation) is list else "."))
 
 
 def _inner(annotation: Any) -> type[BaseModel] | None:

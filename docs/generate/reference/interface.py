@@ -8,8 +8,9 @@ from typing import Any
 import typer.main
 from pydantic import BaseModel
 
-from docs.generate.markdown import codes, paragraphs, prose, summary, table
+from docs.generate.markdown import codes, paragraphs, prose, source_link, summary, table
 from docs.generate.pages import ROOT
+from spikeproof import nn
 from spikeproof.cli import app, status
 
 # The other members of these classes serve the kernels, and are no part of the interface.
@@ -17,12 +18,20 @@ OFFERED = {"LIF": ("drive", "emit", "jitter", "start", "leak_at", "threshold_at"
 
 
 def commands() -> str:
-    parts = []
+    """A flag that several commands share is described under the first."""
+    parts, described = [], []
     for name, command in typer.main.get_command(app.app).commands.items():
         arguments = [_argument(p) for p in command.params if p.param_type_name == "argument"]
-        usage = " ".join(["spikeproof", name, *arguments, "[FLAGS]"])
         rows = [[_name(p), _default(p), prose(p.help)] for p in command.params if not p.hidden]
-        parts += [f"## {name}", f"`{usage}`", prose(command.help), table(["", "Default", "Meaning"], rows)]
+        shared = [row[0] for row in rows if row in described and row[0].startswith("`--")]
+        own = [row for row in rows if row[0] not in shared]
+        parts += [
+            f"## {name}",
+            f"`{' '.join(['spikeproof', name, *arguments])}`: {prose(command.help)}",
+            table(["Argument", "Default", "Meaning"], own) if own else None,
+            f"As above: {', '.join(shared)}." if shared else None,
+        ]
+        described += rows
     return paragraphs(*parts)
 
 
@@ -41,15 +50,30 @@ def python_names(package: str) -> str:
     return paragraphs(*parts)
 
 
+def layers() -> str:
+    """The names of `spikeproof.nn`, each with the first paragraph of its docstring."""
+    rows = []
+    for name in nn.__all__:
+        entry = getattr(nn, name)
+        offered = _offered(entry) if inspect.isclass(entry) else {}
+        methods = f" Methods: {codes(offered)}." if offered else ""
+        rows.append([source_link(f"`{name}{_parameters(entry)}`", entry), summary(entry) + methods])
+    return table(["Name", "What it is"], rows)
+
+
 def members(owner: type) -> str | None:
-    """The public methods and properties that the class itself documents."""
+    rows = [[f"`{name}{_parameters(method)}`", summary(method)] for name, method in _offered(owner).items()]
+    return table(["Method", "Meaning"], rows) if rows else None
+
+
+def _offered(owner: type) -> dict[str, Any]:
+    """The public methods that the class itself documents."""
     offered = OFFERED.get(owner.__name__, [name for name in vars(owner) if not name.startswith("_")])
-    rows = [
-        [f"`{name}{_parameters(member) if inspect.isfunction(member) else ''}`", summary(member)]
+    return {
+        name: member
         for name, member in vars(owner).items()
-        if name in offered and (inspect.isfunction(member) or isinstance(member, property)) and member.__doc__
-    ]
-    return table(["Member", "Meaning"], rows) if rows else None
+        if name in offered and inspect.isfunction(member) and member.__doc__
+    }
 
 
 def example(path: str) -> str:
