@@ -1,4 +1,4 @@
-"""When a step is replayed. The capture itself needs a GPU, and is tested in tests/gpu."""
+"""When a step is replayed, on a stand-in for the graph. tests/gpu has the real one."""
 
 from types import SimpleNamespace
 
@@ -7,6 +7,7 @@ import torch
 
 from spikeproof.defenses.at import AdversarialTraining
 from spikeproof.training import cuda_graph, update
+from tests import stand_in
 from tests.training import tiny
 
 
@@ -38,8 +39,9 @@ def test_a_growing_eps_is_not_replayed(progress, steady):
     ],
 )
 def test_the_replayable_path_trains_to_the_same_bits(settings, replayable, tmp_path, monkeypatch):
-    expected, taken = tiny.weights(tiny.train(tmp_path / "plain", **settings)), []
-    monkeypatch.setattr(update, "is_steady", lambda *_: taken.append(True) or True)
-    monkeypatch.setattr(cuda_graph, "_has_room", lambda _: False)
-    assert tiny.weights(tiny.train(tmp_path / "split", cuda_graph=True, **settings)) == expected
-    assert bool(taken) == replayable
+    settings = {**settings, "validation": 0}
+    expected, graphs = tiny.weights(tiny.train(tmp_path / "plain", **settings)), stand_in.install(monkeypatch)
+    monkeypatch.setattr(update, "is_steady", lambda step, _: step.progress >= 0.3)
+    monkeypatch.setattr(cuda_graph, "_has_room", lambda _: True)
+    assert tiny.weights(tiny.train(tmp_path / "replayed", cuda_graph=True, **settings)) == expected
+    assert [graph.replays for graph in graphs] == [2] * replayable

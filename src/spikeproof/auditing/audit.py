@@ -12,8 +12,9 @@ from spikeproof.auditing.cascade.certificates import put_to_the_test
 from spikeproof.auditing.cascade.levels import LEVELS
 from spikeproof.auditing.cascade.state import Cascade
 from spikeproof.auditing.record import TIME_LIMIT, Ending, conclude
-from spikeproof.auditing.replay import open_journal, read_back, take_answers
+from spikeproof.auditing.replay import open_journal, read_back, settled_batch_size, take_answers
 from spikeproof.auditing.result import AuditResult, holds_finished
+from spikeproof.auditing.running.graphs import with_graphs
 from spikeproof.auditing.running.pace import Pace
 from spikeproof.auditing.running.runner import CutShort, Runner
 from spikeproof.auditing.running.scoring import mean
@@ -33,11 +34,12 @@ def conduct(case: Case, out: Path | None = None, overwrite: bool = False) -> Aud
     """With `out`, the audit is saved there, resumes from there, and is not run again once it is finished."""
     fingerprint, started = case.fingerprint(), time.perf_counter()
     finished = out is not None and on_first_rank(lambda: holds_finished(out, fingerprint, overwrite))
+    batch_size = on_first_rank(lambda: settled_batch_size(out, fingerprint, case, finished))
     with repeatable_convolutions(full_precision=True), ExitStack() as lock:
         with torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
             pace = Pace(case.plan.options.minutes, stack.enter_context(progress.overall("The whole audit")))
-            model, findings, sources = inspect_case(case, stack)
-            worker = _worker(case, model, findings, sources)
+            model, findings, sources = inspect_case(case, stack, batch_size)
+            worker = _worker(case, with_graphs(model, findings, stack), findings, sources)
             if out is not None and finished:
                 return read_back(out, case, worker, findings)
             if out is not None:

@@ -15,6 +15,7 @@ from spikeproof.auditing.audit import conduct
 from spikeproof.auditing.result import AuditResult
 from spikeproof.auditing.setup.case import Case, build_case
 from spikeproof.auditing.setup.fitting import fitted_to
+from spikeproof.auditing.setup.memory import LARGEST_BATCH
 from spikeproof.auditing.setup.opening import NO_FLAGS, open_data, open_target
 from spikeproof.auditing.setup.options import split_options
 from spikeproof.auditing.setup.supplied import read_supplied
@@ -95,8 +96,10 @@ def audit_run(
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
+            automatic = where.type == "cuda" and "batch_size" not in chosen.model_fields_set
+            size = f"up to {LARGEST_BATCH}" if automatic else chosen.batch_size
             raise InputError(
-                f"{where} ran out of memory at a batch size of {chosen.batch_size}. "
+                f"{where} ran out of memory at a batch size of {size}. "
                 "Give a smaller --batch-size, with --overwrite to replace the unfinished audit."
             ) from None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from importlib.metadata import version
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from spikeproof.auditing.setup.case import Case
 from spikeproof.auditing.setup.options import DEFAULT_EPS
 from spikeproof.auditing.setup.preflight import Findings, attacked_ties
 from spikeproof.hashing import digest
-from spikeproof.ranks import ranks
+from spikeproof.ranks import from_every_rank, ranks
 from spikeproof.records.audit import (
     Adversarial,
     AttackRecord,
@@ -56,7 +57,7 @@ def conclude(
         TIME_LIMIT not in [c.name for c in checks],
     )
     ties, tie_notes = attacked_ties(runner.worker.model, findings, runner.worst.inputs.x, samples.y)
-    notes = [*case.notes, *adapter.notes, *findings.notes, *tie_notes]
+    notes = [*case.notes, *chain(*from_every_rank(adapter.notes)), *findings.notes, *tie_notes]
     notes += [note for ending in endings for note in ending.cascade.notes]
     if not complete and proved[-1] is None and not any(note.startswith(certificates.NONE) for note in notes):
         notes.append(f"{certificates.NONE} The time ran out before the proof.")
@@ -94,6 +95,7 @@ def conclude(
         kernel=adapter.kernel(),
         device=str(adapter.device),
         precision=str(precision).removeprefix("torch."),
+        batch_size=findings.batch_size,
         ranks=ranks(),
         sample_ids=samples.places.tolist(),
     )

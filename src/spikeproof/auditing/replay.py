@@ -16,13 +16,14 @@ from torch import Tensor
 from spikeproof import progress, seeds
 from spikeproof.attacks.spec import AttackSpec
 from spikeproof.auditing.result import ADVICE, AuditResult
-from spikeproof.auditing.running.resume import Journal, attack_key, scoring_key
+from spikeproof.auditing.running.resume import Journal, attack_key, batch_size_in, fingerprint_in, scoring_key
 from spikeproof.auditing.running.scoring import mean
 from spikeproof.auditing.running.worker import Piece, Worker, joined
 from spikeproof.auditing.schedule import literature
 from spikeproof.auditing.setup.case import Case
 from spikeproof.auditing.setup.preflight import Findings
 from spikeproof.ranks import on_first_rank
+from spikeproof.records.audit import read_audit
 from spikeproof.records.folders import HoldsOtherWork
 
 ANSWERS = "answers"
@@ -34,6 +35,18 @@ PLACES = {
     "nearby": "inputs near the clean ones",
     "worst": "the adversarial inputs",
 }
+
+
+def settled_batch_size(out: Path | None, fingerprint: str, case: Case, finished: bool) -> int | None:
+    """The user's batch size, or the one that `out` was begun with, which no fingerprint sees. Else None."""
+    options = case.plan.options
+    if out is not None and finished:
+        return read_audit(out).batch_size or options.batch_size
+    if "batch_size" in options.model_fields_set:
+        return options.batch_size
+    if out is not None and fingerprint_in(out) == fingerprint:
+        return batch_size_in(out) or options.batch_size
+    return None
 
 
 def read_back(out: Path, case: Case, worker: Worker, findings: Findings) -> AuditResult:
@@ -50,11 +63,16 @@ def open_journal(
 ) -> Journal:
     """The work that `out` holds of this audit, if the model still bears it out."""
     journal = Journal.read(out, fingerprint)
+    if out is not None and journal.resumed and (begun := batch_size_in(out)) not in (0, worker.batch_size):
+        if not overwrite:
+            raise HoldsOtherWork(f"{out} holds an audit that began at a batch size of {begun}. {ADVICE}")
+        journal = Journal(out, fingerprint)
     if journal.resumed:
         change = _Replay(worker, case, findings, journal.pieces.get(ANSWERS, {})).unfinished(journal)
         if change and not overwrite:
             raise HoldsOtherWork(f"{out} holds an unfinished audit of another model. {change} {ADVICE}")
         journal = Journal(out, fingerprint) if change else journal
+    journal.batch_size = worker.batch_size
     if out is not None and ANSWERS not in journal.pieces:
         journal.pieces[ANSWERS] = take_answers(worker, case)
     return journal

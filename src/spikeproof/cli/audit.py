@@ -83,8 +83,9 @@ def command(
     ] = None,
     code: Code = None,
     batch_size: Annotated[
-        int, typer.Option(min=1, help="Samples per pass. Lower it if memory runs out.")
-    ] = 64,
+        int | None,
+        typer.Option(min=1, help="Samples per pass. Default: 64, or on a GPU what its memory allows."),
+    ] = None,
     seed: Seed = 0,
     device: Device = None,
     overwrite: Overwrite = False,

@@ -162,6 +162,19 @@ class GradientRun:
         for statistics in self._distances.values():
             statistics.restart(rows)
 
+    def tensors(self, samples: int) -> list[Tensor]:
+        """Views of all of ASSG's statistics for the first `samples` samples, in the order of the calls."""
+        return [
+            tensor.narrow(kept.sample_axis, 0, samples)
+            for kept in self._distances.values()
+            for tensor in (kept.mean, kept.deviation)
+        ]
+
+    @property
+    def tracked(self) -> int:
+        """For how many calls of layers there are such statistics. There are none before the first pass."""
+        return len(self._distances)
+
     def statistics(self, layer_key: Hashable, like: Tensor, sample_axis: int) -> DistanceStatistics:
         """ASSG's statistics for the layer's next call, whose membranes have the shape of `like`."""
         key = (layer_key, self._calls[layer_key])

@@ -276,6 +276,8 @@ class AuditRecord(BaseModel):
     """The device that it ran on."""
     precision: str = "float32"
     """The precision that it ran in."""
+    batch_size: int | None = None
+    """The most samples in one pass, or null in a record that did not keep it."""
     ranks: int = 1
     """The number of processes."""
     seconds: float = 0.0

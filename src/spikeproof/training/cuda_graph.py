@@ -1,12 +1,12 @@
 """Replaying a batch's passes as one CUDA graph. At small batches, launching kernels takes longer than they run."""
 
-import gc
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
+from spikeproof.cuda_graphs import Recorder
 from spikeproof.defenses.base import Defense, Step
 from spikeproof.models.catalog import MODELS
 from spikeproof.nn.random import random_layers
@@ -65,13 +65,8 @@ class _Captured:
         x, generator = step.x.clone(), torch.Generator(step.x.device)
         self.step = replace(step, clean=x, x=x, y=step.y.clone(), generator=generator)
         step.model.zero_grad()
-        # An earlier run's graph, if freed in the middle of this capture, would spoil it.
-        gc.collect()
-        with torch.cuda.device(x.device):
-            self._graph = torch.cuda.CUDAGraph()
-            self._graph.register_generator_state(generator)
-            with torch.cuda.graph(self._graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-                self._loss = passes(self.step)
+        with Recorder(x.device).capturing([generator]) as self._graph:
+            self._loss = passes(self.step)
         self._gradients = [(parameter, parameter.grad) for parameter in step.model.parameters()]
 
     def __call__(self, step: Step) -> Tensor:

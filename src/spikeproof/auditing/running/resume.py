@@ -54,6 +54,7 @@ class Journal:
     resumed: WorstInputs | None = None
     # Pieces are cut for the number of ranks that began the audit, so that any number can finish it.
     shares: int = field(default_factory=ranks)
+    batch_size: int = 0
     _due: float = 0.0
 
     @classmethod
@@ -83,7 +84,11 @@ class Journal:
                 "danger": worst.danger,
                 "shares": torch.tensor(self.shares),
             }
-            metadata = {"format": str(FORMAT), "fingerprint": self.fingerprint}
+            metadata = {
+                "format": str(FORMAT),
+                "fingerprint": self.fingerprint,
+                "batch_size": str(self.batch_size),
+            }
             write_bytes(self.folder / JOURNAL, save(tensors, metadata))
         ended = time.monotonic()
         self._due = ended + max(LEAST_SECONDS_BETWEEN_SAVES, (ended - started) / SAVING_SHARE)
@@ -98,9 +103,18 @@ class Journal:
 
 def fingerprint_in(folder: Path) -> str | None:
     """The fingerprint of the unfinished audit in `folder`, if it holds one."""
+    return _metadata(folder).get("fingerprint")
+
+
+def batch_size_in(folder: Path) -> int:
+    """The batch size of the unfinished audit in `folder`, or 0 if that was not stored."""
+    return int(_metadata(folder).get("batch_size", 0))
+
+
+def _metadata(folder: Path) -> dict[str, str]:
     try:
         with safe_open(folder / JOURNAL, "pt") as stored:
             metadata = stored.metadata() or {}
     except (OSError, SafetensorError):
-        return None
-    return metadata.get("fingerprint") if metadata.get("format") == str(FORMAT) else None
+        return {}
+    return metadata if metadata.get("format") == str(FORMAT) else {}

@@ -1,11 +1,13 @@
 """Preparing the audited model and those that attacks transfer from, and looking at each."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 
 import torch
 
 from spikeproof.adapters.adapter import Adapter
 from spikeproof.auditing.setup.case import Case
+from spikeproof.auditing.setup.memory import batch_size_for, room_for
 from spikeproof.auditing.setup.preflight import Findings, inspect_model, inspect_predictions, spread
 from spikeproof.auditing.setup.refusals import refuse_misfits
 from spikeproof.models.twin import relu_twin
@@ -16,8 +18,11 @@ PREFLIGHT_SAMPLES = 16
 Sources = dict[str, tuple[Adapter, Findings]]
 
 
-def inspect_case(case: Case, stack: ExitStack) -> tuple[Adapter, Findings, Sources]:
-    """Prepare the model and its sources for as long as `stack` lasts, and look at each."""
+def inspect_case(case: Case, stack: ExitStack, batch_size: int | None) -> tuple[Adapter, Findings, Sources]:
+    """Prepare the model and its sources for as long as `stack` lasts, and look at each.
+
+    Without a `batch_size`, a GPU's memory decides it.
+    """
     samples, options = case.samples, case.plan.options
     few = spread(len(samples.y), min(PREFLIGHT_SAMPLES, options.batch_size))
     x, y = samples.x[few].to(case.adapter.device), samples.y[few].to(case.adapter.device)
@@ -28,8 +33,11 @@ def inspect_case(case: Case, stack: ExitStack) -> tuple[Adapter, Findings, Sourc
             stack.enter_context(adapter.prepared(x, options.batch_size, classes))
         findings = inspect_model(adapter, x, y)
         if adapter is case.adapter:
+            room = room_for(adapter.repaired(findings.unsquash), x, findings.routes[0], findings.randomized)
+            # A source may need far more memory than the model.
+            size = batch_size or batch_size_for(adapter, x, 0 if case.source else room) or options.batch_size
             findings = inspect_predictions(
-                adapter, findings, samples.x, samples.y, classes, options.batch_size
+                adapter, replace(findings, room=room), samples.x, samples.y, classes, size
             )
         findings = on_first_rank(lambda: findings)
         return adapter.repaired(findings.unsquash), findings

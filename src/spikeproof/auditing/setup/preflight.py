@@ -43,6 +43,7 @@ class Findings:
     dead_share: float  # Of clean inputs without a gradient on the plain route.
     checks: list[Check]
     batch_size: int = 0  # The largest that has been checked, and that the audit may use.
+    room: int = 0  # How many samples a GPU's memory allows in one pass, or 0 on another device.
     notes: list[str] = field(default_factory=list)  # Signs that the user may have meant another audit.
     at_chance: bool = False
     ties: float = 0.0  # The share of clean inputs on which several outputs are the largest.
