@@ -1,11 +1,19 @@
 """The comparison on a GPU, where a step is so short that how its kernels are launched matters as much.
 
-python -m benchmarks.speed.gpu
+    python -m benchmarks.speed.gpu [--release COMMAND]
+
+COMMAND is the `spikeproof` of an installed earlier release, whose whole audit is then timed too.
 """
 
 import argparse
 import gc
+import itertools
 import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -17,17 +25,23 @@ from benchmarks import results
 from benchmarks.speed import networks, peers
 from benchmarks.speed.networks import PEERS, SpikingJelly
 from benchmarks.speed.steps import Step, attack_step, interleaved, require_close, training_step
+from spikeproof.adapters.adapter import Adapter
+from spikeproof.attacks.losses import margin
+from spikeproof.attacks.route import Route
+from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import Threat
+from spikeproof.auditing.running.graphs import GraphedAdapter
 from spikeproof.defenses import base
 from spikeproof.devices import repeatable_convolutions
 from spikeproof.nn.backend import kernel_name
-from spikeproof.nn.gradients import GradientRun
+from spikeproof.nn.gradients import ASSG, GradientRun
 from spikeproof.records.atomic import write_json
 from spikeproof.runs.recipe import Recipe
 from spikeproof.training.update import Updater
 
 NETWORKS = ("spiking-convnet", "spiking-vgg11")
 ROUNDS, STEPS_PER_TIMING = 9, 10
+AUDIT_ROUNDS = 3
 
 
 def as_trained(model: nn.Module, x: Tensor, y: Tensor) -> Step:
@@ -35,6 +49,46 @@ def as_trained(model: nn.Module, x: Tensor, y: Tensor) -> Step:
     update = Updater(Recipe(learning_rate=0, cuda_graph=True), model.train(), [])
     step = base.Step(model, x, x, y, Threat("linf", 0), torch.Generator(x.device), per_step_loss=False)
     return repeatable_convolutions()(lambda: update(step))
+
+
+def as_audited(model: Adapter, x: Tensor, y: Tensor) -> Step:
+    """`attack_step` on the way that an audit's gradients take."""
+    target = Target(model, x, y, Threat("linf", 0), Access(Route(ASSG())))
+    return lambda: (x + target.gradient(x, partial(margin, y=y)).gradient.sign() / 255).clamp(0, 1)
+
+
+def audits(network: str, release: str | None) -> dict:
+    """Whole `standard` audits of one trained run, in turns: median seconds, and what each side found."""
+    ours = [sys.executable, "-m", "spikeproof"]
+    sides = {"spikeproof": [*ours, "audit"], "spikeproof-64": [*ours, "audit", "--batch-size", "64"]}
+    sides |= {"release": [release, "audit"]} if release else {}
+    records: dict[str, list[dict]] = {side: [] for side in sides}
+    with tempfile.TemporaryDirectory() as folder:
+        run = partial(subprocess.run, cwd=folder, check=True, stdout=subprocess.PIPE)
+        # The earlier release trains, so that both can open the run.
+        run(
+            [
+                *([release] if release else ours),
+                "train",
+                "--model",
+                network,
+                "--defense",
+                "at",
+                "--out",
+                "run",
+            ]
+        )
+        for number, side in itertools.product(range(AUDIT_ROUNDS), sides):
+            records[side].append(
+                json.loads(run([*sides[side], "run", "--out", f"{side}{number}", "--json"]).stdout)
+            )
+    return {
+        side: {
+            "seconds": statistics.median(record["seconds"] for record in found),
+            **{key: found[0].get(key) for key in ("robust", "batch_size", "notes")},
+        }
+        for side, found in records.items()
+    }
 
 
 def graphed(work: Step) -> Step:
@@ -68,7 +122,7 @@ def timed(steps: dict[str, Step]) -> dict[str, float]:
     return {name: round(ms / STEPS_PER_TIMING, 3) for name, ms in interleaved(loops, ROUNDS, "cuda").items()}
 
 
-def measure(network: str) -> dict:
+def measure(network: str, release: str | None) -> dict:
     def ours() -> nn.Module:
         return networks.ours(network, device="cuda")
 
@@ -78,12 +132,17 @@ def measure(network: str) -> dict:
         gaps = {name: peers.gaps(name, ours(), x, y) for name in PEERS}
         attacker, peer = ours(), SpikingJelly(ours()).under(peer_run := GradientRun("assg"))
         gaps["attack"] = peers.attack_gap(attacker, run := GradientRun("assg"), peer, peer_run, x, y)
-        attack = timed(
-            {
-                "spikeproof": attack_step(attacker, run, x, y),
-                "spikingjelly": attack_step(peer, peer_run, x, y),
-            }
-        )
+        with (plain := Adapter(ours())).prepared(x):
+            replaying = GraphedAdapter(plain, len(x), len(x))
+            attack = timed(
+                {
+                    "spikeproof": as_audited(replaying, x, y),
+                    "spikeproof-launched": attack_step(attacker, run, x, y),
+                    "spikingjelly": attack_step(peer, peer_run, x, y),
+                }
+            )
+            replaying.release()
+        assert not plain.notes, plain.notes
     with repeatable_convolutions():
         memory = peers.memory(network, ROUNDS, "cuda")["mib"]
     # The peers may let cuDNN search for its fastest algorithms, which `spikeproof train` gives up to be repeatable.
@@ -101,16 +160,18 @@ def measure(network: str) -> dict:
     }
     packages = ("torch", "triton", "spikingjelly", "snntorch", "norse")
     machine = "; ".join([torch.cuda.get_device_name(), *(f"{name} {version(name)}" for name in packages)])
-    return {"training": timed(steps), "attack": attack, "mib": memory, "gaps": gaps, "machine": machine}
+    found = {"training": timed(steps), "attack": attack, "audit": audits(network, release)}
+    return {**found, "mib": memory, "gaps": gaps, "machine": machine}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.speed.gpu", description=__doc__)
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=NETWORKS)
+    parser.add_argument("--release", metavar="COMMAND")
     parser.add_argument("--out", type=Path, default=results.path("speed/gpu"))
     arguments = parser.parse_args()
     records = json.loads(arguments.out.read_text(encoding="utf-8")) if arguments.out.exists() else {}
     for name in arguments.networks:
-        records[name] = measure(name)
+        records[name] = measure(name, arguments.release)
         print(name, json.dumps(records[name]))
         write_json(arguments.out, records)

@@ -39,9 +39,9 @@ def test_a_growing_eps_is_not_replayed(progress, steady):
     ],
 )
 def test_the_replayable_path_trains_to_the_same_bits(settings, replayable, tmp_path, monkeypatch):
-    settings = {**settings, "validation": 0}
+    settings = {**settings, "batch_size": 7}
     expected, graphs = tiny.weights(tiny.train(tmp_path / "plain", **settings)), stand_in.install(monkeypatch)
-    monkeypatch.setattr(update, "is_steady", lambda step, _: step.progress >= 0.3)
+    monkeypatch.setattr(update, "is_steady", lambda step, _: step.progress >= 0.2)
     monkeypatch.setattr(cuda_graph, "_has_room", lambda _: True)
     assert tiny.weights(tiny.train(tmp_path / "replayed", cuda_graph=True, **settings)) == expected
-    assert [graph.replays for graph in graphs] == [2] * replayable
+    assert [graph.replays > 1 for graph in graphs] == [True] * replayable

@@ -26,6 +26,8 @@ GPU_SIDES = {
     "spikingjelly-graph": "SpikingJelly, CUDA graph",
     "spikeproof-launched": "spikeproof, no graph",
     **{side: SIDES[side] for side in ("spikingjelly-compiled", "spikingjelly", "snntorch", "norse")},
+    "spikeproof-64": "spikeproof, batches of 64",
+    "release": "The first release",
 }
 
 
@@ -80,6 +82,7 @@ def gpu() -> str:
     cases = {
         "Training step": ([record["training"] for record in records], "ms"),
         "Attack step": ([record["attack"] for record in records], "ms"),
+        "Whole audit": ([{k: v["seconds"] for k, v in r.get("audit", {}).items()} for r in records], "s"),
         **{f"Peak memory, T = {t}": ([r["mib"][t] for r in records], "MiB") for t in records[0]["mib"]},
     }
     rows = [
