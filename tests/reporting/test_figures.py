@@ -27,7 +27,7 @@ def test_the_bracket_stands_in_every_format(tmp_path, report):
     proved, plain = make_audit(tmp_path / "a", certified=accuracy(0.215)), make_audit(tmp_path / "b", 0.5)
     assert "the truth on these samples between 21.5% and 25.0%" in report(proved)
     assert "“b” keeps the most" in (both := report(proved, plain))
-    assert "“a” has the highest certified accuracy, 21.5%" in both and "**50.0** (43.1–56.9) | – |" in both
+    assert "highest certified accuracy is 21.5%, for “a”." in both and "**50.0** (43.1–56.9) | – |" in both
     assert r"\textbf{25.0} {\scriptsize (19.5--31.4)} & \textbf{21.5}" in report(proved, suffix=".tex")
     assert '<div class="bar certified">' in report(proved, suffix=".html")
     assert [row["certified"] for row in rows(report(proved, plain, suffix=".csv"))] == ["0.215", ""]
@@ -114,3 +114,8 @@ def test_the_releases_records_render(report, suffix):
     folder = Path(__file__).parents[1] / "released/694bbad/audits/randomized"
     robust = json.loads((folder / "audit.json").read_text())["robust"]["accuracy"]
     assert (str(robust) if suffix == ".csv" else f"{100 * robust:.1f}") in report(folder, suffix=suffix)
+
+
+def test_a_tie_has_no_winner(tmp_path, report):
+    text = report(*(make_audit(tmp_path / name, certified=accuracy(0.2)) for name in "ab"))
+    assert "“a” and “b” keep the most" in text and "20.0%, for “a” and “b”." in text

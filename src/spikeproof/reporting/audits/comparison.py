@@ -22,8 +22,8 @@ def percent(accuracy: Accuracy, strong: bool = False) -> Percent:
     return Percent(accuracy.accuracy, (accuracy.low, accuracy.high), strong=strong)
 
 
-def certified_cell(certified: Accuracy | None) -> Percent | None:
-    return None if certified is None else percent(certified, strong=True)
+def optional_accuracy(accuracy: Accuracy | None, strong: bool = False) -> Percent | None:
+    return None if accuracy is None else percent(accuracy, strong)
 
 
 def optional_percent(value: float | None) -> Percent | None:
@@ -43,7 +43,7 @@ def comparison_table(entries: Sequence[Entry]) -> Table:
             Percent(entry.audit.clean.accuracy),
             *(optional_percent(entry.audit.literature.get(key)) for key in keys),
             percent(entry.audit.robust, strong=True),
-            *([certified_cell(entry.audit.certified)] if proved else []),
+            *([optional_accuracy(entry.audit.certified, strong=True)] if proved else []),
         ]
         for entry, condition in zip(entries, conditions, strict=True)
     ]
@@ -123,7 +123,7 @@ def _flat_row(entry: Entry, point: CurvePoint) -> dict[str, Cell]:
         **{f"protocol_{name}": percent(s) for name, s in point.protocols or () if isinstance(s, Accuracy)},
         "split_hash": audit.subject.split_hash,
         "data_hash": audit.subject.data_hash,
-        "certified": certified_cell(point.certified),
+        "certified": optional_accuracy(point.certified),
         "complete": str(audit.complete).lower(),
         "bits": audit.subject.bits,
         "notes": " ".join(audit.notes),

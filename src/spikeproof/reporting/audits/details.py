@@ -3,7 +3,7 @@
 from spikeproof.records.audit import AttackRecord, AuditRecord, Check, Protocols
 from spikeproof.records.checks import CHECKS
 from spikeproof.reporting.audits.classes import class_table
-from spikeproof.reporting.audits.comparison import certified_cell, optional_percent, percent
+from spikeproof.reporting.audits.comparison import optional_accuracy, optional_percent, percent
 from spikeproof.reporting.audits.curves import draws_plots, eps_plot
 from spikeproof.reporting.audits.entries import Entry
 from spikeproof.reporting.audits.examples import example_blocks
@@ -51,7 +51,7 @@ def curve_table(entry: Entry) -> Table:
             eps_text(p.eps),
             *(optional_percent(p.literature.get(key)) for key in keys),
             percent(p.robust, True),
-            certified_cell(p.certified),
+            optional_accuracy(p.certified, strong=True),
         ]
         for p in entry.points
     ]

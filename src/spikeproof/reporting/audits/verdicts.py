@@ -127,8 +127,9 @@ def _best_proof(entries: Sequence[Entry]) -> str:
     proved = {e.label: e.audit.certified.accuracy for e in entries if e.audit.certified}
     if not any(proved.values()):
         return ""
-    label = max(proved, key=proved.__getitem__)
-    return f" “{label}” has the highest certified accuracy, {proved[label]:.1%}."
+    most = max(proved.values())
+    labels = [label for label, accuracy in proved.items() if accuracy == most]
+    return f" The highest certified accuracy is {most:.1%}, for {_listed(labels)}."
 
 
 def _ranking(ranked: Sequence[Entry], everyone: bool) -> str:
@@ -137,12 +138,18 @@ def _ranking(ranked: Sequence[Entry], everyone: bool) -> str:
     scope = "" if everyone else " among the trusted audits"
     if robust.accuracy == 0:
         return f"No model{scope} keeps any accuracy at {threat}."
+    if level := [entry.label for entry in others if entry.audit.robust.accuracy == robust.accuracy]:
+        return f"{_listed([best.label, *level])} keep the most{scope}: {_with_interval(robust)} at {threat}."
     sentence = (
         f"“{best.label}” keeps the most{scope}: {_with_interval(robust)} at {threat}{_claim(best.audit)}."
     )
     if others and others[0].audit.robust.high >= robust.low:
         sentence += f" Its interval overlaps that of “{others[0].label}”."
     return sentence
+
+
+def _listed(labels: Sequence[str]) -> str:
+    return " and ".join(f"“{label}”" for label in labels)
 
 
 def _claim(audit: AuditRecord) -> str:
