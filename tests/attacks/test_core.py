@@ -14,7 +14,7 @@ from spikeproof.attacks.route import Route
 from spikeproof.attacks.sa_pgd import checkpoints
 from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import Threat, parse_eps
-from spikeproof.attacks.trace import Trace
+from spikeproof.attacks.trace import AttackTrace
 from spikeproof.nn.gradients import ASSG
 from tests.auditing.toys import blobs, exactly_robust, linear, trained
 
@@ -102,7 +102,7 @@ def test_finite_differences_point_along_the_gradient(shape, least_cosine):
 
 
 def test_the_trace_sees_dead_gradients_and_late_gains_at_every_step():
-    trace, rows = Trace(torch.zeros(2, dtype=torch.long)), torch.arange(2)
+    trace, rows = AttackTrace(torch.zeros(2, dtype=torch.long)), torch.arange(2)
     for rival, gradient in zip([-4.0, -3.0, -3.5, -1.0], [1.0, 0.0, torch.nan, 1.0], strict=True):
         trace.note(rows, torch.tensor([[0, rival], [0, -1]]), torch.tensor([[gradient], [1.0]]))
     assert trace.dead_share().tolist() == [0.5, 0] and trace.late_gain().tolist() == [2, 0]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import spikeproof
-from spikeproof.auditing.running.scoring import resubmissions, wilson
+from spikeproof.auditing.running.scoring import resubmissions, with_interval
 from tests.auditing.toys import exactly_robust, linear
 
 
@@ -77,7 +77,7 @@ def test_l0_finds_the_flips_that_break_a_linear_model():
 def test_wilson_intervals():
 
     for right, count, low, high in [(81, 263, 0.2553, 0.3662), (0, 20, 0, 0.1611), (1, 29, 0.0061, 0.1718)]:
-        interval = wilson((torch.arange(count) < right).float())
+        interval = with_interval((torch.arange(count) < right).float())
         assert (interval.low, interval.high) == pytest.approx((low, high), abs=1e-4)
 
 

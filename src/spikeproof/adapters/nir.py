@@ -28,7 +28,9 @@ def split_nir_options(
         return {}, others
     for key in others.keys() & {"loop", "layout"}:
         raise InputError(f"The audit runs a NIR graph's time steps itself. Leave --{key} out.")
-    own = {key: others.pop(key) for key in ("reading", "dt", "steps", "reduce", "output") if key in others}
+    own: dict[str, Any] = {
+        key: others.pop(key) for key in ("reading", "dt", "steps", "reduce", "output") if key in others
+    }
     if "encoder" in others:  # The graph then gets a sequence that the adapter has made.
         others |= {"layout": "NT", "steps": own.get("steps")}
     return own, others

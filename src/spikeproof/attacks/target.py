@@ -18,7 +18,7 @@ from torch import Tensor
 from spikeproof import seeds
 from spikeproof.attacks.route import Route
 from spikeproof.attacks.threat import Threat
-from spikeproof.attacks.trace import Trace
+from spikeproof.attacks.trace import AttackTrace
 from spikeproof.nn.gradients import GradientRun, SpikeGradient
 
 Loss = Callable[[Tensor], Tensor]
@@ -74,7 +74,7 @@ class Target:
         self._all_rows = torch.arange(len(x), device=x.device)
         self._calls = 0
         self.batch_size = self._access.batch_size
-        self.trace = Trace(y)
+        self.trace = AttackTrace(y)
         # For an attack that is ended early: each sample's last misclassified iterate, or else its clean input.
         self.fooling, self._y = x.clone() if self._access.keeps_fooling else x, y
 

@@ -8,7 +8,7 @@ from spikeproof.attacks.losses import margin
 LAST_SHARE = 0.25
 
 
-class Trace:
+class AttackTrace:
     """`forward` and `backward` count passes of one sample."""
 
     def __init__(self, y: Tensor) -> None:

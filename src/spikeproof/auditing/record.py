@@ -11,9 +11,9 @@ from torch import Tensor
 from spikeproof.attacks.route import Method, Route
 from spikeproof.attacks.threat import NORMS, Threat
 from spikeproof.auditing.cascade import certificates
-from spikeproof.auditing.cascade.state import Cascade, Entry
+from spikeproof.auditing.cascade.state import Cascade, CountedAttack
 from spikeproof.auditing.running.runner import Runner
-from spikeproof.auditing.running.scoring import mean, resubmissions, wilson
+from spikeproof.auditing.running.scoring import mean, resubmissions, with_interval
 from spikeproof.auditing.schedule import LITERATURE
 from spikeproof.auditing.setup.case import Case
 from spikeproof.auditing.setup.options import DEFAULT_EPS
@@ -74,7 +74,7 @@ def conclude(
         threat=ThreatRecord.model_validate({"norm": last.threat.norm, "eps": last.threat.eps}),
         randomized=findings.randomized,
         trusted=not any(check.in_doubt for check in checks),
-        clean=wilson(clean.correct),
+        clean=with_interval(clean.correct),
         **{
             key: getattr(curve[-1], key)
             for key in ("robust", "certified", "literature", "attacks", "protocols")
@@ -129,7 +129,7 @@ def _curve(endings: list[Ending], proved: list[Tensor | None], draws: int) -> li
             left = resubmissions(correct, draws)
             protocols = Protocols(
                 **cascade.protocols,
-                averaged=wilson(correct),
+                averaged=with_interval(correct),
                 resubmissions=left,
                 draws=cascade.ladder,
                 scoring_draws=draws,
@@ -144,8 +144,8 @@ def _curve(endings: list[Ending], proved: list[Tensor | None], draws: int) -> li
         points.append(
             CurvePoint(
                 eps=cascade.threat.eps,
-                robust=wilson(correct),
-                certified=None if certified is None else wilson(certified),
+                robust=with_interval(correct),
+                certified=None if certified is None else with_interval(certified),
                 literature=literature,
                 attacks=attacks,
                 protocols=protocols,
@@ -154,7 +154,7 @@ def _curve(endings: list[Ending], proved: list[Tensor | None], draws: int) -> li
     return points
 
 
-def _line(entry: Entry, cascade: Cascade) -> dict[str, Any]:
+def _line(entry: CountedAttack, cascade: Cascade) -> dict[str, Any]:
     spec, outcome, role, broken, plain = entry
     whole = plain and len(outcome.rows) == len(cascade.worst.everyone)
     swaps = cascade.findings.layers.swapped or spec.source or spec.route.gradient is Method.ESTIMATE
@@ -174,7 +174,7 @@ def _line(entry: Entry, cascade: Cascade) -> dict[str, Any]:
     }
 
 
-def _unbounded(entry: Entry, cascade: Cascade) -> UnboundedRecord:
+def _unbounded(entry: CountedAttack, cascade: Cascade) -> UnboundedRecord:
     norms = NORMS if entry.broken.any() else ()
     sizes = {f"median_{norm}": float(getattr(entry.outcome, norm)[entry.broken].median()) for norm in norms}
     return UnboundedRecord.model_validate(_line(entry, cascade) | sizes)

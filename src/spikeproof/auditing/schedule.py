@@ -46,7 +46,7 @@ def schedule(plan: Plan, cascade: Cascade, earlier: Cascade | None) -> Iterator[
         for spec in specs:
             run = partial(Cascade.run, spec=spec, rows=cascade.worst.everyone, role=role)
             yield Task(run, _passes(spec, cascade), everyone=True)
-    yield Task(partial(certificates.certify, earlier=earlier))
+    yield Task(partial(certificates.take_out_certified, earlier=earlier))
     if not plan.level:
         yield Task(_checking(convergence.check_named_attacks), 30 * step, most=convergence.HINT_SAMPLES)
         return

@@ -81,6 +81,7 @@ def as_diagnosis(
     """The record of measurements that began at the time `start`. `parts` are its other fields."""
     if operations.uncounted:
         notes = [*notes, f"The operations and the energy leave out {', '.join(operations.uncounted)}."]
+    absent: dict[str, Any] = {"collinearity": None, "curvature": None, "kernels": [], "randomness": None}
     return Diagnosis(
         subject=subject,
         parameters=sum(parameter.numel() for parameter in model.parameters()),
@@ -91,7 +92,7 @@ def as_diagnosis(
         precision=str(samples.first(1)[0].dtype).removeprefix("torch."),
         seconds=time.perf_counter() - start,
         sample_ids=samples.indices.tolist(),
-        **({"collinearity": None, "curvature": None, "kernels": [], "randomness": None} | parts),
+        **(absent | parts),
     )
 
 

@@ -11,8 +11,7 @@ from spikeproof.errors import InputError
 from spikeproof.exchange.folding import fold, steps_of, takes_frames
 from spikeproof.exchange.integer_network import IntegerNetwork
 from spikeproof.exchange.network import METADATA_KEY, NirNetwork, Usage
-from spikeproof.exchange.nir_file import Graph as NirGraph
-from spikeproof.exchange.nir_file import graph_bytes, kind, read_graph
+from spikeproof.exchange.nir_file import FlatGraph, graph_bytes, kind, read_graph
 from spikeproof.exchange.readings import LIBRARIES, READINGS
 from spikeproof.exchange.rounding import input_scale
 from spikeproof.exchange.writing import DT, nir_graph, spiking_node
@@ -98,7 +97,7 @@ _FIRING = (layers.Fire, IntegerFire)
 
 @dataclass(frozen=True)
 class _Checker:
-    file: NirGraph
+    file: FlatGraph
     model: nn.Module
     graph: Graph
     names: list[str]  # of the file's spiking nodes, in the order of the graph's
@@ -120,8 +119,14 @@ class _Checker:
         share = float((other / fired.clamp(min=1)).median())
         spikes_agree = not other.any() if self.exact else share <= FLOAT_TOLERANCE
         agrees = spikes_agree and bool((gap[other == 0] <= FLOAT_TOLERANCE).all())
-        counts = (int(values.sum()) for values in (fired, other, other > 0, predicted))
-        return Comparison(len(x), *counts, agrees=agrees)  # type: ignore[misc]
+        return Comparison(
+            samples=len(x),
+            spikes=int(fired.sum()),
+            other_spikes=int(other.sum()),
+            other_samples=int(other.count_nonzero()),
+            other_predictions=int(predicted.sum()),
+            agrees=agrees,
+        )
 
     def _batch(self, network: NirNetwork, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Per sample: spikes, differing spikes, the logits' relative gap, and whether the prediction differs."""

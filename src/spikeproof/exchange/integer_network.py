@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from spikeproof.errors import InputError
 from spikeproof.exchange.folding import as_graph, steps_of
 from spikeproof.exchange.neurons import Neurons
-from spikeproof.exchange.readings import Equations, Filter, Firing
+from spikeproof.exchange.readings import Equations, Filter, FiringRule
 from spikeproof.exchange.rounding import Rounded, rounded
 from spikeproof.models.graph import Graph, Node, NotUnderstood, layers, walk
 from spikeproof.models.graph.integer import HIGHEST, LOWEST, GraphNetwork, IntegerFire, Round, charged
@@ -27,7 +27,7 @@ class IntegerNeurons(Neurons):
     """`IntegerFire` with a swappable gradient, which passes straight through truncation and saturation."""
 
     def __init__(self, neuron: Neuron) -> None:
-        firing = Firing(neuron.threshold, 0.0 if neuron.hard_reset else None, "reaching")
+        firing = FiringRule(neuron.threshold, 0.0 if neuron.hard_reset else None, "reaching")
         super().__init__(Equations(Filter(leak=neuron.leak, start=neuron.initial), firing))
         self.neuron = neuron
 
@@ -99,12 +99,12 @@ class IntegerNetwork(GraphNetwork):
 def integer_network(model: nn.Module, shape: Sequence[int], bits: int) -> IntegerNetwork:
     """`model`, which takes samples of `shape` and is left as it is, with weights of `bits` bits."""
     try:
-        graph = walk(copy.deepcopy(model).cpu().double(), probe(shape).double())
+        graph = walk(copy.deepcopy(model).cpu().double(), trial_inputs(shape).double())
         return IntegerNetwork(rounded(graph, bits), bits).eval()
     except NotUnderstood as failure:
         raise NotUnderstood(f"This network has no integer form. {failure}") from None
 
 
-def probe(shape: Sequence[int]) -> Tensor:
+def trial_inputs(shape: Sequence[int]) -> Tensor:
     """A few inputs for a walk where no data is at hand."""
     return torch.rand(3, *shape, generator=torch.Generator().manual_seed(0))

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from spikeproof.errors import InputError, look_up
 from spikeproof.exchange.neurons import Neurons
-from spikeproof.exchange.nir_file import Graph, kind, read_graph
+from spikeproof.exchange.nir_file import FlatGraph, kind, read_graph
 from spikeproof.exchange.nodes import Instant, delay_steps, layer_for
 from spikeproof.exchange.readings import NEURONS, READINGS
-from spikeproof.exchange.wiring import Stage, reached, targets_of, wire
+from spikeproof.exchange.wiring import Component, reached, targets_of, wire
 from spikeproof.models.graph import NotUnderstood
 from spikeproof.models.graph.integer import GraphNetwork, Round
 from spikeproof.nn.rates import with_gradient_of
@@ -50,7 +50,7 @@ class NirNetwork(GraphNetwork):
 
     def __init__(
         self,
-        graph: Graph,
+        graph: FlatGraph,
         reading: str = "nir",
         dt: float | None = None,
         steps: int | None = None,
@@ -71,10 +71,12 @@ class NirNetwork(GraphNetwork):
             with _blaming(graph, name, reading):
                 if kind(node) == "Delay" and delay_steps(node, self.dt).min() > 0:
                     delays.add(name)
-        self.input, self.output, self.sources, self.stages = wire(graph, output, delays, reading)
-        self.kinds = {name: kind(graph.nodes[name]) for stage in self.stages for name in stage.names}
+        self.input, self.output, self.sources, self.components = wire(graph, output, delays, reading)
+        self.kinds = {
+            name: kind(graph.nodes[name]) for component in self.components for name in component.names
+        }
         self.places = {name: place for place, name in enumerate(self.kinds)}
-        cut = {name for stage in self.stages if stage.late for name in stage.names} & delays
+        cut = {name for component in self.components if component.late for name in component.names} & delays
         self.layers = nn.ModuleList()
         for name in self.kinds:
             with _blaming(graph, name, reading):
@@ -122,14 +124,14 @@ class NirNetwork(GraphNetwork):
     def run(self, sequence: Tensor) -> dict[str, Tensor]:
         """What each node puts out, [T, N, ...], by its name."""
         values = {self.input: sequence}
-        for stage in self.stages[1:]:
-            if not stage.late:
-                (name,) = stage.names
+        for component in self.components[1:]:
+            if not component.late:
+                (name,) = component.names
                 values[name], _ = self.layer(name)(_total([values[source] for source in self.sources[name]]))
-            elif any(self._rate_based(name) for name in stage.names) and torch.is_grad_enabled():
-                self._cycle_by_rates(stage, values)
+            elif any(self._rate_based(name) for name in component.names) and torch.is_grad_enabled():
+                self._cycle_by_rates(component, values)
             else:
-                self._cycle(stage, values)
+                self._cycle(component, values)
         return values
 
     def graph(self) -> NoReturn:
@@ -143,45 +145,50 @@ class NirNetwork(GraphNetwork):
 
     def description(self) -> str:
         """A sentence on the choices that the file leaves open."""
-        late = [f"{source} → {target}" for stage in self.stages for source, target in sorted(stage.late)]
+        late = [
+            f"{source} → {target}"
+            for component in self.components
+            for source, target in sorted(component.late)
+        ]
         cycles = f" The cycles are cut at {', '.join(late[:4])}{', ...' * (len(late) > 4)}." if late else ""
         return f"The NIR graph is read as {self.reading}, with dt = {self.dt:g}. Another reading may differ.{cycles}"
 
     def extra_repr(self) -> str:
         return f"{self.reading}, dt={self.dt}, {self.usage}, {self.reduce}, sources={self.sources}"
 
-    def _cycle(self, stage: Stage, values: dict[str, Tensor]) -> None:
-        outside = {s for name in stage.names for s in self.sources[name]} - set(stage.names)
+    def _cycle(self, component: Component, values: dict[str, Tensor]) -> None:
+        outside = {s for name in component.names for s in self.sources[name]} - set(component.names)
         fed = {name: values[name].split(1) for name in outside}
-        history = [self._before_start(stage, values[self.input])]
-        states: dict[str, Any] = dict.fromkeys(stage.names)
+        history = [self._before_start(component, values[self.input])]
+        states: dict[str, Any] = dict.fromkeys(component.names)
         for step in range(len(values[self.input])):
             now = {name: steps[step] for name, steps in fed.items()}
-            for name in stage.names:
-                parts = [(history[-1] if (s, name) in stage.late else now)[s] for s in self.sources[name]]
+            for name in component.names:
+                parts = [(history[-1] if (s, name) in component.late else now)[s] for s in self.sources[name]]
                 now[name], states[name] = self.layer(name)(_total(parts), states[name])
             history.append(now)
-        values |= {name: torch.cat([now[name] for now in history[1:]]) for name in stage.names}
+        values |= {name: torch.cat([now[name] for now in history[1:]]) for name in component.names}
 
-    def _cycle_by_rates(self, stage: Stage, values: dict[str, Tensor]) -> None:
+    def _cycle_by_rates(self, component: Component, values: dict[str, Tensor]) -> None:
         """A rule that sees rates has no path through time, so what the cycle feeds back is a constant to it."""
         with torch.no_grad():
-            self._cycle(stage, values)
-            before = self._before_start(stage, values[self.input])
-        late = {name: torch.cat([before[name], values[name][:-1]]) for name, _ in stage.late}
-        for name in stage.names:
+            self._cycle(component, values)
+            before = self._before_start(component, values[self.input])
+        late = {name: torch.cat([before[name], values[name][:-1]]) for name, _ in component.late}
+        for name in component.names:
             parts = [
-                (late if (source, name) in stage.late else values)[source] for source in self.sources[name]
+                (late if (source, name) in component.late else values)[source]
+                for source in self.sources[name]
             ]
             values[name] = with_gradient_of(values[name], self.layer(name)(_total(parts))[0])
 
-    def _before_start(self, stage: Stage, like: Tensor) -> dict[str, Tensor]:
+    def _before_start(self, component: Component, like: Tensor) -> dict[str, Tensor]:
         """What a cycle's nodes put out before the first step: nothing but the biases, or nothing at all."""
-        names = {source for name in stage.names for source in self.sources[name]}
+        names = {source for name in component.names for source in self.sources[name]}
         before = {name: like.new_zeros(1, like.shape[1], *self.shapes[name]) for name in names}
         if READINGS[self.reading].cycles == "resting":
-            delayed = {source for source, target in stage.late if self.kinds[target] == "Delay"}
-            for name in stage.names:
+            delayed = {source for source, target in component.late if self.kinds[target] == "Delay"}
+            for name in component.names:
                 if isinstance(self.layer(name), Instant) and name not in delayed:
                     before[name], _ = self.layer(name)(
                         _total([before[source] for source in self.sources[name]])
@@ -193,7 +200,7 @@ class NirNetwork(GraphNetwork):
         return isinstance(layer, Neurons) and layer.gradient.rate_based
 
     @torch.no_grad()
-    def _infer_shapes(self, graph: Graph) -> dict[str, tuple[int, ...]]:
+    def _infer_shapes(self, graph: FlatGraph) -> dict[str, tuple[int, ...]]:
         """Each node's output for one sample and step. A batch of no samples shows it without using memory."""
         with _blaming(graph, self.input, self.reading):
             shapes = {self.input: tuple(int(size) for size in graph.nodes[self.input].input_type["input"])}
@@ -229,7 +236,7 @@ def load_nir(path: str | Path, **options: Any) -> NirNetwork:
 
 
 @contextmanager
-def _blaming(graph: Graph, name: str, reading: str) -> Iterator[None]:
+def _blaming(graph: FlatGraph, name: str, reading: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, RuntimeError, TypeError, IndexError) as error:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from spikeproof.exchange.readings import Equations, Filter, Values
 from spikeproof.nn import rates
-from spikeproof.nn.gradients import GradientRun, SpikingLayer
+from spikeproof.nn.gradients import BPTR, HART, RGA, GradientRun, SpikingLayer
 from spikeproof.nn.step import NeuronStep, lif_step
 from spikeproof.nn.surrogates import spike
 
@@ -84,16 +84,16 @@ class Neurons(SpikingLayer):
         current, carried = state or (None, self.membrane.start)
         if self.synapse:
             x, current = self.synapse(x, current)
-        x, name = self.membrane.drive(x), self.gradient.name
-        if name == "hart":
+        x, rule = self.membrane.drive(x), self.gradient.rule
+        if rule is HART:
             x = rates.averaging_gradient(x)
-        by_gain = name in ("bptr", "rga")
+        by_gain = rule in (BPTR, RGA)
         with torch.set_grad_enabled(torch.is_grad_enabled() and not by_gain):
             spikes, carried = self._integrate(x, carried)
         if by_gain:
             shares = x / self.span
             fired = rates.bptr_gain(spikes).clamp(max=1)
-            gain = fired if name == "bptr" else rates.rga_gain(shares, self.membrane.leak, 1.0)
+            gain = fired if rule is BPTR else rates.rga_gain(shares, self.membrane.leak, 1.0)
             spikes = rates.with_gradient_of(spikes, shares * gain)
         return spikes, (current, carried)
 

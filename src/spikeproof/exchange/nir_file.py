@@ -25,7 +25,7 @@ Edge = tuple[str, str]
 
 
 @dataclass
-class Graph:
+class FlatGraph:
     """A NIR graph without nesting. The nodes are those of the `nir` package, and `a.b` lay inside `a`."""
 
     nodes: dict[str, Any] = field(default_factory=dict)
@@ -48,7 +48,7 @@ def kind(node: Any) -> str:
     return type(node).__name__
 
 
-def read_graph(source: Path | io.BytesIO) -> Graph:
+def read_graph(source: Path | io.BytesIO) -> FlatGraph:
     """The graph in a file.
 
     `nir.read` is not used, because it unpacks arrays of any size, follows links into other files, and
@@ -71,7 +71,7 @@ def read_graph(source: Path | io.BytesIO) -> Graph:
         raise InputError(f"{source} is damaged, or is no NIR file ({error}). Export it again.") from None
 
 
-def graph_bytes(graph: Graph) -> bytes:
+def graph_bytes(graph: FlatGraph) -> bytes:
     """The file's content. The `nir` package checks that the shapes of the nodes agree."""
     nir, content = nir_package(), io.BytesIO()
     try:
@@ -109,10 +109,10 @@ def _check_size(file: Any) -> None:
             raise InputError(f"its arrays unpack to more than the limit of {MAX_BYTES >> 20:,} MiB")
 
 
-def _flattened(stored: dict[str, Any], prefix: str = "") -> Graph:
+def _flattened(stored: dict[str, Any], prefix: str = "") -> FlatGraph:
     if stored.get("type") != "NIRGraph":
         raise InputError(f"it holds a lone {stored.get('type')} node, and not a graph")
-    graph, nested = Graph(metadata=dict(stored.get("metadata", {}))), {}
+    graph, nested = FlatGraph(metadata=dict(stored.get("metadata", {}))), {}
     for key, entry in stored["nodes"].items():
         name = prefix + key
         if entry.get("type") == "NIRGraph":

@@ -88,7 +88,8 @@ def layer_for(node: Any, reading: Reading, dt: float, in_cycle: bool) -> nn.Modu
             # These importers hand the axes to PyTorch as they stand, so that axis 1 is a sample's first.
             shift = 0 if reading.flatten_counts_batch else 1
             axes = _whole(node, "start_dim", "end_dim")
-            return Instant(torch.flatten, **{k: max(a + shift, 1) if a >= 0 else a for k, a in axes.items()})
+            axes = {key: max(axis + shift, 1) if axis >= 0 else axis for key, axis in axes.items()}
+            return Instant(torch.flatten, **axes)
     return Instant(_unchanged)
 
 

@@ -27,7 +27,7 @@ class Filter:
 
 
 @dataclass(frozen=True)
-class Firing:
+class FiringRule:
     """When a membrane fires, and what becomes of it."""
 
     threshold: Values
@@ -41,7 +41,7 @@ class Equations:
     """A neuron node in stepped time. Without `firing`, it puts out its membrane."""
 
     membrane: Filter
-    firing: Firing | None = None
+    firing: FiringRule | None = None
     synapse: Filter | None = None
 
 
@@ -63,8 +63,8 @@ def _format(node: Any, dt: float) -> Equations:
     """Forward Euler from zero. A step's input reaches the synapse, the membrane and the spike at once."""
     name = kind(node)
     if name == "Threshold":
-        return Equations(Filter(leak=0.0), Firing(_wide(node.threshold), reset=0.0))
-    firing = Firing(_wide(node.v_threshold), _wide(node.v_reset)) if name.endswith("IF") else None
+        return Equations(Filter(leak=0.0), FiringRule(_wide(node.threshold), reset=0.0))
+    firing = FiringRule(_wide(node.v_threshold), _wide(node.v_reset)) if name.endswith("IF") else None
     if name in ("I", "IF"):
         return Equations(Filter(gain=dt * _wide(node.r)), firing)
     if name in ("LI", "LIF"):
@@ -106,7 +106,7 @@ def _spikingjelly(node: Any, dt: float) -> Equations:
 
 
 def _norse(node: Any, dt: float) -> Equations:
-    firing = Firing(_wide(node.v_threshold), reset=0.0)
+    firing = FiringRule(_wide(node.v_threshold), reset=0.0)
     if kind(node) == "IF":
         return Equations(Filter(), firing)
     rest = _wide(node.v_leak)
@@ -127,7 +127,7 @@ def _sinabs(node: Any, dt: float) -> Equations:
     threshold = _wide(node.v_threshold)
     _require(np.all(threshold > 0), "thresholds above 0")
     return Equations(
-        membrane, Firing(threshold, None, "multiples", -threshold if kind(node) == "IF" else None)
+        membrane, FiringRule(threshold, None, "multiples", -threshold if kind(node) == "IF" else None)
     )
 
 

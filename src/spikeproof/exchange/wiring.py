@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from spikeproof.errors import InputError, unknown
-from spikeproof.exchange.nir_file import Edge, Graph, kind
+from spikeproof.exchange.nir_file import Edge, FlatGraph, kind
 from spikeproof.exchange.readings import NEURONS, READINGS
 
 
-class Stage(NamedTuple):
+class Component(NamedTuple):
     """One node that takes all steps at once, or the nodes of a cycle, which take one step at a time."""
 
     names: tuple[str, ...]
@@ -21,21 +21,21 @@ class Wiring(NamedTuple):
     input: str
     output: str
     sources: dict[str, list[str]]
-    stages: list[Stage]
+    components: list[Component]
 
 
-def wire(graph: Graph, output: str | None, delays: set[str], reading: str) -> Wiring:
+def wire(graph: FlatGraph, output: str | None, delays: set[str], reading: str) -> Wiring:
     """`delays` names the nodes that hold all of their input back for a step or more."""
     start, output = _ends(graph, output)
     used = set(reached([output], sources_of(graph.edges), set()))
     edges = [edge for edge in graph.edges if edge[1] in used]
-    sources, stages = sources_of(edges), _stages(start, edges, delays)
+    sources, components = sources_of(edges), _components(start, edges, delays)
     if start in sources:
         raise InputError(f"An edge leads into the graph's input {start!r}, which takes only the data.")
     if unfed := used - set(reached([start], targets_of(edges), set())):
         raise InputError(f"No path leads from the graph's input to the node {min(unfed)!r}. Connect it.")
     importer, advice = f"The importer of {reading}", "Use another --reading."
-    for names, late in stages:
+    for names, late in components:
         if late and not any(name in delays or kind(graph.nodes[name]) in NEURONS for name in names):
             raise InputError(
                 f"The cycle through {names[0]!r} has no neuron or delay, so it cannot be stepped."
@@ -46,7 +46,7 @@ def wire(graph: Graph, output: str | None, delays: set[str], reading: str) -> Wi
             forward = [source for source in sources.get(name, ()) if (source, name) not in late]
             if len(forward) > 1 and not READINGS[reading].joins:
                 raise InputError(f"{importer} may delay one of the branches that meet at {name!r}. {advice}")
-    return Wiring(start, output, sources, stages)
+    return Wiring(start, output, sources, components)
 
 
 def sources_of(edges: Iterable[Edge]) -> dict[str, list[str]]:
@@ -74,8 +74,8 @@ def reached(starts: Sequence[str], following: Mapping[str, list[str]], seen: set
     return finished[-2::-1]
 
 
-def _stages(start: str, edges: Sequence[Edge], delays: set[str]) -> list[Stage]:
-    """The stages in running order, by Kosaraju's search for cycles.
+def _components(start: str, edges: Sequence[Edge], delays: set[str]) -> list[Component]:
+    """The components in running order, by Kosaraju's search for cycles.
 
     A cycle is cut before a node of `delays`, which counts the lost step as one of its own. Any other cycle
     is cut at the edge that closes it, as seen from the input.
@@ -91,11 +91,11 @@ def _stages(start: str, edges: Sequence[Edge], delays: set[str]) -> list[Stage]:
             place = {name: index for index, name in enumerate(order)}
             late = {(a, b) for a, b in within if place[a] >= place[b]}
             late |= {(a, b) for b in inside & delays for a in sources[b] if within}
-            found.append(Stage(tuple(order), frozenset(late)))
+            found.append(Component(tuple(order), frozenset(late)))
     return found
 
 
-def _ends(graph: Graph, output: str | None) -> tuple[str, str]:
+def _ends(graph: FlatGraph, output: str | None) -> tuple[str, str]:
     if len(graph.inputs) != 1 or not graph.outputs:
         raise InputError(
             f"The graph has {len(graph.inputs)} Input and {len(graph.outputs)} Output nodes. "

@@ -15,7 +15,7 @@ import numpy as np
 from torch import Tensor
 
 from spikeproof.exchange.folding import Block, Term, diagonal
-from spikeproof.exchange.nir_file import Graph, nir_package
+from spikeproof.exchange.nir_file import FlatGraph, nir_package
 from spikeproof.models.graph import Node, NotUnderstood, layers
 from spikeproof.models.graph.integer import IntegerFire, Round
 from spikeproof.nn.step import Neuron
@@ -23,7 +23,7 @@ from spikeproof.nn.step import Neuron
 DT = 1e-4  # the only step that snnTorch reads
 
 
-def nir_graph(blocks: Sequence[Block]) -> Graph:
+def nir_graph(blocks: Sequence[Block]) -> FlatGraph:
     writer = _Writer(blocks)
     for number, block in enumerate(blocks[1:], 1):
         writer.write(number, block)
@@ -38,7 +38,7 @@ def spiking_node(number: int) -> str:
 class _Writer:
     def __init__(self, blocks: Sequence[Block]) -> None:
         self.nir, self.blocks = nir_package(), blocks
-        self.graph = Graph({"input": self.nir.Input(np.array(blocks[0].shape))})
+        self.graph = FlatGraph({"input": self.nir.Input(np.array(blocks[0].shape))})
         self.ends = [["input"]]  # for each block, the nodes whose sum is its output
 
     def write(self, number: int, block: Block) -> None:

@@ -127,7 +127,7 @@ class LIF(SpikingLayer):
         plain = inherits(self, LIF, "start", "leak_at", "threshold_at")
         return plain and not isinstance(self.threshold, Tensor) and not self.gradient.rule.batch_dependent
 
-    def plan(self, like: Tensor, *inputs: Tensor, jitter: Tensor | None = None) -> fused.Plan:
+    def plan(self, like: Tensor, *inputs: Tensor, jitter: Tensor | None = None) -> fused.KernelPlan:
         """One call for a kernel, with membranes shaped as `like` that are computed from `inputs`."""
         run = self.gradient_run() if _wants_gradient(*inputs) else GradientRun(_SCORING)
         reference = partial(self._reference, run.gradient, jitter)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from spikeproof.defenses.base import Defense
 from spikeproof.exchange.folding import fold
-from spikeproof.exchange.integer_network import probe
+from spikeproof.exchange.integer_network import trial_inputs
 from spikeproof.models.catalog import MODELS
 from spikeproof.models.graph import NotUnderstood, walk
 from spikeproof.runs.assembly import apply_defenses, bare_model, make_defenses
@@ -37,7 +37,7 @@ def _changes(recipe: Recipe, shape: Sequence[int], classes: int, code: UserCode)
         model = bare_model(direct, shape, classes, code)
         apply_defenses(model, {name: defense}, recipe.seed)
         try:
-            fold(walk(model, probe(shape)))
+            fold(walk(model, trial_inputs(shape)))
         except NotUnderstood:
             return False
         return True

@@ -57,7 +57,7 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class Pace:
+class SamplePace:
     """Seconds per sample."""
 
     training: float
@@ -66,12 +66,15 @@ class Pace:
 
 
 def estimate(
-    cells: Sequence[StudyCell], home: StudyFolder, device: torch.device, paces: dict[Path, Pace] | None = None
+    cells: Sequence[StudyCell],
+    home: StudyFolder,
+    device: torch.device,
+    paces: dict[Path, SamplePace] | None = None,
 ) -> Cost:
     """Finished runs, and those already in `paces`, cost nothing. A cell that cannot take a step is in `errors`."""
     cost, paces = Cost(), {} if paces is None else paces
 
-    def pace_of(request: Request) -> Pace:
+    def pace_of(request: Request) -> SamplePace:
         if twin := request.twin():
             pace_of(twin)
         if (folder := home.run_folder(request)) not in paces:
@@ -135,13 +138,13 @@ def _training_samples(request: Request) -> float:
     return min(available, recipe.train_samples or available) * (1 - recipe.validation)
 
 
-def _audit_seconds(cell: StudyCell, pace: Pace) -> float:
+def _audit_seconds(cell: StudyCell, pace: SamplePace) -> float:
     passes = AUDIT_PASSES.get(cell.audit["level"], (0, 0))[pace.randomized]
     passes += PASSES_PER_NAMED_ATTACK * len(cell.audit["attacks"])
     return pace.gradient * passes * cell.audit.get("samples", 1000)
 
 
-def _time_one_step(request: Request, device: torch.device, cold: bool) -> Pace:
+def _time_one_step(request: Request, device: torch.device, cold: bool) -> SamplePace:
     recipe, train = request.recipe.model_copy(update={"accumulate": 1}), request.dataset.train
     if train is None:
         raise InputError(f"{request.dataset.name} has only test samples. Give data with a training split.")
@@ -181,4 +184,4 @@ def _time_one_step(request: Request, device: torch.device, cold: bool) -> Pace:
     with seeds.global_seed(0, device=device):
         training = timed(lambda: update(step))
         with evaluating(model), frozen(model):
-            return Pace(training, timed(attack), bool(random_layers(model)))
+            return SamplePace(training, timed(attack), bool(random_layers(model)))

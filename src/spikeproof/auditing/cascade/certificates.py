@@ -20,7 +20,7 @@ SAFEST = 32
 NEEDED_CHECKS = ("state", "batch-companions")
 
 
-def certify(cascade: Cascade, earlier: Cascade | None) -> None:
+def take_out_certified(cascade: Cascade, earlier: Cascade | None) -> None:
     """Runs after the first attacks, which show where a proof is likeliest and also put it to the test.
 
     `earlier` is the cascade at the ε before. What could not be certified there is not tried again.

@@ -5,7 +5,7 @@ from dataclasses import replace
 from spikeproof.attacks.spec import built_in
 from spikeproof.auditing.cascade.state import Cascade
 from spikeproof.auditing.checks.verdicts import AT_CHANCE
-from spikeproof.auditing.running.scoring import wilson
+from spikeproof.auditing.running.scoring import with_interval
 from spikeproof.records.audit import Check, DrawsPoint, Role
 
 DRAWS_FACTOR, MOST_EXTRA_RUNGS = 4, 2
@@ -19,10 +19,10 @@ def run_protocols(cascade: Cascade) -> None:
     everyone = cascade.worst.everyone
     if cascade.findings.holdable:
         held = cascade.run(replace(spec, protocol="redraw"), everyone, "literature")
-        cascade.add_protocol("known", wilson(held.known))
-        cascade.add_protocol("redraw", wilson(held.correct))
+        cascade.add_protocol("known", with_interval(held.known))
+        cascade.add_protocol("redraw", with_interval(held.correct))
     fresh = cascade.run(replace(spec, protocol="fresh"), everyone, "protocol")
-    cascade.add_protocol("fresh", wilson(fresh.correct))
+    cascade.add_protocol("fresh", with_interval(fresh.correct))
 
 
 def climb_ladder(cascade: Cascade) -> Check:

@@ -22,7 +22,7 @@ from spikeproof.records.audit import Accuracy, Check, DrawsPoint, Role
 SHARPENING = {Tuned.BEST: 1.0, Tuned.SHARPER: 1.3, Tuned.SOFTER: 1 / 1.3}
 
 
-class Entry(NamedTuple):
+class CountedAttack(NamedTuple):
     """An attack that counted. It is `plain` unless it stands for several trials, or was cut short."""
 
     spec: AttackSpec
@@ -40,7 +40,7 @@ class Cascade:
         self.worst, self.samples = runner.worst, runner.worker.samples
         self.sources = tuple(runner.worker.sources)
         self.routes = tuple(findings.routes[::-1])
-        self.entries: list[Entry] = []
+        self.entries: list[CountedAttack] = []
         self.checks: list[Check] = []
         self.notes: list[str] = []
         self.protocols: dict[str, Accuracy] = {}
@@ -138,7 +138,7 @@ class Cascade:
 
     def _enter(self, spec: AttackSpec, outcome: Outcome, role: Role, plain: bool = True) -> None:
         broken = (self.worst.clean.correct[outcome.rows] > 0.5) & (outcome.correct <= 0.5)
-        self.entries.append(Entry(spec, outcome, role, broken, plain))
+        self.entries.append(CountedAttack(spec, outcome, role, broken, plain))
         if note := spec.attack.note and spec.attack.note(self.findings.classes):
             self.note(note)
         if rejected := int(outcome.rejected.sum()):

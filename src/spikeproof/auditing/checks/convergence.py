@@ -7,7 +7,7 @@ from torch import Tensor
 
 from spikeproof.auditing.cascade.levels import main_attack
 from spikeproof.auditing.cascade.state import Cascade
-from spikeproof.auditing.checks.verdicts import negligible, verdict
+from spikeproof.auditing.checks.verdicts import make_check, negligible
 from spikeproof.records.audit import Check
 
 MORE_STEPS = (100, 400, 1000)
@@ -32,7 +32,7 @@ def check_gradients(cascade: Cascade) -> Check:
     )
     remedy = "Look for rounding, detach(), no_grad or NaN between input and logits, or attack with --source."
     if stuck > min(negligible(cascade), len(rows) / 2):
-        return verdict("gradients", False, detail, remedy)
+        return make_check("gradients", False, detail, remedy)
     if findings.dead_share <= DEAD:
         return Check(name="gradients", passed=True, detail=detail)
     escalation = f"Took gradients by another route ({cascade.routes[0]}) or from random starts."
@@ -72,7 +72,7 @@ def check_named_attacks(cascade: Cascade) -> Check:
     rows, spec = cascade.worst.sure_survivors(HINT_SAMPLES), cascade.short_attack(30)
     fell = cascade.run_aside(spec, rows, cascade.threat).fell
     detail = f"Only the named attacks count. Of {len(rows)} of their survivors, {spec.label} broke {fell}."
-    return verdict(
+    return make_check(
         "named-attacks",
         not len(cascade.worst.survivors()),
         detail,

@@ -9,7 +9,7 @@ from torch import Tensor
 from spikeproof.attacks.spec import AttackSpec, built_in
 from spikeproof.attacks.threat import Threat
 from spikeproof.auditing.cascade.state import Cascade
-from spikeproof.auditing.checks.verdicts import negligible, notable, verdict
+from spikeproof.auditing.checks.verdicts import make_check, negligible, notable
 from spikeproof.auditing.running.runner import Outcome
 from spikeproof.records.audit import Check
 
@@ -36,7 +36,7 @@ def check_single_step(cascade: Cascade) -> Check:
         iterative = iterative.minimum(cascade.alone(again))
     one, many = float(cascade.alone(single).sum()), float(iterative.sum())
     detail = f"FGSM leaves {one:.0f} samples and the iterative attacks leave {many:.0f}."
-    return verdict("single-step", many - one <= negligible(cascade), detail, MASKED)
+    return make_check("single-step", many - one <= negligible(cascade), detail, MASKED)
 
 
 def check_black_box(cascade: Cascade) -> Check:
@@ -49,7 +49,7 @@ def check_black_box(cascade: Cascade) -> Check:
     nearer, probed = _outdone(cascade)
     if outdone := nearer > max(1, probed / 2):
         detail += f" Square came clearly nearer than the gradient attacks to breaking {nearer} of {probed}."
-    return verdict("black-box", fell + transferred <= notable(cascade) and not outdone, detail, MASKED)
+    return make_check("black-box", fell + transferred <= notable(cascade) and not outdone, detail, MASKED)
 
 
 def _outdone(cascade: Cascade) -> tuple[int, int]:
@@ -71,7 +71,7 @@ def _outdone(cascade: Cascade) -> tuple[int, int]:
 def check_random_sampling(cascade: Cascade) -> Check:
     """(5) Random inputs must not break what the gradient attacks left."""
     fell, detail = _probe(cascade, built_in("random", queries=RANDOM_QUERIES), "Random sampling")
-    return verdict("random-sampling", fell <= negligible(cascade), detail, MASKED)
+    return make_check("random-sampling", fell <= negligible(cascade), detail, MASKED)
 
 
 def check_larger_budget(cascade: Cascade) -> Check:
@@ -87,7 +87,7 @@ def check_larger_budget(cascade: Cascade) -> Check:
         f"Of {len(small.rows)} samples, a short attack leaves {small.correct.sum():.0f} at ε = {threat.eps:.3g} "
         f"and {large.correct.sum():.0f} at {larger.eps:.3g}; its loss {'rises' if passed else 'does not rise'}."
     )
-    return verdict("larger-budget", bool(passed) or not len(small.rows), detail, MASKED)
+    return make_check("larger-budget", bool(passed) or not len(small.rows), detail, MASKED)
 
 
 def check_unbounded(cascade: Cascade) -> Check:
@@ -101,7 +101,7 @@ def check_unbounded(cascade: Cascade) -> Check:
     broken = len(outcome.rows) - len(left)
     detail = f"With no bound but the input range, the attack breaks {broken} of {len(outcome.rows)} samples."
     remedy = f"Check that the model does not give one class for nearly any input. Otherwise: {MASKED}"
-    return verdict("unbounded", not len(left), detail, remedy)
+    return make_check("unbounded", not len(left), detail, remedy)
 
 
 def _probe(cascade: Cascade, spec: AttackSpec, title: str) -> tuple[int, str]:

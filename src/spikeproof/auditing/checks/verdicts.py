@@ -16,5 +16,5 @@ def notable(cascade: Cascade) -> float:
     return max(3, 0.03 * len(cascade.worst.clean.correct))
 
 
-def verdict(name: str, passed: bool, detail: str, remedy: str) -> Check:
+def make_check(name: str, passed: bool, detail: str, remedy: str) -> Check:
     return Check(name=name, passed=passed, detail=detail, remedy=None if passed else remedy)

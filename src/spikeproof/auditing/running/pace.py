@@ -12,7 +12,7 @@ from spikeproof.ranks import ranks
 GRADIENT_WORK, CALL_WORK = 2.5, 8
 
 
-class OutOfTime(BaseException):
+class AttackInterrupted(BaseException):
     """No `Exception`, so that it also gets out of a user's attack that catches those."""
 
 
@@ -46,7 +46,7 @@ class Pace:
     def before_pass(self, x: Tensor) -> None:
         now = monotonic()
         if now >= self._stop:
-            raise OutOfTime
+            raise AttackInterrupted
         if self._done:
             left = (self._in_task + self._after_task) * (now - self._working_since) / self._done
             left = min(left, self._end - now)

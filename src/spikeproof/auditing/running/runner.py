@@ -13,7 +13,7 @@ from torch import Tensor
 from spikeproof import progress
 from spikeproof.attacks.spec import AttackSpec
 from spikeproof.attacks.threat import Threat
-from spikeproof.auditing.running.pace import OutOfTime, Pace
+from spikeproof.auditing.running.pace import AttackInterrupted, Pace
 from spikeproof.auditing.running.resume import Journal, attack_key, scoring_key
 from spikeproof.auditing.running.scoring import Score
 from spikeproof.auditing.running.worker import Piece, Worker, joined
@@ -48,7 +48,7 @@ class Outcome(NamedTuple):
         return int((self.before - self.correct > 0.5).sum())
 
 
-class CutShort(OutOfTime):
+class CutShort(AttackInterrupted):
     """The time ran out during an attack. `outcome` covers the samples that it had come to."""
 
     def __init__(self, label: str, outcome: Outcome) -> None:

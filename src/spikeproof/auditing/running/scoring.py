@@ -52,7 +52,7 @@ def mean(correct: Tensor) -> float:
     return float(correct.sum()) / len(correct)
 
 
-def wilson(correct: Tensor) -> Accuracy:
+def with_interval(correct: Tensor) -> Accuracy:
     """The mean of `correct` [N] with its 95% interval, which errs wide where entries are fractions."""
     return intervals.wilson(mean(correct), len(correct))
 

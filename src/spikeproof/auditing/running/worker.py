@@ -14,7 +14,7 @@ from spikeproof.adapters.adapter import Adapter
 from spikeproof.attacks.spec import TARGETS, AttackSpec
 from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import NORMS, ROUNDING, Threat
-from spikeproof.auditing.running.pace import OutOfTime, Pace
+from spikeproof.auditing.running.pace import AttackInterrupted, Pace
 from spikeproof.auditing.running.scoring import Score, score
 from spikeproof.auditing.setup.case import Samples
 from spikeproof.errors import InputError
@@ -87,7 +87,7 @@ class Worker:
                     proposal = spec.attack.function(
                         target, x.clone(), y.clone(), threat, *start, **spec.settings
                     )
-            except OutOfTime:
+            except AttackInterrupted:
                 proposal, cut = _within(threat, target.fooling, x), True
         x_adv, rejected = _vet(spec, proposal, x, threat)
         judged = self.judge(x_adv, y, seeds.derive(self.seed, "choosing", streams[0]))
@@ -95,7 +95,7 @@ class Worker:
         if access.held and not spec.source:
             try:
                 known = (target.logits(x_adv).argmax(1) == y).double()
-            except OutOfTime:
+            except AttackInterrupted:
                 cut = True
         piece = {
             "x": x_adv,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from spikeproof.data.arrays import Form
 from spikeproof.data.dataset import Dataset
-from spikeproof.data.storage.workers import spread
+from spikeproof.data.storage.workers import thinned
 from spikeproof.progress import printable
 from spikeproof.records.atomic import replacing
 from spikeproof.records.folders import set_aside
@@ -34,7 +34,7 @@ def sample_rows(dataset: Dataset) -> Rows:
     per_row = max(1, TILES_PER_ROW // dataset.shape[0]) if dataset.events else TILES_PER_ROW
     per_row = per_row if _is_pictured(dataset.form, dataset.shape) else SERIES_PER_ROW
     return [
-        (dataset.classes[label], split.take(spread(torch.where(split.labels == label)[0].tolist(), per_row)))
+        (dataset.classes[label], split.take(thinned(torch.where(split.labels == label)[0].tolist(), per_row)))
         for label in split.labels.unique()[:MAX_CLASSES].tolist()
     ]
 
@@ -93,7 +93,7 @@ def _strip(x: Tensor, form: Form) -> np.ndarray:
     if x.ndim != 5:
         x = x if form.range == (0, 1) else (x - x.min()) / (x.max() - x.min()).clamp_min(1e-30)
         return _side_by_side([_picture(image) for image in x.cpu().numpy()], gap)
-    recordings = [[_glow(frame, sample) for frame in spread(sample, 32)] for sample in x.cpu().numpy()]
+    recordings = [[_glow(frame, sample) for frame in thinned(sample, 32)] for sample in x.cpu().numpy()]
     return _side_by_side([_side_by_side(frames, gap) for frames in recordings], 6 * gap)
 
 

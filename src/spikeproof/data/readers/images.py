@@ -19,7 +19,7 @@ from spikeproof.data.options import DataOptions
 from spikeproof.data.storage.cache import Record, remembered
 from spikeproof.data.storage.listing import Faults, Listing
 from spikeproof.data.storage.stores import StreamedStore
-from spikeproof.data.storage.workers import default_workers, spread, with_skip_advice
+from spikeproof.data.storage.workers import default_workers, thinned, with_skip_advice
 from spikeproof.errors import InputError
 from spikeproof.hashing import digest
 
@@ -59,7 +59,7 @@ def _try_as_grey(listing: Listing, shape: tuple[int, ...], options: DataOptions)
 def _survey(listing: Listing, options: DataOptions) -> Record:
     """What a spread of the images is like."""
     sizes, greys, colours, hashes, faults = [], 0, 0, [], []
-    for source in spread(listing.sources, IMAGES_TO_JUDGE_BY):
+    for source in thinned(listing.sources, IMAGES_TO_JUDGE_BY):
         try:
             image = open_image(source)
         except InputError as fault:

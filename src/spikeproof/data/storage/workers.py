@@ -114,7 +114,7 @@ def in_chunks(samples: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
     return (samples[start : start + size] for start in range(0, len(samples), size))
 
 
-def spread(samples: Sequence[Any], count: int) -> Sequence[Any]:
+def thinned(samples: Sequence[Any], count: int) -> Sequence[Any]:
     """At most `count` of `samples`, evenly spaced."""
     return samples[:: -(-len(samples) // count)]
 

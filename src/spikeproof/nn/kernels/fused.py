@@ -17,7 +17,7 @@ from spikeproof.nn.kernels.operators import ops
 Statistics = tuple[Tensor, Tensor] | tuple[None, None]
 
 
-class Plan(NamedTuple):
+class KernelPlan(NamedTuple):
     """One call of a neuron."""
 
     dynamics: Dynamics
@@ -27,19 +27,21 @@ class Plan(NamedTuple):
     jitter: Tensor | None = None  # added to the first membrane; laid out as the reference's currents
 
 
-def ramp_plan(ceiling: float, reference: Callable[[Tensor], Tensor]) -> Plan:
+def ramp_plan(ceiling: float, reference: Callable[[Tensor], Tensor]) -> KernelPlan:
     """A ReLU clipped at `ceiling`, as a neuron that carries nothing from step to step."""
-    return Plan(Dynamics(0.0, ceiling, 0.0, True, True, True, RAMP, 1.0), (None, None), False, reference)
+    return KernelPlan(
+        Dynamics(0.0, ceiling, 0.0, True, True, True, RAMP, 1.0), (None, None), False, reference
+    )
 
 
-def fire(currents: Tensor, plan: Plan) -> Tensor:
+def fire(currents: Tensor, plan: KernelPlan) -> Tensor:
     """Spikes for currents [T, ...]."""
     if plan.jitter is not None:
         plan = plan._replace(jitter=plan.jitter.contiguous())
     return _Fire.apply(currents, plan)
 
 
-def normalize_and_fire(x: Tensor, norm: nn.BatchNorm2d, steps: int, pooled: bool, plan: Plan) -> Tensor:
+def normalize_and_fire(x: Tensor, norm: nn.BatchNorm2d, steps: int, pooled: bool, plan: KernelPlan) -> Tensor:
     """pool(LIF(norm(x))) for x: [T, N, H, W, C], or [1, N, H, W, C] if it is the same at every step."""
     statistics = _statistics(x.detach(), norm)
     options = _BlockOptions(norm.eps, norm.training, steps, pooled)
@@ -59,7 +61,7 @@ def _statistics(x: Tensor, norm: Any) -> tuple[Tensor, ...]:
 
 
 def _spikes(
-    x: Tensor, scale: Tensor | None, shift: Tensor | None, steps: int, pooled: bool, plan: Plan
+    x: Tensor, scale: Tensor | None, shift: Tensor | None, steps: int, pooled: bool, plan: KernelPlan
 ) -> Tensor:
     if plan.updating:
         return ops.fire_and_track(
@@ -82,7 +84,7 @@ def _differentiable_gradients(ctx: Any, rebuild: Callable, inputs: tuple, upstre
 
 class _Fire(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, currents: Tensor, plan: Plan) -> Tensor:
+    def forward(ctx: Any, currents: Tensor, plan: KernelPlan) -> Tensor:
         ctx.save_for_backward(currents)
         ctx.plan = plan
         return _spikes(currents, None, None, currents.shape[0], False, plan)
@@ -132,7 +134,7 @@ class _NormalizeAndFire(torch.autograd.Function):
         scale: Tensor,
         shift: Tensor,
         options: _BlockOptions,
-        plan: Plan,
+        plan: KernelPlan,
     ) -> Tensor:
         ctx.save_for_backward(x, weight, bias, mean, variance, scale, shift)
         ctx.options, ctx.plan = options, plan

@@ -7,7 +7,7 @@ from torch import Tensor
 from spikeproof.nn.adaptive import assg_scale
 from spikeproof.nn.gradients import GradientRun
 from spikeproof.nn.kernels.dynamics import ASSG, SHAPES, TRIANGLE, Dynamics
-from spikeproof.nn.kernels.fused import Plan
+from spikeproof.nn.kernels.fused import KernelPlan
 from spikeproof.nn.step import Neuron
 
 
@@ -19,7 +19,7 @@ def neuron_plan(
     reference: Callable[[Tensor], Tensor] | None,
     detach_reset: bool = False,
     detach_membrane: bool = False,
-) -> Plan:
+) -> KernelPlan:
     """The call for membranes in the shape of `like`. `reference` gives the same spikes in plain PyTorch."""
     gradient = run.gradient
     shape, setting = SHAPES.get(gradient.name, TRIANGLE), gradient.setting or 1.0
@@ -34,6 +34,6 @@ def neuron_plan(
         setting=assg_scale(setting) if shape == ASSG else setting,
     )
     if shape != ASSG:
-        return Plan(dynamics, (None, None), False, reference)
+        return KernelPlan(dynamics, (None, None), False, reference)
     kept = run.statistics(layer_key, like, sample_axis=1)
-    return Plan(dynamics, (kept.mean, kept.deviation), run.updating, None)
+    return KernelPlan(dynamics, (kept.mean, kept.deviation), run.updating, None)

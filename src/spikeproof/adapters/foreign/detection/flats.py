@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from spikeproof.adapters.foreign.detection.detach_idiom import SUMS
 from spikeproof.adapters.foreign.detection.lineage import CASTS
 from spikeproof.adapters.foreign.detection.staircases import Staircase, find_staircase, is_flat
-from spikeproof.adapters.foreign.detection.tape import Formula, Node, Tape, formulas_through
+from spikeproof.adapters.foreign.detection.tape import Formula, Tape, TapeNode, formulas_through
 from spikeproof.adapters.foreign.detection.thresholds import Threshold, passes_gradient
 from spikeproof.adapters.foreign.intercept import Key, items_in
 
@@ -40,7 +40,7 @@ class Activation:
 
     kind: Kind
     key: Key
-    node: Node
+    node: TapeNode
     values: Tensor  # The distance to the threshold, or a staircase's membrane, where those are known.
     step: Threshold | Staircase | None = None
     used: bool = False  # It feeds weights or the output as a signal, not as a mask, and the output needs it.
@@ -63,13 +63,13 @@ def with_staircases(tape: Tape, activations: list[Activation], guesses: Guesses)
 class _Search:
     def __init__(self, activations: list[Activation], guesses: Guesses) -> None:
         self.found: list[Activation] = []
-        self.explained: set[Node] = set()
+        self.explained: set[TapeNode] = set()
         self._seen, self._guesses = {activation.node: activation for activation in activations}, guesses
-        self._stepped: set[Node] = set()  # The outputs of staircases, and what is made from those alone.
+        self._stepped: set[TapeNode] = set()  # The outputs of staircases, and what is made from those alone.
         self._refuted: set[Hashable] = set()
         self._flat: dict[Hashable, bool] = {}
 
-    def visit(self, node: Node) -> None:
+    def visit(self, node: TapeNode) -> None:
         analog = node.weighted or any(each.analog and each not in self._stepped for each in node.parents)
         # Spikes lose nothing when they are cast to integers.
         suspect = _is_nonlinear(node) and (analog or not (node.call and node.call.name in CASTS))
@@ -87,7 +87,7 @@ class _Search:
             ):
                 self.explained.add(node)
 
-    def _settles(self, formula: Formula, suspect: Node) -> bool:
+    def _settles(self, formula: Formula, suspect: TapeNode) -> bool:
         """Whether the formula is a staircase, or a single step that the survey has understood already."""
         end, parts = formula.nodes[-1], [self._seen[node] for node in formula.nodes if node in self._seen]
         if len(parts) == 1 and _is_understood(parts[0], formula):
@@ -117,9 +117,9 @@ class _Search:
             self._refuted.add(here)
         return staircase
 
-    def _enter(self, formula: Formula, staircase: Staircase, namesake: Node) -> None:
+    def _enter(self, formula: Formula, staircase: Staircase, namesake: TapeNode) -> None:
         root, first, end = formula.root, formula.nodes[0], formula.nodes[-1]
-        tensors = items_in(first.call.operands if first.call else (), Node | Tensor)
+        tensors = items_in(first.call.operands if first.call else (), TapeNode | Tensor)
         start = first.key, next(index for index, item in enumerate(tensors) if item is root)
         own = passes_gradient(formula, (staircase.spanning(root.value),), 0)
         node = replace(end, module=namesake.module, place=namesake.place, weights=root.weights)
@@ -129,7 +129,7 @@ class _Search:
         self.explained.update(formula.nodes)
         self._stepped.add(end)
 
-    def _is_flat(self, node: Node) -> bool:
+    def _is_flat(self, node: TapeNode) -> bool:
         """Test a call that is in no staircase, such as a whole neuron in one Function or in one kernel."""
         assert node.call is not None
         inputs = [parent for parent in node.parents if parent.value.is_floating_point()]
@@ -169,7 +169,7 @@ def _is_understood(part: Activation, formula: Formula) -> bool:
     return not bent and bool(part.end or not formula.nodes[-1].analog)
 
 
-def _is_nonlinear(node: Node) -> bool:
+def _is_nonlinear(node: TapeNode) -> bool:
     if node.call is None or not node.parents:
         return False
     if node.call.name in CASTS:

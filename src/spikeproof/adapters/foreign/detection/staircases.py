@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from spikeproof import seeds
-from spikeproof.adapters.foreign.detection.thresholds import FAR, HALVINGS, compact
+from spikeproof.adapters.foreign.detection.thresholds import FAR, HALVINGS, collapsed
 
 Elementwise = Callable[[Tensor], Tensor]
 
@@ -137,7 +137,9 @@ def _groups(values: Elementwise, like: Tensor) -> tuple[int, ...]:
         jumped = _differ(values(middle), lowest, below, like)
         below, above = below.where(jumped, middle), middle.where(jumped, above)
     signs = (lowest, highest, above, values(above))
-    return tuple(torch.broadcast_shapes((1,) * like.ndim, *(getattr(compact(s), "shape", ()) for s in signs)))
+    return tuple(
+        torch.broadcast_shapes((1,) * like.ndim, *(getattr(collapsed(s), "shape", ()) for s in signs))
+    )
 
 
 def _search(values: Elementwise, like: Tensor, groups: tuple[int, ...], reach: float) -> Staircase | None:

@@ -13,7 +13,7 @@ from spikeproof.adapters.foreign.detection import thresholds
 from spikeproof.adapters.foreign.detection.detach_idiom import SUMS, Idioms
 from spikeproof.adapters.foreign.detection.flats import Activation, Guesses, Kind, with_staircases
 from spikeproof.adapters.foreign.detection.lineage import FIRST_ONLY, WEIGHTED, Lineage, Origin, merge
-from spikeproof.adapters.foreign.detection.tape import Node, Tape
+from spikeproof.adapters.foreign.detection.tape import Tape, TapeNode
 from spikeproof.adapters.foreign.detection.thresholds import Threshold, two_valued
 from spikeproof.adapters.foreign.intercept import Call, Key, Watcher, items_in, mapped, tensors_in, unwatched
 from spikeproof.adapters.foreign.libraries import current_of, is_neuron
@@ -147,7 +147,7 @@ class _Surveyor(Watcher):
             yield
 
     def _record(self, results: list[Tensor], origin: Origin, call: Call, template: Call, key: Key) -> None:
-        parents = list(dict.fromkeys(items_in(template.operands, Node)))
+        parents = list(dict.fromkeys(items_in(template.operands, TapeNode)))
         weighted = call.name.startswith(WEIGHTED) and not call.is_function
         for position, tensor in enumerate(results):
             self._lineage.set(tensor, origin)

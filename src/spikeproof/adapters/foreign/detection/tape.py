@@ -15,7 +15,7 @@ _ORDER = attrgetter("number")
 
 
 @dataclass(eq=False)
-class Node:
+class TapeNode:
     """A tensor that depends on the input or on chance, and the call that made it.
 
     In `call`, nodes stand for such tensors. A node without one, such as a layer's output, is in no formula.
@@ -23,7 +23,7 @@ class Node:
 
     number: int
     value: Tensor
-    parents: list["Node"]
+    parents: list["TapeNode"]
     analog: bool  # As in `Origin`.
     weights: int
     with_gradient: bool
@@ -33,13 +33,13 @@ class Node:
     module: str = ""
     place: str = ""
     weighted: bool = False  # It comes from weights, or from code that is out of sight.
-    users: list["Node"] = field(default_factory=list)  # Only those that the model's output needs.
+    users: list["TapeNode"] = field(default_factory=list)  # Only those that the model's output needs.
 
-    def run(self, values: dict["Node", Tensor]) -> Tensor:
+    def run(self, values: dict["TapeNode", Tensor]) -> Tensor:
         """Repeat the call, with `values` for the parents. They are copied, since it may write to them."""
         assert self.call is not None
         args, kwargs = mapped(
-            lambda item: values[item].clone() if isinstance(item, Node) else item,
+            lambda item: values[item].clone() if isinstance(item, TapeNode) else item,
             (self.call.args, self.call.kwargs),
         )
         if self.call.in_place:
@@ -53,8 +53,8 @@ class Node:
 class Formula:
     """Calls that make one tensor from another of the same shape, `root`, and from constants."""
 
-    root: Node
-    nodes: list[Node]  # In the order of the pass.
+    root: TapeNode
+    nodes: list[TapeNode]  # In the order of the pass.
 
     def __call__(self, membrane: Tensor) -> Tensor:
         values = {self.root: membrane}
@@ -62,7 +62,7 @@ class Formula:
             values[node] = node.run(values)
         return values[self.nodes[-1]]
 
-    def upstream(self, node: Node) -> set[Node]:
+    def upstream(self, node: TapeNode) -> set[TapeNode]:
         """The nodes of the formula on which `node` depends."""
         found = set(node.parents)
         for earlier in reversed(self.nodes):
@@ -73,14 +73,15 @@ class Formula:
 
 class Tape:
     def __init__(self, x: Tensor) -> None:
-        self.nodes: list[Node] = []
-        self.unseen: dict[Hashable, list[Node]] = {}  # From code out of sight, by where they first appeared.
-        self._current: dict[int, Node] = {}
-        self._writes: dict[int, Node] = {}  # The last write to each storage.
-        self._loose: set[Node] = set()  # The nodes that nothing has been seen to use.
+        self.nodes: list[TapeNode] = []
+        # From code out of sight, by where they first appeared.
+        self.unseen: dict[Hashable, list[TapeNode]] = {}
+        self._current: dict[int, TapeNode] = {}
+        self._writes: dict[int, TapeNode] = {}  # The last write to each storage.
+        self._loose: set[TapeNode] = set()  # The nodes that nothing has been seen to use.
         self.add(x, [], Origin(analog=True))
 
-    def of(self, tensor: Tensor) -> Node | None:
+    def of(self, tensor: Tensor) -> TapeNode | None:
         node = self._current.get(id(tensor))
         write = self._writes.get(_storage(tensor)) if self._writes else None
         if write and (node is None or write.number > node.number):  # It was written to through another view.
@@ -97,8 +98,12 @@ class Tape:
         # A frame would keep all its variables alive.
         return replace(call, source=call.source if call.is_function else None, args=args, kwargs=kwargs)
 
-    def add(self, tensor: Tensor, parents: list[Node], origin: Origin, in_place: bool = False) -> Node:
-        node = Node(len(self.nodes), tensor, parents, origin.analog, origin.weights, torch.is_grad_enabled())
+    def add(
+        self, tensor: Tensor, parents: list[TapeNode], origin: Origin, in_place: bool = False
+    ) -> TapeNode:
+        node = TapeNode(
+            len(self.nodes), tensor, parents, origin.analog, origin.weights, torch.is_grad_enabled()
+        )
         self.nodes.append(node)
         self._current[id(tensor)] = node
         self._loose.difference_update(parents)
@@ -107,7 +112,7 @@ class Tape:
             self._writes[storage] = node
         return node
 
-    def add_unseen(self, tensor: Tensor, origin: Origin, module: str, site: Hashable) -> Node:
+    def add_unseen(self, tensor: Tensor, origin: Origin, module: str, site: Hashable) -> TapeNode:
         """Enter a tensor from TorchScript or NumPy, which may have been made from any unused node."""
         node = self.add(tensor, sorted(self._loose, key=_ORDER), origin)
         node.module, node.place, node.weighted = module, "code outside PyTorch's Python interface", True
@@ -124,7 +129,7 @@ class Tape:
                     parent.users.append(node)
 
 
-def formulas_through(node: Node) -> Iterator[Formula]:
+def formulas_through(node: TapeNode) -> Iterator[Formula]:
     """The formulas that hold `node` and all its uses, the longest first."""
     ends, pending = [], {node}
     for _ in range(MOST_NODES):
@@ -137,9 +142,9 @@ def formulas_through(node: Node) -> Iterator[Formula]:
     return filter(None, (_formula(node, end) for end in reversed(ends)))
 
 
-def _formula(inner: Node, end: Node) -> Formula | None:
+def _formula(inner: TapeNode, end: TapeNode) -> Formula | None:
     """Walk back from `end`, past `inner`, until all paths meet in one tensor of its shape."""
-    nodes, pending = list[Node](), {end}
+    nodes, pending = list[TapeNode](), {end}
     while len(nodes) < MOST_NODES:
         pending.remove(current := max(pending, key=_ORDER))
         alike = current.value.is_floating_point() and current.value.shape == end.value.shape

@@ -117,7 +117,7 @@ def _search(function: Callable, args: tuple, position: int) -> Threshold | None:
             if not ((values == low) | (values == high)).all():
                 return None
             below, above = middle.where(values == low, below), middle.where(values == high, above)
-        step = _with_threshold(args, position, above, compact(high - low))
+        step = _with_threshold(args, position, above, collapsed(high - low))
         return step if _holds(step, function, args) else None
     except Exception:  # The user's function may refuse such values; a step would not.
         return None
@@ -132,10 +132,10 @@ def _with_threshold(args: tuple, position: int, threshold: Tensor, height: Tenso
             a not in (1, b) for a, b in zip(reversed(arg.shape), reversed(threshold.shape), strict=False)
         ):
             continue
-        offset = compact(threshold - arg)
-        if isinstance(offset, float) and (offset == 0 or isinstance(compact(arg), Tensor)):
+        offset = collapsed(threshold - arg)
+        if isinstance(offset, float) and (offset == 0 or isinstance(collapsed(arg), Tensor)):
             return Threshold(position, other, offset, height)
-    return Threshold(position, None, compact(threshold), height)
+    return Threshold(position, None, collapsed(threshold), height)
 
 
 def _holds(step: Threshold, function: Callable, args: tuple) -> bool:
@@ -158,7 +158,7 @@ def _tolerance(tensor: Tensor) -> float:
     return max(1e-5, torch.finfo(tensor.dtype).eps)
 
 
-def compact(tensor: Tensor) -> Tensor | float:
+def collapsed(tensor: Tensor) -> Tensor | float:
     """Drop every axis along which the tensor is constant, so that it fits a batch of any size."""
     for axis in range(tensor.ndim):
         first = tensor.narrow(axis, 0, 1)
