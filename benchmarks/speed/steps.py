@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from spikeproof.attacks.losses import LOSSES
 from spikeproof.nn import swap_gradient
+from spikeproof.nn.convolution import FastConvolutions
 from spikeproof.nn.gradients import GradientRun
 
 Step = Callable[[], object]
@@ -43,8 +44,15 @@ def input_gradient(model: nn.Module, run: GradientRun, x: Tensor, y: Tensor) -> 
 
 
 def attack_step(model: nn.Module, run: GradientRun, x: Tensor, y: Tensor) -> Step:
+    """As in an audit, where our convolutions may take their faster form."""
     model.eval().requires_grad_(False)
-    return lambda: (x + input_gradient(model, run, x, y).sign() / 255).clamp(0, 1)
+    fast = FastConvolutions()
+
+    def step() -> Tensor:
+        with fast.allowed():
+            return (x + input_gradient(model, run, x, y).sign() / 255).clamp(0, 1)
+
+    return step
 
 
 def interleaved(steps: Mapping[str, Step], rounds: int, device: str = "cpu") -> dict[str, float]:

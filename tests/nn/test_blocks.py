@@ -165,7 +165,7 @@ def test_samples_do_not_depend_on_their_batch():
 
 @pytest.mark.parametrize(("channels", "side"), [((1, 8), 28), ((32, 64), 16), ((64, 64), 2)])
 def test_currents_are_rounded_alike_in_any_batch(channels, side):
-    model, currents = ConvBlock(nn.Conv2d(*channels, 3, padding=1), nn.Identity(), LIF()), []
+    model, currents = ConvBlock(nn.Conv2d(*channels, 3, padding=1), nn.Identity(), LIF()).eval(), []
     model.activation.register_forward_pre_hook(lambda _, inputs: currents.append(inputs[0][:, 0]))
     x = noise(70, channels[0], side, side)
     for samples in (1, 3, 70):

@@ -3,8 +3,7 @@
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from spikeproof.nn.blocks import unobserved
-from spikeproof.nn.modes import keeping_buffers
+from spikeproof.nn.modes import keeping_buffers, unobserved
 from spikeproof.nn.random import random_layers
 
 

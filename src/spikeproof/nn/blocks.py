@@ -4,12 +4,13 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as all_modules
 from torch.nn.utils.parametrize import is_parametrized
 
 from spikeproof.nn.backend import kernel_takes
+from spikeproof.nn.convolution import fast_convolution
 from spikeproof.nn.kernels.fused import normalize_and_fire, ramp_plan
 from spikeproof.nn.kernels.layout import channels_last, constant_in_time
+from spikeproof.nn.modes import unobserved
 from spikeproof.nn.neuron import LIF, inherits
 
 PADDED_CHANNELS = 16
@@ -22,9 +23,14 @@ def over_time(module: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     gradient of all steps, which is the same to the tensor that it was expanded from.
     """
     if constant_in_time(x):
-        once = module(x[0])
+        once = _apply(module, x[0])
         return once.expand(x.shape[0], *once.shape)
-    return module(x.flatten(0, 1)).unflatten(0, x.shape[:2])
+    return _apply(module, x.flatten(0, 1)).unflatten(0, x.shape[:2])
+
+
+def _apply(module: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    fast = fast_convolution(module, x)
+    return module(x) if fast is None else fast
 
 
 class ConvBlock(nn.Module):
@@ -65,6 +71,8 @@ class ConvBlock(nn.Module):
         conv, images = self.conv, channels_last(images)
         if type(conv) is not nn.Conv2d or not unobserved(conv):
             return conv(images)
+        if (fast := fast_convolution(conv, images)) is not None:
+            return fast
         # PyTorch gives a lone image to another algorithm, whose rounding would flip some of its spikes.
         if images.shape[0] == 1 and images.device.type == "cpu" and isinstance(self.activation, LIF):
             return conv(channels_last(images.expand(2, -1, -1, -1)))[:1]
@@ -74,17 +82,6 @@ class ConvBlock(nn.Module):
             images, weight = (nn.functional.pad(t, (0, 0, 0, 0, 0, missing)) for t in (images, conv.weight))
             return conv._conv_forward(channels_last(images), weight, conv.bias)
         return conv(images)
-
-
-def unobserved(module: nn.Module) -> bool:
-    """Whether no hook would miss the call of `module`."""
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or all_modules._has_any_global_hook()
-    )
 
 
 def _kernel_expresses(activation: nn.Module) -> bool:

@@ -1,9 +1,10 @@
-"""Changing a model's mode for the length of a block."""
+"""Changing a model's mode for the length of a block, and asking about its modules."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import nn
+from torch.nn.modules import module as all_modules
 
 
 @contextmanager
@@ -44,3 +45,14 @@ def keeping_buffers(model: nn.Module) -> Iterator[None]:
 
 def batch_norms(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+
+
+def unobserved(module: nn.Module) -> bool:
+    """Whether no hook would miss the call of `module`."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or all_modules._has_any_global_hook()
+    )

@@ -17,8 +17,7 @@ from spikeproof.models.graph.integer import GraphNetwork
 from spikeproof.models.graph.layers import Graph, Layer, Node, NotUnderstood, same_layer
 from spikeproof.models.graph.views import Builder, Rows, View
 from spikeproof.nn.backend import reference_kernels
-from spikeproof.nn.blocks import unobserved
-from spikeproof.nn.modes import evaluating
+from spikeproof.nn.modes import evaluating, unobserved
 from spikeproof.nn.neuron import LIF
 from spikeproof.nn.orthogonal import OrthogonalKernels
 from spikeproof.nn.random import RandomLayer

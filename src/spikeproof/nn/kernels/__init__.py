@@ -4,5 +4,5 @@ A call goes from `planning` (what to compute) through `fused` (autograd) and `op
 device) to `cpu`, which runs the numba code of `sweeps`, or to `gpu`, which runs the Triton code of `tiles`.
 `affine` is batch norm as they take it.
 `selfcheck` tries a GPU's kernel before its first use. `counts` and `count_sweeps` are the neuron of the
-bounds, for training with `ibp`.
+bounds, for training with `ibp`. The `winograd` modules are a faster convolution for the CPU.
 """

@@ -13,12 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spikeproof.nn.kernels import count_sweeps, sweeps
+from spikeproof.nn.kernels import count_sweeps, sweeps, winograd_sweeps
 from spikeproof.nn.kernels.affine import scale_and_shift
 from spikeproof.nn.kernels.dynamics import Dynamics
 from spikeproof.nn.kernels.lanes import WIDTH
 from spikeproof.nn.kernels.layout import dense_steps, output_shape
 from spikeproof.nn.kernels.threads import run_on_threads
+from spikeproof.nn.kernels.winograd_forms import Transform
 
 CHUNK = 32768  # neuron steps: the least work that is worth handing to a thread
 MOST_CHUNKS = 128
@@ -29,10 +30,20 @@ _JOB_TYPES = {torch.float32: sweeps.job_type(np.float32), torch.bfloat16: sweeps
 def _compile(sweep: Callable, job_type: np.dtype) -> Any:
     # Numba's cache watches only the function's own file, and files its code under this name.
     here = Path(__file__).parent
-    names = ("sweeps", "count_sweeps", "lanes", "memory", "dynamics", "../adaptive")
+    names = (
+        "sweeps",
+        "count_sweeps",
+        "winograd_sweeps",
+        "winograd_forms",
+        "lanes",
+        "memory",
+        "dynamics",
+        "../adaptive",
+    )
     sources = (here / f"{name}.py" for name in names)
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
-    sweep.__qualname__ = f"{sweep.__name__}_{job_type['element']}_{digest[:12]}"
+    last_field = job_type[-1]  # For the neuron, that is the tensors' type.
+    sweep.__qualname__ = f"{sweep.__name__}_{last_field}_{digest[:12]}"
     signature = numba.void(numba.from_dtype(job_type))
     try:
         return numba.cfunc(signature, error_model="numpy", cache=True)(sweep)
@@ -219,3 +230,15 @@ def count_backward(
 
 def _counting(threshold: float, initial: float, steps: int, rates: bool) -> dict[str, Any]:
     return {"threshold": threshold, "start": initial, "steps": 1 if rates else steps, "levels": steps * rates}
+
+
+def transform_tiles(transform: Transform, images: Tensor, positions: Tensor) -> None:
+    """Fill one of images, channels-last [N, C, H, W], and positions, [P, N·tiles, C], from the other."""
+    count, channels, height, width = images.shape
+    outside, next_image = images.new_zeros(count, channels), ctypes.c_int64(0)
+    if transform.adds:
+        images.zero_()
+    addresses = images.data_ptr(), positions.data_ptr(), outside.data_ptr(), ctypes.addressof(next_image)
+    job = np.array((*addresses, count, height, width, channels), winograd_sweeps.JOB_TYPE)
+    sweep = _compile(winograd_sweeps.sweep_for(transform), winograd_sweeps.JOB_TYPE)
+    run_on_threads(sweep.address, job.ctypes.data, torch.get_num_threads())

@@ -1,0 +1,99 @@
+"""Two ways to compute a padded 3×3 convolution with a quarter of its multiplications, and where each pays.
+
+Along one axis, a tile's outputs are `outputs`·((`weights`·w) ⊙ (`inputs`·x)). Each entry of the product in
+the middle is a position. At a position the channels are summed, which makes one matrix product for all tiles.
+"""
+
+import math
+from typing import NamedTuple
+
+Matrix = tuple[tuple[float, ...], ...]
+
+CHANNEL_GROUP = 16  # floats in a cache line
+
+
+class Transform(NamedTuple):
+    """Between tiles of `side` pixels, which lie `tile` pixels apart, and their positions."""
+
+    matrix: Matrix
+    tile: int
+    to_positions: bool
+
+    @property
+    def side(self) -> int:
+        return len(self.matrix[0] if self.to_positions else self.matrix)
+
+    @property
+    def positions(self) -> int:
+        return len(self.matrix if self.to_positions else self.matrix[0]) ** 2
+
+    @property
+    def adds(self) -> bool:
+        """Tiles that overlap are summed into the image."""
+        return not self.to_positions and self.side > self.tile
+
+    def transposed(self) -> "Transform":
+        return Transform(tuple(zip(*self.matrix, strict=True)), self.tile, not self.to_positions)
+
+
+class Form(NamedTuple):
+    inputs: Matrix
+    weights: Matrix
+    outputs: Matrix
+
+    @property
+    def tile(self) -> int:
+        """The side of a tile of outputs."""
+        return len(self.outputs)
+
+    @property
+    def positions(self) -> int:
+        return len(self.inputs) ** 2
+
+    def transforms(self) -> tuple[Transform, Transform, Transform, Transform]:
+        """Into the positions and out of them, in the forward pass and then in the backward pass."""
+        into, out_of = Transform(self.inputs, self.tile, True), Transform(self.outputs, self.tile, False)
+        return into, out_of, out_of.transposed(), into.transposed()
+
+    def tiles(self, height: int, width: int) -> int:
+        return math.ceil(height / self.tile) * math.ceil(width / self.tile)
+
+
+# F(4, 3) of Lavin and Gray (2016), which interpolates at 0, ±1, ±2 and infinity.
+FOUR_BY_FOUR = Form(
+    inputs=(
+        (4, 0, -5, 0, 1, 0),
+        (0, -4, -4, 1, 1, 0),
+        (0, 4, -4, -1, 1, 0),
+        (0, -2, -1, 2, 1, 0),
+        (0, 2, -1, -2, 1, 0),
+        (0, 4, 0, -5, 0, 1),
+    ),
+    weights=(
+        (1 / 4, 0, 0),
+        (-1 / 6, -1 / 6, -1 / 6),
+        (-1 / 6, 1 / 6, -1 / 6),
+        (1 / 24, 1 / 12, 1 / 6),
+        (1 / 24, -1 / 12, 1 / 6),
+        (0, 0, 1),
+    ),
+    outputs=((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1)),
+)
+# A whole 2×2 image. The padding leaves y₀ = w₁x₀ + w₂x₁ and y₁ = w₀x₀ + w₁x₁, which share w₁(x₀ + x₁).
+TWO_BY_TWO = Form(
+    inputs=((1, 1), (0, 1), (1, 0)),
+    weights=((0, 1, 0), (0, -1, 1), (1, -1, 0)),
+    outputs=((1, 1, 0), (1, 0, 1)),
+)
+FORMS = (FOUR_BY_FOUR, TWO_BY_TWO)
+
+
+def form_for(images: int, inputs: int, outputs: int, height: int, width: int) -> Form | None:
+    """The form that beats the direct sum, if one does. The shape alone decides, so a seed gives one result."""
+    form = TWO_BY_TWO if max(height, width) <= 2 else FOUR_BY_FOUR
+    tiles = form.tiles(height, width)
+    whole_lines = inputs % CHANNEL_GROUP == outputs % CHANNEL_GROUP == 0
+    mostly_inside = 2 * height * width >= tiles * form.tile**2
+    # The weights' transform and the calls around the kernels cost the same for any number of tiles.
+    pays = images * tiles >= 64 and images * height * width * inputs * outputs >= 2**21
+    return form if whole_lines and mostly_inside and pays else None

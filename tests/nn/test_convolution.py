@@ -1,0 +1,121 @@
+import pytest
+import torch
+from torch import nn
+
+import spikeproof
+from spikeproof.nn import reference_kernels
+from spikeproof.nn.convolution import FastConvolutions, fast_convolution
+from spikeproof.nn.kernels import winograd
+from spikeproof.nn.kernels.winograd_forms import FOUR_BY_FOUR, TWO_BY_TWO, form_for
+
+pytestmark = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="The fast forms need MKL.")
+
+
+def noise(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def layer(**changes):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return nn.Conv2d(**{"in_channels": 32, "out_channels": 32, "kernel_size": 3, "padding": 1} | changes)
+
+
+def with_gradients(convolve, images, weight):
+    images, weight = images.clone().requires_grad_(), weight.clone().requires_grad_()
+    out = convolve(images, weight)
+    return out, *torch.autograd.grad(out, (images, weight), noise(*out.shape, seed=2).to(out))
+
+
+@pytest.mark.parametrize(
+    ("form", "count", "height", "width"),
+    [
+        *((FOUR_BY_FOUR, 3, height, width) for height, width in [(4, 4), (7, 7), (5, 13), (1, 9), (3, 2)]),
+        (FOUR_BY_FOUR, 45, 16, 16),  # Several slabs of unequal size.
+        (FOUR_BY_FOUR, 1, 90, 70),  # An image larger than a slab.
+        *((TWO_BY_TWO, 5, height, width) for height, width in [(2, 2), (1, 2), (2, 1)]),
+        (TWO_BY_TWO, 601, 2, 2),
+    ],
+)
+def test_each_form_gives_the_exact_convolution_and_its_gradients(form, count, height, width):
+    images, weight = noise(count, 16, height, width), noise(48, 16, 3, 3, seed=1)
+    found = with_gradients(lambda x, w: winograd.convolve(x, w, form), images, weight)
+    exact = with_gradients(lambda x, w: torch.conv2d(x, w, padding=1), images.double(), weight.double())
+    for ours, theirs in zip(found, exact, strict=True):
+        assert (ours - theirs).abs().max() < 1e-4 * theirs.std()
+
+
+def test_second_derivatives_pass_through():
+    def curvature(convolve):
+        images, weight = noise(2, 16, 4, 4).requires_grad_(), noise(16, 16, 3, 3, seed=1).requires_grad_()
+        slopes = torch.autograd.grad(
+            (convolve(images, weight) / 9).sin().sum(), (images, weight), create_graph=True
+        )
+        return torch.autograd.grad(sum(slope.square().sum() for slope in slopes), (images, weight))
+
+    found = curvature(lambda x, w: winograd.convolve(x, w, FOUR_BY_FOUR))
+    torch.testing.assert_close(
+        found, curvature(lambda x, w: torch.conv2d(x, w, padding=1)), rtol=1e-3, atol=1e-3
+    )
+
+
+def test_the_shape_chooses_the_form():
+    assert form_for(256, 64, 128, 16, 16) is FOUR_BY_FOUR
+    assert form_for(256, 512, 512, 2, 2) is TWO_BY_TWO
+    assert form_for(16, 16, 16, 8, 8) is None
+    for shape in [
+        (256, 3, 64, 32, 32),
+        (256, 40, 64, 8, 8),
+        (2, 512, 512, 4, 4),
+        (256, 64, 64, 5, 5),
+        (0, 64, 64, 8, 8),
+    ]:
+        assert form_for(*shape) is None
+
+
+def test_a_bias_and_a_plain_layout_are_taken():
+    conv, images = layer(), noise(64, 32, 8, 8)
+    torch.testing.assert_close(fast_convolution(conv, images), conv(images), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"stride": 2},
+        {"dilation": 2},
+        {"groups": 2},
+        {"padding": 0},
+        {"padding_mode": "reflect"},
+        {"kernel_size": 5},
+    ],
+    ids=str,
+)
+def test_other_convolutions_are_left_to_pytorch(changes):
+    assert fast_convolution(layer(**changes), noise(64, 32, 8, 8)) is None
+
+
+def test_a_hook_other_precisions_and_the_reference_keep_the_direct_sum():
+    conv, images = layer(), noise(64, 32, 8, 8)
+    for context in (
+        reference_kernels,
+        lambda: torch.autocast("cpu"),
+        lambda: conv.register_forward_hook(print),
+    ):
+        with context():
+            assert fast_convolution(conv, images) is None
+    assert fast_convolution(conv.double(), images.double()) is None
+
+
+@pytest.mark.parametrize("name", ["convnet", "resnet20"])
+def test_a_model_in_eval_mode_keeps_its_logits_unless_it_is_proposing(name):
+    model, x = spikeproof.build(name, shape=(3, 16, 16), classes=4).eval(), noise(64, 3, 16, 16).sigmoid()
+    fast = FastConvolutions()
+    with torch.no_grad():
+        before = model(x)
+        assert not fast.used
+        with fast.allowed():
+            proposed = model(x)
+        assert fast.used
+        assert torch.equal(model(x), before)
+    assert not torch.equal(proposed, before)
+    torch.testing.assert_close(proposed, before, rtol=0, atol=1e-4)
