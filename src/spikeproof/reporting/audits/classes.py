@@ -11,7 +11,8 @@ MOST_CLASSES = 20
 
 
 def class_name(audit: AuditRecord, label: int) -> str:
-    return audit.subject.classes[label] if 0 <= label < len(audit.subject.classes) else f"class {label}"
+    name = audit.subject.classes[label] if 0 <= label < len(audit.subject.classes) else str(label)
+    return f"class {name}" if name.isdecimal() else name
 
 
 def class_table(entry: Entry) -> Table | None:

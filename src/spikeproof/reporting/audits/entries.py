@@ -1,4 +1,4 @@
-"""CheckCard the audits and training histories that a report is about."""
+"""Finding the audits and training histories that a report is about."""
 
 from collections import Counter
 from collections.abc import Sequence
