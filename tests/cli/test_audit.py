@@ -199,6 +199,23 @@ def test_a_setting_that_would_audit_training_samples_is_refused(cli, tmp_path, w
     assert cli(*command, "dataset.workers=0", "--json").json["samples"] == 6
 
 
+def test_test_samples_that_the_weights_may_have_seen_need_data_and_get_a_note(cli, tmp_path):
+    pool = tiny.images(count=60)
+    np.savez(data := tmp_path / "pool.npz", x=pool["x_train"], y=pool["y_train"])
+    first = tiny.train(tmp_path / "first", data=str(data), epochs=0)
+    run = first
+    for name in ("second", "third"):
+        run = tiny.train(
+            tmp_path / name, data=str(data), epochs=0, init=run.folder, dataset={"split_seed": 1}
+        )
+    refused = cli("audit", run.folder)
+    assert refused.status == 2 and "first, which split pool.npz otherwise" in refused.err
+    assert "trained on some of its test samples" in run.dataset(data).notes[-1]
+    np.savez(data, x=pool["x_train"][1:], y=pool["y_train"][1:])
+    assert "has changed since" in cli("audit", first.folder).err
+    assert "may hold training samples" in first.dataset(data).notes[-1]
+
+
 def test_the_summary_counts_the_spiking_layers_and_gives_the_notes_of_every_eps(cli):
     audit = ["audit", FACTORY, "--arg", "spiking=true", "--data", "test.npz", "--eps", "0.01,0.5"]
     printed = cli(*audit, "--attacks", "mine.py:corner(reach=30)").out

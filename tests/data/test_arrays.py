@@ -150,6 +150,8 @@ def test_event_arrays_become_frames():
 
 
 COUNTS = np.random.default_rng(0).poisson(1, (20, 2, 8, 8))
+HOT = (COUNTS * (np.arange(8) % 2)).astype("u1")
+HOT[:, 0, 0, 0] = 255
 
 
 @pytest.mark.parametrize(
@@ -162,6 +164,8 @@ COUNTS = np.random.default_rng(0).poisson(1, (20, 2, 8, 8))
         X[:, 0, :2],
         X[:, 0, 0],
         X[:, 0] // 8,
+        HOT,
+        HOT[:, :1],
     ],
     ids=[
         "counts",
@@ -171,6 +175,8 @@ COUNTS = np.random.default_rng(0).poisson(1, (20, 2, 8, 8))
         "signals",
         "flat bytes",
         "dense spike trains",
+        "counts with a hot pixel",
+        "one polarity with a hot pixel",
     ],
 )
 def test_whole_numbers_that_are_no_pixels_are_never_scaled(x):

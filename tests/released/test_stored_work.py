@@ -16,6 +16,7 @@ import torch
 
 import spikeproof
 from spikeproof.records.audit import read_audit
+from spikeproof.records.run import read_facts
 
 TRAIN = "train --data garments.npz --set batch_size=8 --set gtc_batches=1"
 TRAINED = {
@@ -108,3 +109,14 @@ def test_a_study_keeps_its_runs_and_is_completed(cli, name):
     assert sorted(runs.iterdir()) == stored and contents(stored[0]) == plain
     for row in table["rows"]:
         assert row["outcomes"][0]["measured"]["columns"] == pytest.approx([1 / 3, 1 / 3])
+
+
+def test_a_study_of_data_that_is_now_read_otherwise_goes_on_with_the_samples_that_it_had(cli):
+    runs = Path("studies/counts/runs")
+    before = contents(runs)
+    done = cli("study", "counts.toml", "--out", "studies/counts", "--seeds", 2, "--json")
+    (row,) = done.json["tables"][0]["rows"]
+    assert row["outcomes"][0]["measured"]["columns"] == [1, 1] and "0.1.0 read it" in done.err
+    assert before.items() <= contents(runs).items()
+    assert [read_facts(run).readers for run in runs.iterdir()] == [1, 1]
+    assert "do not look like 8-bit pictures" in cli("study", "counts.toml", "--out", "studies/new").err

@@ -17,11 +17,13 @@ Range = tuple[float, float]
 
 FRAME_AXES = 5
 MAX_CHANNELS = 4
+PICTURE_CHANNELS = (1, 3, 4)
 MAX_SIGNAL_CHANNELS = 16
 # Undoing a normalization leaves errors near 1e-7, and resizing near 1e-6. A grey level is 4e-3.
 ROUNDING = 1e-5
 # The brightest pixel of a set of 8-bit pictures lies above the first, and nearly always above the second.
 DARK, BRIGHT = 16, 249
+SAMPLES_TO_JUDGE_BY = 256
 RANGE_ELSEWHERE = "(range= in Python, dataset.range in a recipe)"
 GIVE_RANGE = f"If they are no images, give their range, as in --range -1,1 or 0,inf {RANGE_ELSEWHERE}."
 
@@ -49,6 +51,7 @@ class Values(NamedTuple):
     high: float
     are_counts: bool
     axes: int
+    are_faint: bool = False
 
 
 def as_inputs(array: Any, where: str = "x", options: DataOptions | None = None) -> Tensor:
@@ -89,7 +92,7 @@ def checked_samples(array: Any, where: str, options: DataOptions) -> tuple[Tenso
         stored = stored.clamp(*bounds)
     # Rounding copies the array, so it is tried only where the samples may be spike trains.
     are_counts = low >= 0 and (is_whole or (1 in (axes - 2, x.shape[-2]) and torch.equal(x, x.round())))
-    return stored.contiguous(), Values(dtype, high, are_counts, axes)
+    return stored.contiguous(), Values(dtype, high, are_counts, axes, fits_bytes and _are_faint(stored))
 
 
 def to_float(stored: Tensor, scaled: bool) -> Tensor:
@@ -112,12 +115,13 @@ def form_of(
     got_channel = all(values.axes == 3 for values in seen)
     are_bytes = all(values.dtype == torch.uint8 for values in whole)
     found = f"{where} holds whole numbers up to {high:g} in samples of shape {list(shape)}"
-    if scaled and options.readers > 1 and not _are_pixels(shape, high, are_bytes, got_channel):
+    are_faint = all(values.are_faint for values in whole)
+    if scaled and options.readers > 1 and (are_faint or not _are_pixels(shape, high, are_bytes, got_channel)):
         raise InputError(
             f"{found}, which do not look like 8-bit pictures. If they are, divide them by 255 and give floats. "
             + GIVE_RANGE
         )
-    if scaled and not (are_bytes and high > BRIGHT and kind == "image"):
+    if scaled and not (are_bytes and high > BRIGHT and kind == "image" and shape[0] in PICTURE_CHANNELS):
         notes.append(f"{found}. They are taken for pixels, and divided by 255.")
     given_kind = kind_of_samples(shape[1:], are_counts and not scaled) if got_channel else None
     return Form(kind, IMAGES.range, scaled, given_kind)
@@ -137,12 +141,19 @@ def kind_of_samples(shape: tuple[int, ...], are_counts: bool) -> Kind:
     return "signal" if shape[0] <= MAX_SIGNAL_CHANNELS and shape[0] < shape[1] else "features"
 
 
+def _are_faint(x: Tensor) -> bool:
+    """Mostly zeros, and nine in ten of the rest nearly so. Counts of events are, however high a hot pixel gets."""
+    some = x[:: math.ceil(len(x) / SAMPLES_TO_JUDGE_BY)]
+    lit = int(some.count_nonzero())
+    return 2 * lit < some.numel() and 10 * int((some > DARK).sum()) <= lit
+
+
 def _are_pixels(shape: tuple[int, ...], high: float, are_bytes: bool, got_channel: bool) -> bool:
     """Bytes in the shape of a picture need only not be black. Anything less like one must also reach white."""
     if len(shape) == 1:
         return high > BRIGHT and any(math.sqrt(shape[0] / channels).is_integer() for channels in (1, 3))
     channels, height, width = shape
-    is_picture = height == width if got_channel else channels in (1, 3, 4)
+    is_picture = height == width if got_channel else channels in PICTURE_CHANNELS
     if are_bytes and is_picture:
         return high > DARK
     return high > BRIGHT and (is_picture or (are_bytes and min(height, width) > MAX_CHANNELS))

@@ -1,7 +1,7 @@
 """A run folder, opened."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -16,10 +16,10 @@ from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError
 from spikeproof.exchange.integer_network import integer_network
 from spikeproof.records import run as files
-from spikeproof.records.run import is_run
 from spikeproof.records.weights import load_weights, read_tensors
 from spikeproof.runs.assembly import apply_defenses, bare_model, make_defenses
 from spikeproof.runs.obstacles import naming_keys
+from spikeproof.runs.origin import Origin
 from spikeproof.runs.own_code import UserCode
 from spikeproof.runs.recipe import HOLDOUT_KEYS, IN_MEMORY, Recipe, for_inference, kept_and_held, parse_recipe
 
@@ -94,16 +94,15 @@ class Run:
         options, facts = self.data_options(settings), self.facts
         if source is None:
             dataset = sources.load(self.recipe.data, options)
-            if dataset.content_hash != facts.data_hash:
-                raise InputError(
-                    f"{self.recipe.data} has changed since {self.folder} was trained, so its test set may hold "
-                    "training samples. Pass it with --data to use it all the same."
-                )
         else:
             dataset = sources.load(source, options, purpose="test")
             if dataset.content_hash == facts.data_hash and dataset.train is None:
                 # The training file itself, which came without a split: only its held-out part is test data.
                 dataset = sources.load(source, options)
+        for leak in self._leaks(dataset, self.recipe.data if source is None else source):
+            if source is None:
+                raise InputError(f"{leak} Pass it with --data to use it all the same.")
+            dataset = replace(dataset, notes=(*dataset.notes, leak))
         dataset = dataset.numbered_as(facts.classes)
         if dataset.shape != facts.shape or int(dataset.test.labels.max()) >= len(facts.classes):
             raise InputError(
@@ -123,15 +122,37 @@ class Run:
                 "samples. Give the training data with --data."
             )
         _, held = kept_and_held(self.recipe, dataset.train)
-        if self.recipe.init and is_run(Path(self.recipe.init)):
-            start = Run(self.recipe.init)
-            seen, _ = kept_and_held(start.recipe, dataset.train)
-            if start.facts.data_hash == self.facts.data_hash and torch.isin(held.rows, seen.rows).any():
+        for start in self._starts():
+            if torch.isin(held.rows, kept_and_held(start.recipe, dataset.train)[0].rows).any():
                 raise InputError(
                     f"{self.folder} started from {start.folder}, which trained on some of its validation samples. "
                     f"Train both with the same {', '.join(HOLDOUT_KEYS)}."
                 )
         return replace(dataset, name=f"{dataset.name} (validation)", split_name="validation", test=held)
+
+    def _leaks(self, dataset: Dataset, source: Any) -> Iterator[str]:
+        """Each reason to think that these weights have seen the test samples of `dataset`, read from `source`."""
+        if dataset.content_hash == self.facts.data_hash:
+            for start in self._starts():
+                if start.facts.split_hash != self.facts.split_hash:
+                    yield (
+                        f"{self.folder} started from {start.folder}, which split {dataset.name} otherwise and so "
+                        "trained on some of its test samples."
+                    )
+        elif isinstance(source, str | Path) and (
+            source == self.recipe.data or Path(source).resolve() == Path(self.recipe.data).resolve()
+        ):
+            yield f"{source} has changed since {self.folder} was trained, so its test set may hold training samples."
+
+    def _starts(self) -> Iterator["Run"]:
+        """The runs on the same data whose weights this one started from, directly or through others."""
+        run, seen = self, {self.folder.resolve()}
+        while (
+            (folder := Origin(run.recipe.init).run) and folder not in seen and (folder / files.FACTS).exists()
+        ):
+            seen.add(folder)
+            if (run := Run(folder)).facts.data_hash == self.facts.data_hash:
+                yield run
 
 
 def load(run: str | Path | Run, code: Any = (), **settings: Any) -> nn.Module:

@@ -3,15 +3,18 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from spikeproof import progress
 from spikeproof.data import sources
 from spikeproof.data.dataset import Dataset
 from spikeproof.data.options import DataOptions
+from spikeproof.errors import InputError
 from spikeproof.hashing import file_digest
-from spikeproof.records.run import WEIGHTS, is_run, read_facts
+from spikeproof.records.run import FACTS, WEIGHTS, is_run, read_facts
 from spikeproof.runs.resolve import Request, resolve
 from spikeproof.studies.grid import StudyCell
 
@@ -57,8 +60,33 @@ class StudyFolder:
     def _dataset(self, location: str, options: DataOptions) -> Dataset:
         key = (location, options.model_dump_json())
         if key not in self._datasets:
-            self._datasets[key] = self.load(location, options)
+            self._datasets[key] = self._as_first_read(location, options) or self.load(location, options)
         return self._datasets[key]
+
+    def _as_first_read(self, location: str, options: DataOptions) -> Dataset | None:
+        """The samples that the first release trained runs here on, if that data is now read otherwise.
+
+        The study goes on with those, so that it keeps its runs and its rows can be compared.
+        """
+        first, known = None, set()
+        for facts in self.path.glob(f"runs/*/{FACTS}"):
+            with suppress(InputError):
+                known |= {found.data_hash for found in [read_facts(facts.parent)] if found.readers == 1}
+        with suppress(InputError), progress.shown(False):
+            first = self.load(location, options.as_read_before(1, None)) if known else None
+            if first is None or first.content_hash not in known:
+                return None
+            today = self.load(location, options)
+            if all(
+                getattr(today, key) == getattr(first, key) for key in ("content_hash", "split_hash", "form")
+            ):
+                return None
+        if first:
+            progress.say(
+                f"{first.name} is read as spikeproof 0.1.0 read it for the runs in {self.path}. "
+                "For today's reading, choose another --out."
+            )
+        return first
 
 
 def _digest(*parts: object) -> str:
