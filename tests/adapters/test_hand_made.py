@@ -334,3 +334,8 @@ def test_another_model_with_the_same_function_is_left_alone_even_during_a_pass()
         seen.append(gradient_of(other, X)[1])
     assert len(seen) == STEPS + 1
     assert all(torch.equal(gradient, own) for gradient in seen)
+
+
+def test_spikes_as_high_as_the_mean_of_their_membranes_are_no_mask():
+    with adapted(Unrolled(lambda v: (v > 1) * v.abs().mean(1, keepdim=True))) as adapter:
+        assert counts(adapter) == (2, 2, 0)

@@ -82,6 +82,6 @@ def test_spikes_that_cannot_share_a_frame_take_the_next_best():
 
 
 def test_a_shift_is_a_whole_number_of_frames():
-    assert parse_eps("1,2", "shift", events=True) == [1, 2]
+    assert parse_eps("1,2", "shift") == [1, 2]
     with pytest.raises(InputError, match="counts the frames by which an event may move"):
-        parse_eps("8/255", "shift", events=True)
+        parse_eps("8/255", "shift")

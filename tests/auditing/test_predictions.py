@@ -113,3 +113,32 @@ def test_an_unfinished_run_is_noted(audit, tmp_path):
     spikeproof.train(model=FACTORY, data=data, epochs=2, out=(run := tmp_path / "run"))
     (run / "metrics.jsonl").write_text((run / "metrics.jsonl").read_text().splitlines(keepends=True)[0])
     assert all("1 of 2 epochs" in text for text in audit(run, "--code", FACTORY, data=data)[1])
+
+
+@pytest.mark.filterwarnings("ignore:Clean accuracy")
+@pytest.mark.parametrize(
+    ("labels", "figure"),
+    [([0, 1, -1, 2], "66.7%"), ([0, 1, 3, 2], "50.0%"), ([1, 2, 3, -1], "0.0%")],
+    ids=["a class is left out", "another order", "counted from 1"],
+)
+def test_labels_that_are_numbered_otherwise_than_the_outputs_are_not_trusted(labels, figure):
+    y = torch.tensor(labels)[Y]
+    result = spikeproof.audit(perfect(), X[y >= 0], y[y >= 0], **SHORT)
+    assert check(result, "classes").in_doubt
+    assert f"100.0% in place of {figure}" in check(result, "classes").detail
+
+
+def test_a_model_that_mistakes_one_class_for_another_is_only_wrong():
+    blind = Tricked(perfect(), after=lambda z: z + torch.tensor([0, 0, 0.1, -1]))
+    result = spikeproof.audit(blind, X, Y, **SHORT)
+    assert result.clean.accuracy == 0.75 and "classes" not in [each.name for each in result.checks]
+
+
+@pytest.mark.filterwarnings("ignore:Clean accuracy")
+def test_a_model_that_wants_the_whole_numbers_is_not_trusted_on_scaled_ones():
+    counts = (60 * X).byte().view(-1, 1, 2, 2)
+    model = Tricked(perfect(), after=lambda z: z + torch.tensor([5, 0, 0, 0]))
+    assert "25.0% right, and 100.0%" in check(spikeproof.audit(model, counts, Y, **SHORT), "scale").detail
+    for remedy in ({"std": "1/255"}, {"range": "0,inf"}):
+        result = spikeproof.audit(model, counts, Y, **SHORT, **remedy)
+        assert result.clean.accuracy == 1 and "scale" not in [each.name for each in result.checks]

@@ -1,6 +1,7 @@
 """A stored audit, finished or not, never stands for a model that has changed since."""
 
 import importlib
+import json
 import sys
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from spikeproof.auditing.cascade.levels import LEVELS
 from spikeproof.auditing.running.resume import JOURNAL
 from spikeproof.records.audit import Adversarial
 from spikeproof.records.folders import HoldsOtherWork
+from tests.auditing.toys import blobs, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore:Clean accuracy")
 
@@ -147,3 +149,21 @@ def test_an_edited_import_is_refused_or_gets_a_folder_of_its_own(tmp_path, monke
     assert after["folder"] == before["folder"] + "-2" and audit(1).json == before
     refused = audit(-1, "--out", before["folder"], "--require", 0.5)
     assert refused.status == 2 and "another model" in refused.err
+
+
+def test_a_trusted_audit_that_missed_spiking_layers_is_not_read_back(tmp_path):
+    model, (x, y) = trained(spiking=True), blobs(8, 1)
+    spikeproof.audit(model, x, y, 0.01, attacks="fgsm", out=tmp_path)
+    record = json.loads((tmp_path / "audit.json").read_text())
+    record |= {"trusted": True, "spiking_layers": {"found": 0, "swapped": 0}}
+    (tmp_path / "audit.json").write_text(json.dumps(record))
+    with pytest.raises(HoldsOtherWork, match="reaches 1 spiking layers, where it reached 0"):
+        spikeproof.audit(model, x, y, 0.01, attacks="fgsm", out=tmp_path)
+
+
+def test_a_page_that_the_user_put_in_the_reports_place_is_kept(tmp_path, monkeypatch):
+    audited(Counter(), tmp_path)
+    monkeypatch.undo()
+    (tmp_path / "report.html").write_text("mine")
+    spikeproof.audit(Counter(), X, Y, EPS, attacks="fgsm", out=tmp_path, overwrite=True)
+    assert (tmp_path / "report.html.1.bak").read_text() == "mine"

@@ -38,6 +38,17 @@ def adapter_for(model: nn.Module, options: ForeignOptions | None = None) -> Adap
         )
     options = options or ForeignOptions()
     stock = all(type(module).__module__.startswith(("spikeproof.", "torch.")) for module in model.modules())
-    if isinstance(model, Classifier | IntegerNetwork | NirNetwork) and stock and not options.given:
+    built_in = isinstance(model, Classifier | IntegerNetwork | NirNetwork) and stock and not options.given
+    if built_in and not any(map(_needs_watching, model.modules())):
         return NirAdapter(model) if isinstance(model, NirNetwork) else Adapter(model)
-    return ForeignAdapter(model, options)
+    adapter = ForeignAdapter(model, options)
+    adapter.built_in = built_in
+    return adapter
+
+
+def _needs_watching(module: nn.Module) -> bool:
+    """A hook, a replaced `forward` or a quantizer may add steps or state to a built-in model."""
+    is_plain = type(module).__module__.startswith(("spikeproof.", "torch.nn.")) and "forward" not in vars(
+        module
+    )
+    return not is_plain or any((module._forward_pre_hooks, module._forward_hooks))

@@ -1,6 +1,7 @@
 """Starting every pass from a fresh state, and leaving the user's model with the state that it had."""
 
 import inspect
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
@@ -16,6 +17,7 @@ RESETS = ("reset_mem", "reset", "reset_state", "reset_states", "reset_hidden", "
 _MACHINERY = frozenset(vars(nn.Module()))
 # The audit itself sets the draws and the gradient of our layers, in a user's subclass too.
 _SET_BY_THE_AUDIT = _MACHINERY | {"seed", "draws", "held", "swapped", "detach_reset"}
+_SEQUENCES = (list, tuple, deque)
 
 Attributes = dict[nn.Module, tuple[dict[str, Any], dict[str, Any]]]  # The plain ones, and the buffers.
 
@@ -108,6 +110,8 @@ def _copied(value: Any, copies: dict[int, Any]) -> Any:
             copies[id(value)] = value.detach().clone()
         elif type(value) in (list, tuple):
             copies[id(value)] = type(value)(_copied(item, copies) for item in value)
+        elif type(value) is deque:
+            copies[id(value)] = deque((_copied(item, copies) for item in value), value.maxlen)
         elif type(value) is dict:
             copies[id(value)] = {key: _copied(item, copies) for key, item in value.items()}
     return copies.get(id(value), value)
@@ -128,7 +132,7 @@ class _Identity:
 
 def _fingerprint(module: nn.Module) -> set[tuple[str, _Identity]]:
     def leaves(value: Any) -> list[Any]:
-        items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else None
+        items = value.values() if type(value) is dict else value if type(value) in _SEQUENCES else None
         return [value] if items is None else [leaf for item in items for leaf in leaves(item)]
 
     values = _state_of(module) | dict(module._buffers.items())

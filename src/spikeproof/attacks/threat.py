@@ -123,10 +123,8 @@ class Threat:
         return change * per_sample(t_squared.sqrt(), change)
 
 
-def parse_eps(
-    eps: str | float | Sequence[str | float], norm: str = "linf", events: bool = False
-) -> list[float]:
-    """Read 8/255, 0.031 or a list of them as distinct budgets, smallest first."""
+def parse_eps(eps: str | float | Sequence[str | float], norm: str = "linf", span: float = 1.0) -> list[float]:
+    """Read 8/255, 0.031 or a list of them as distinct budgets, smallest first. `span` is the width of the range."""
     if isinstance(eps, str):
         eps = eps.strip("[] ").replace(",", " ").split()
     elif hasattr(eps, "tolist"):
@@ -134,16 +132,18 @@ def parse_eps(
     items = eps if isinstance(eps, Sequence) else [eps]
     if not 1 <= len(items) <= MAX_CURVE_POINTS:
         raise InputError(f"Found {len(items)} values of ε. Give 1 to {MAX_CURVE_POINTS}, as in 4/255,8/255.")
-    return sorted({_budget(parse_fraction(item), norm, events) for item in items})
+    return sorted({_budget(parse_fraction(item), norm, span) for item in items})
 
 
-def _budget(eps: object, norm: str, events: bool) -> float:
+def _budget(eps: object, norm: str, span: float) -> float:
     if isinstance(eps, bool) or not isinstance(eps, int | float) or not 0 <= eps < math.inf:
         raise InputError(f"ε is {eps!r}. It must be a finite number, zero or more, such as 8/255.")
     if norm in COUNTED and eps != int(eps):
         raise InputError(f"ε is {eps:g}. Under {norm} it counts {COUNTED[norm]}: give a whole number.")
-    if norm == "linf" and eps > 1 and not events:
+    if norm == "linf" and eps > span == 1:
         raise InputError(f"ε is {eps:g}, but pixels lie in [0, 1]. Did you mean {eps:g}/255?")
+    if norm == "linf" and eps > span:
+        raise InputError(f"ε is {eps:g}, but the inputs' range is only {span:g} wide. Give ε in their units.")
     if eps > HUGE:
         raise InputError(f"ε is {eps:g}, and the limit is {HUGE:g}. Give it in the units of the input.")
     return float(eps)

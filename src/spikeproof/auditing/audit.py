@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -21,7 +22,8 @@ from spikeproof.auditing.running.scoring import mean
 from spikeproof.auditing.running.worker import Draws, Worker
 from spikeproof.auditing.schedule import Task, schedule
 from spikeproof.auditing.setup.case import Case
-from spikeproof.auditing.setup.inspection import Sources, inspect_case
+from spikeproof.auditing.setup.history import after_attacks
+from spikeproof.auditing.setup.inspection import PREFLIGHT_SAMPLES, Sources, inspect_case
 from spikeproof.auditing.setup.preflight import Findings
 from spikeproof.devices import repeatable_convolutions
 from spikeproof.hashing import model_hash
@@ -47,7 +49,12 @@ def conduct(case: Case, out: Path | None = None, overwrite: bool = False) -> Aud
             journal = on_first_rank(lambda: open_journal(out, fingerprint, case, worker, findings, overwrite))
             runner = Runner(worker, journal, pace)
             stack.callback(runner.save)
-            record, adversarial = conclude(case, runner, findings, _attack(case, runner, findings, pace))
+            before = _witness(case, model, findings)
+            endings = _attack(case, runner, findings, pace)
+            if findings.holdable:
+                checks = after_attacks(findings.checks, before, _witness(case, model, findings))
+                findings = replace(findings, checks=checks)
+            record, adversarial = conclude(case, runner, findings, endings)
             answers = take_answers(worker, case, runner.worst.inputs.x)
         record.fingerprint, record.seconds = fingerprint, round(time.perf_counter() - started, 3)
         record.subject.model_hash = model_hash(case.adapter.model)
@@ -55,6 +62,11 @@ def conduct(case: Case, out: Path | None = None, overwrite: bool = False) -> Aud
         if out is not None:
             on_first_rank(lambda: result.save(out, overwrite=True))
     return result
+
+
+def _witness(case: Case, model: Adapter, findings: Findings) -> torch.Tensor:
+    """The logits of a few clean inputs, under a draw that is always the same."""
+    return model.logits(case.samples.x[: min(PREFLIGHT_SAMPLES, findings.batch_size)].to(model.device))
 
 
 def _worker(case: Case, model: Adapter, findings: Findings, sources: Sources) -> Worker:

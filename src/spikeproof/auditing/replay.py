@@ -114,6 +114,8 @@ class _Replay:
             return f"The model is now {'' if findings.randomized else 'no longer '}randomized."
         if record.trusted and (failed := [check.name for check in findings.checks if check.in_doubt]):
             return f"The model now fails the check {failed[0]}."
+        if record.trusted and (now := findings.layers.swapped) > (then := record.spiking_layers.swapped):
+            return f"The audit now reaches {now} spiking layers, where it reached {then}."
         worst = torch.from_numpy(result.adversarial.x)
         return self._other_answers(worst) or self._other_scores(result) or self._other_attacks(result)
 

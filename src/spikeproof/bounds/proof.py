@@ -55,7 +55,7 @@ def certify(
     labels, (low, high) = as_labels(y), options.range or (0.0, math.inf if inputs.ndim == 5 else 1.0)
     if len(inputs) != len(labels) or not len(labels):
         raise InputError(f"x has {len(inputs)} samples and y has {len(labels)} labels. Give one label each.")
-    budgets = parse_eps(eps, norm, events=high - low > 1)
+    budgets = parse_eps(eps, norm, high - low)
     if len(budgets) > 1:
         raise InputError(f"certify takes one ε, and got {len(budgets)}. Call it once for each.")
     proof = prove(model, inputs, labels, Threat(norm, budgets[0], low, high))

@@ -147,7 +147,7 @@ def loader_for(out: Path, overwrite: bool) -> Loader:
 def _check_threat(request: Request, defenses: Mapping[str, Defense]) -> None:
     norm, dataset = request.recipe.norm, request.dataset
     own = [eps for defense in defenses.values() for eps in defense.own_budgets()]
-    parse_eps([request.recipe.eps, *own], norm, dataset.form.range != (0, 1))
+    parse_eps([request.recipe.eps, *own], norm, request.threat.high - request.threat.low)
     if norm in COUNTED and dataset.form.kind not in ("frames", "spikes"):
         raise InputError(f"{norm} changes events, and {dataset.name} holds none. Use linf or l2.")
     for name, defense in defenses.items():

@@ -205,7 +205,7 @@ class _Operations(TorchFunctionMode):
         if name == "__get__":
             name = getattr(function.__self__, "__name__", "")
         frame = sys._getframe(1)
-        while _module_of(frame).partition(".")[0] == "torch" and frame.f_back:
+        while _is_plumbing(_module_of(frame)) and frame.f_back:
             frame = frame.f_back
         in_place = name in ("__setitem__", "__set__") or (name.endswith("_") and not name.endswith("__"))
         with unwatched():
@@ -278,6 +278,11 @@ def _put_back(histories: list[tuple[Tensor, Tensor]]) -> None:
     with unwatched(), torch.enable_grad():
         for tensor, history in histories:
             tensor.copy_(history)
+
+
+def _is_plumbing(module: str) -> bool:
+    """PyTorch's code acts for its caller. Its quantizers are the user's, even inside one of our models."""
+    return module.partition(".")[0] == "torch" and not module.startswith("torch.ao.")
 
 
 def _module_of(frame: FrameType) -> str:

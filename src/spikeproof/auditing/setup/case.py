@@ -130,7 +130,7 @@ def make_plan(options: AuditOptions, eps: Any, x: Tensor, form: Form) -> Plan:
             "shift moves events in time, so it needs event frames [N, T, C, H, W] or spike trains [N, T, F], "
             f"with counts from 0. These inputs have shape {list(x.shape)} and the range {low:g} to {high:g}."
         )
-    budgets = parse_eps(DEFAULT_EPS if eps is None else eps, norm, events=high - low > 1)
+    budgets = parse_eps(DEFAULT_EPS if eps is None else eps, norm, high - low)
     read_gradient(options.gradient)
     named = [parse_attack(text, norm, options.gradient) for text in split_attacks(options.attacks)]
     if options.gradient and not named:

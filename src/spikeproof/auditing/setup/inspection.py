@@ -37,13 +37,19 @@ def inspect_case(case: Case, stack: ExitStack, batch_size: int | None) -> tuple[
             # A source may need far more memory than the model.
             size = batch_size or batch_size_for(adapter, x, 0 if case.source else room) or options.batch_size
             findings = inspect_predictions(
-                adapter, replace(findings, room=room), samples.x, samples.y, classes, size
+                adapter,
+                replace(findings, room=room),
+                samples.x,
+                samples.y,
+                classes,
+                case.subject.scaled,
+                size,
             )
         findings = on_first_rank(lambda: findings)
         return adapter.repaired(findings.unsquash), findings
 
-    # A copy could not be driven as another library's model is, so only a plain adapter gets a twin.
-    twin = relu_twin(case.adapter.model) if type(case.adapter) is Adapter else None
+    # A copy could not be driven as another library's model is, so only a built-in model gets a twin.
+    twin = relu_twin(case.adapter.model) if case.adapter.built_in else None
     model, findings = inspected(case.adapter)
     others = {"source": case.source, "twin": None if twin is None else Adapter(twin)}
     sources = {name: inspected(adapter) for name, adapter in others.items() if adapter is not None}

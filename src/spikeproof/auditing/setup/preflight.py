@@ -15,10 +15,12 @@ from spikeproof.attacks.route import Route
 from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import Threat
 from spikeproof.auditing.setup.batches import check_batches
+from spikeproof.auditing.setup.history import check_history
 from spikeproof.auditing.setup.predictions import (
     all_logits,
     chance_notes,
-    check_population,
+    check_classes,
+    check_scale,
     class_notes,
     refuse_missing_outputs,
     tie_notes,
@@ -29,6 +31,7 @@ from spikeproof.nn.gradients import ASSG, RULES, GradientRun, Rule
 from spikeproof.records.audit import Check, SpikingLayers, Ties
 
 DEFAULT_GRADIENT = ASSG()
+SCALE_SAMPLES = 64
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Findings:
 def inspect_model(model: Adapter, x: Tensor, y: Tensor) -> Findings:
     """x, y: a few samples."""
     logits = model.logits(x)
-    state, repeatable = _check_state(model, x, logits)
+    state, repeatable = check_history(model, x, logits)
     randomized = not repeatable or any(differ(logits, model.logits(x, seed)) for seed in (1, 2, 3))
     outputs, unsquash = _check_outputs(model, x, logits, repeatable)
     classes, layers = logits.shape[1], model.spiking_layers()
@@ -63,21 +66,26 @@ def inspect_model(model: Adapter, x: Tensor, y: Tensor) -> Findings:
 
 
 def inspect_predictions(
-    model: Adapter, found: Findings, x: Tensor, y: Tensor, classes: int, batch_size: int
+    model: Adapter, found: Findings, x: Tensor, y: Tensor, classes: int, scaled: bool, batch_size: int
 ) -> Findings:
-    """Add what shows only on all the samples x, y. `classes` is the data's number of them."""
+    """Add what shows only on all the samples x, y. `classes` is the data's number of them.
+
+    `scaled` says that x was made from whole numbers, by dividing them by 255.
+    """
     refuse_missing_outputs(y, found.classes, classes)
     batch_size = min(batch_size, model.fixed_batch or batch_size)
     batch = x[spread(len(x), batch_size)].to(model.device)
     batches = check_batches(model, batch, len(x) % batch_size or len(batch), found.randomized, found.holdable)
     logits = all_logits(model, x, batch_size)
+    few = spread(len(x), SCALE_SAMPLES)
+    scale = check_scale(model, x[few], y[few], logits[few], batch_size) if scaled and not model.own else ()
     for warning in (chance := list(chance_notes(logits, y))):
         warnings.warn(warning, stacklevel=2)
     return replace(
         found,
         batch_size=batch_size,
         at_chance=bool(chance),
-        checks=[*found.checks, batches, *check_population(logits, y, classes)],
+        checks=[*found.checks, batches, *check_classes(logits, y, classes), *scale],
         notes=[*chance, *class_notes(found.classes, classes), *tie_notes(logits, y, "clean")],
         ties=float(tied(logits).double().mean()),
     )
@@ -94,34 +102,6 @@ def attacked_ties(model: Adapter, found: Findings, worst: Tensor, y: Tensor) -> 
 def spread(samples: int, count: int) -> Tensor:
     """The places of at most `count` of the samples, evenly spaced."""
     return torch.linspace(0, samples - 1, min(count, samples)).long()
-
-
-def _check_state(model: Adapter, x: Tensor, first: Tensor) -> tuple[Check, bool]:
-    """The check, and whether the same input and seed give the same logits."""
-    other = x.roll(1, 0).flip(-1)
-
-    def after(previous: Tensor) -> Tensor:
-        model.logits(previous)
-        return model.logits(x)
-
-    if differ(first, after(other)):
-        # Noise from a generator of the model's own differs between calls too, but whatever came before.
-        settled = [after(x) for _ in range(4)]
-        if (after(other) - settled[-1]).norm() > 4 * (settled[-2] - settled[-1]).norm():
-            return _carried("An input's logits depend on the call before it.", None), False
-        detail = "Logits vary between calls whatever the seed, but not with the call before: taken as noise."
-        return Check(name="state", passed=True, detail=detail), False
-    if model.carried:
-        detail = f"An input's logits depend on earlier calls, which change {', '.join(model.carried[:5])}."
-        return _carried(
-            detail, "Put that state back before every call, which the deployed model does not do."
-        ), True
-    return Check(name="state", passed=True, detail="Earlier calls do not change an input's logits."), True
-
-
-def _carried(detail: str, escalation: str | None) -> Check:
-    remedy = "Reset the state at the start of forward(), or give the module that holds it a reset() method."
-    return Check(name="state", passed=False, detail=detail, escalation=escalation, remedy=remedy)
 
 
 @torch.no_grad()

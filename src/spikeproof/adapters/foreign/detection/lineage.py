@@ -79,7 +79,13 @@ class Lineage:
         if name in GATING and origin.analog:
             analog = merge(each for each in origins if each.analog)
             # Spikes that gate the output of other weights than their own are a signal, as in attention.
-            gates = (each for each in origins if name == "mul" and each.weights & ~analog.weights)
+            # So are spikes that get their height from a summary of their membranes, as in XNOR-Net.
+            size = max(tensor.numel() for tensor, each in zip(operands, origins, strict=True) if each.analog)
+            gates = (
+                each
+                for tensor, each in zip(operands, origins, strict=True)
+                if name == "mul" and (each.weights & ~analog.weights or tensor.numel() > size)
+            )
             return origin._replace(carries=merge([analog, *gates]).carries)
         return origin
 
