@@ -42,7 +42,7 @@ def adapter_for(model: nn.Module, options: ForeignOptions | None = None) -> Adap
     if built_in and not any(map(_needs_watching, model.modules())):
         return NirAdapter(model) if isinstance(model, NirNetwork) else Adapter(model)
     adapter = ForeignAdapter(model, options)
-    adapter.built_in = built_in
+    adapter.stock = built_in
     return adapter
 
 

@@ -27,7 +27,7 @@ class Adapter:
     """
 
     own = True
-    built_in = True  # It is made of spikeproof's and PyTorch's modules, whatever has been hooked to them.
+    stock = True  # It is made of spikeproof's and PyTorch's modules, whatever has been hooked to them.
 
     def __init__(self, model: nn.Module) -> None:
         tensors = chain(model.parameters(), model.buffers(), [torch.zeros(0)])
