@@ -90,6 +90,39 @@ def test_a_cycle_takes_its_delay_or_else_one_step(back, outputs):
     assert response(looped(back), PULSE, dt=1) == outputs
 
 
+def test_nodes_run_in_a_cycle_as_they_do_outside_one():
+    """A cycle takes one step at a time, and other nodes take all at once. This one feeds back zeros."""
+    shape, one, two = (2, 4, 4), np.array([1, 1]), np.array([2, 2])
+    nodes = [
+        nir.Conv2d((4, 4), normal(0, 2, 2, 3, 3), 1, 1, 1, 1, normal(1, 2)),
+        integrate_and_fire(*shape),
+        nir.SumPool2d(two, two, 0 * two),
+        nir.AvgPool2d(one, one, 0 * one),
+        nir.Flatten(np.array([2, 2, 2]), 1),
+        nir.Conv1d(4, normal(2, 2, 2, 3), 1, 1, 1, 1, normal(3, 2)),
+        nir.Flatten(np.array([2, 4]), 0),
+        leaky(8, tau=2, r=2),
+        nir.Affine(normal(4, 8, 8), normal(5, 8)),
+        current_based(8, dt=1),
+        nir.Delay(np.arange(8.0) % 3),
+        nir.Linear(normal(6, 8, 8)),
+        nir.Threshold(full(0.1, 8)),
+        nir.CubaLI(full(2, 8), full(3, 8), r=full(1, 8), v_leak=full(0, 8), w_in=full(1, 8)),
+        nir.LI(full(2, 8), full(1, 8), full(0, 8)),
+        nir.I(full(1, 8)),
+        nir.Scale(full(2, 8)),
+    ]
+    assert {type(node).__name__ for node in nodes} == set(NODE_TYPES) - {"Input", "Output"}
+    x = torch.as_tensor(normal(7, 3, 9, *shape))
+    expected = ours(chain(shape, *nodes), dt=1).step_logits(x)
+    assert expected.std(1).max() > 0
+    # A node must get the same shape from both of its sources, so the images and the vectors have a cycle each.
+    back = {"images": nir.Scale(full(0, *shape)), "vectors": nir.Scale(full(0, 8))}
+    edges = [("n1", "images"), ("images", "n0"), ("n16", "vectors"), ("vectors", "n7")]
+    network = ours(chain(shape, *nodes, more=back, edges=edges), dt=1)
+    torch.testing.assert_close(network.step_logits(x), expected)
+
+
 def test_a_bias_in_a_cycle_counts_from_the_first_step():
     assert response(looped(nir.Affine(full(-1, 1, 1), full(1))), [0, 0, 0], dt=1) == [1, 0, 1]
 
