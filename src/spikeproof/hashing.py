@@ -34,6 +34,6 @@ def model_hash(model: nn.Module) -> str:
 
 
 def code_hash(reference: str) -> str:
-    """Of the file in `file.py:name`; empty for anything else."""
+    """A hash of the file that `file.py:name` names. It is empty for any other reference."""
     path = Path(reference.rpartition(":")[0])
     return digest(path.read_bytes()) if path.suffix == ".py" and path.is_file() else ""

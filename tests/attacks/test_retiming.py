@@ -8,7 +8,7 @@ import torch
 
 from spikeproof.attacks.losses import margin
 from spikeproof.attacks.pgd import perturb
-from spikeproof.attacks.shifts import spread
+from spikeproof.attacks.shifts import expected_counts
 from spikeproof.attacks.threat import Threat, parse_eps
 from spikeproof.errors import InputError
 from tests.attacks.bench import FRAMES, best_lead, inputs, linear, run, unbreakable
@@ -59,7 +59,9 @@ def test_a_random_shift_takes_each_frame_within_reach_equally_often():
 
 def test_events_spread_by_the_softmax_of_the_frames_within_reach():
     appeal = batch([(1, 3, 4, 1e30)]).log()
-    torch.testing.assert_close(spread(batch([(4, 8, 0, 0)]), 1, appeal), batch([(1 + 1, 3 + 3, 4, 0)]))
+    torch.testing.assert_close(
+        expected_counts(batch([(4, 8, 0, 0)]), 1, appeal), batch([(1 + 1, 3 + 3, 4, 0)])
+    )
 
 
 @pytest.mark.parametrize("reach", [1, 2])

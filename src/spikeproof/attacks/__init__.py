@@ -1,1 +1,11 @@
-"""Threat models, and one attack per file."""
+"""What an attacker may do, and one file for each attack.
+
+An attack is a function `attack(target, x, y, threat)` that proposes inputs. Its keyword-only arguments are its
+settings. To add one, write its file and list it in `catalog`; the laws in the tests then cover it.
+
+- `threat` holds the norm, the budget and the range, and `shifts` the arithmetic of moving events in time.
+- `target` is all that an attack sees of a model, and `trace` counts its passes. `choice` and `estimate` are
+  targets that get their gradient in another way.
+- `spec` joins an attack to its settings and to a `route`, which says how gradients pass through the model.
+- `best`, `boundary`, `dlr`, `losses` and `windows` hold what several attacks share.
+"""

@@ -54,7 +54,7 @@ def shifted_at_random(x: Tensor, reach: int, uniform: Tensor) -> Tensor:
     return torch.zeros_like(x).scatter_add_(1, first + pick(uniform, last - first + 1), x)
 
 
-def spread(x: Tensor, reach: int, appeal: Tensor) -> Tensor:
+def expected_counts(x: Tensor, reach: int, appeal: Tensor) -> Tensor:
     """The expected counts if each event picks among the frames within reach by a softmax of their `appeal`."""
     reach = min(reach, x.shape[1] - 1)
     moves, log_total = range(-reach, reach + 1), torch.full_like(appeal, -math.inf)

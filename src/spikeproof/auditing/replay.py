@@ -151,7 +151,7 @@ class _Replay:
         return _moved(stored["danger"], now["danger"], self._exact)
 
     def _other_accuracy(self, stored: float, correct: Tensor) -> bool:
-        """By more than four times the greatest standard deviation that the draws can give the difference."""
+        """Whether the accuracy differs by more than four of the standard deviations that draws can cause."""
         return abs(stored - mean(correct)) > 4 * math.sqrt(0.5 / len(correct) / self._worker.draws.scoring)
 
     def _other_scores(self, result: AuditResult) -> str | None:

@@ -53,7 +53,7 @@ def as_histogram(counts: Tensor, low: float, high: float) -> Histogram:
 
 
 def histogram(values: Tensor, *landmarks: float) -> Histogram:
-    """Over a range that holds the values and the landmarks, widened if they are all but equal."""
+    """A histogram whose range holds the values and the landmarks. It is widened if they are nearly equal."""
     ends = [float(values.min()), float(values.max()), *landmarks]
     low, high = min(ends), max(ends)
     margin = max(0.0, 0.005 * max(abs(high), 1e-3) - (high - low))

@@ -52,7 +52,7 @@ def _one_draw(model: nn.Module, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _pair_cosines(vectors: Tensor) -> Tensor:
-    """Between every two of the rows that are not zero."""
+    """The cosine between every two of the rows that are not zero."""
     vectors = vectors[vectors.any(1)]
     first, second = torch.triu_indices(len(vectors), len(vectors), 1)
     return cosine_matrix([vectors])[first, second]

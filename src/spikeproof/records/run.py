@@ -90,7 +90,7 @@ def is_run(folder: Path) -> bool:
 
 
 def weights_hash(folder: Path) -> str:
-    """Of the run's weights as they now stand. An audit keeps it, to show which weights it is about."""
+    """A hash of the run's weights as they now stand. An audit keeps it, to show which weights it is about."""
     with (folder / WEIGHTS).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 

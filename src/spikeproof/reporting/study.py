@@ -53,7 +53,7 @@ def write_study(record: StudyRecord, stem: Path) -> list[Path]:
 
 
 def write_scales(records: Sequence[StudyRecord], stem: Path) -> list[Path]:
-    """One study at several scales, likewise."""
+    """Write one study at several scales, in the formats of `write_study`."""
     names = dict.fromkeys(table.data for record in records for table in record.tables)
     sections = [Section(data, [scales_table(records, data)]) for data in names]
     document = Document(f"Study {records[0].name}", records[0].title, sections, "Every scale that has run.")

@@ -57,7 +57,7 @@ def bare_model(recipe: Recipe, shape: Sequence[int], classes: int, code: UserCod
 
 
 def apply_defenses(model: nn.Module, defenses: dict[str, Defense], seed: int) -> None:
-    """A user's module is changed in place and may come back, to resume or to be loaded: it is changed once."""
+    """Let each defense change the model in place. A user's module that is passed again is not changed twice."""
     applied = vars(model).setdefault("_spikeproof_defenses", {})
     for name, defense in defenses.items():
         settings = defense.model_dump()

@@ -39,7 +39,7 @@ class Origin:
         return twin if own and (own == twin or (self.built_in and not MODELS[own].spiking)) else None
 
     def model_settings(self, model: str) -> dict[str, Any]:
-        """Those of a run of the same model, whose weights fit no others."""
+        """The model's settings in a run of the same model, since its weights fit no other settings."""
         same = self.run and self.recipe.get("model") == model
         return {
             key: value for key, value in self.recipe.items() if same and key in ModelSettings.model_fields

@@ -50,7 +50,7 @@ class UserCode:
 
     @property
     def pieces(self) -> list[Any]:
-        """As `gather` takes them."""
+        """The model and the defenses, in the form that `gather` takes."""
         return [piece for piece in (self.model, *self.defenses.values()) if piece is not None]
 
     @property
@@ -64,7 +64,7 @@ class UserCode:
 
     @property
     def imports_hash(self) -> str | None:
-        """Likewise for the user's own modules that the code imports. None if it imports none."""
+        """A hash of the user's own modules that the code imports, or None if it imports none."""
         return digest(self.imported) if self.imported else None
 
     def build_model(self, name: str, shape: Iterable[int], classes: int) -> nn.Module:

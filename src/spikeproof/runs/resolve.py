@@ -50,7 +50,7 @@ class Request:
 
     @property
     def init_hash(self) -> str | None:
-        """Of the weights that `init` names, where they lie on disk."""
+        """A hash of the weights that `init` names, if they lie on disk."""
         return Origin(self.recipe.init).weights_hash
 
     def twin(self) -> "Request | None":
@@ -135,7 +135,7 @@ def resolve(source: str | Path | None, flags: Mapping[str, Any], load: Loader = 
 
 
 def loader_for(out: Path, overwrite: bool) -> Loader:
-    """A run that the first readers began goes on with their samples."""
+    """Load data as the run in `out` first read it, so that a run which an older release began can go on."""
     with suppress(InputError):
         if not overwrite and read_facts(out).readers == 1:
             return lambda data, options: sources.load(

@@ -37,7 +37,7 @@ def is_steady(step: Step, defenses: Sequence[Defense]) -> bool:
 
 
 class GraphReplay:
-    """`passes` leaves the gradients on the model and gives the loss. So does this, with the same bits."""
+    """Does what `passes` does, bit for bit: it leaves the gradients on the model and gives the loss."""
 
     def __init__(self, batch_size: int) -> None:
         self._batch_size, self._calls = batch_size, 0
@@ -54,7 +54,7 @@ class GraphReplay:
 
 
 def _has_room(device: torch.device) -> bool:
-    """Judged by the peak since the last call, which is one step's."""
+    """Whether a graph fits in memory, judged by the peak of the one step since the last call."""
     peak = torch.cuda.max_memory_allocated(device)
     torch.cuda.reset_peak_memory_stats(device)
     return peak < MOST_OF_THE_MEMORY * torch.cuda.get_device_properties(device).total_memory

@@ -21,7 +21,7 @@ Channels = Annotated[tuple[Number, ...] | None, BeforeValidator(_listed)]
 
 
 class ForeignOptions(Settings):
-    """Each field is a flag of `spikeproof audit`, described in docs/guides/audit-your-own-model.md."""
+    """Each field is a flag of `spikeproof audit`, described in docs/reference/commands.md."""
 
     arguments: dict[str, Any] = Field(default_factory=dict)
     loop: Literal["model", "audit"] | None = None

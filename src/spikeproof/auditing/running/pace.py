@@ -13,11 +13,11 @@ GRADIENT_WORK, CALL_WORK = 2.5, 8
 
 
 class AttackInterrupted(BaseException):
-    """No `Exception`, so that it also gets out of a user's attack that catches those."""
+    """The time is up. This is no `Exception`, so a user's attack that catches those cannot swallow it."""
 
 
 def work_of(samples: float, batch_size: int) -> float:
-    """Of one forward pass."""
+    """The work of one forward pass over so many samples."""
     return samples + CALL_WORK * math.ceil(samples / batch_size)
 
 

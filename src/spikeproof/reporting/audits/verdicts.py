@@ -20,7 +20,7 @@ CUT_SHORT = (
 
 
 def eps_text(eps: float) -> str:
-    """8/255 where that is what was meant, and a decimal otherwise."""
+    """ε as a fraction such as 8/255 if it is one, and otherwise as a decimal."""
     levels = eps * 255
     in_levels = abs(levels - round(levels)) < 1e-4 and abs(eps - round(eps, 3)) > 1e-7
     return f"{round(levels)}/255" if in_levels else f"{eps:g}"
@@ -31,7 +31,7 @@ def threat_text(threat: ThreatRecord) -> str:
 
 
 def literature_name(key: str) -> str:
-    """PGD-7 for pgd7."""
+    """The name that papers use, such as PGD-7 for pgd7."""
     return re.sub(r"(?<=[A-Z])(?=\d+$)", "-", key.upper())
 
 

@@ -1,1 +1,1 @@
-"""The page of a diagnosis."""
+"""The report on a diagnosis. `page` joins the parts that `gradients`, `activity` and `draws` make."""

@@ -66,7 +66,7 @@ class Plots:
 
 @dataclass(frozen=True)
 class Picture:
-    """One frame, or one per time step, as data URIs."""
+    """A picture with one frame, or with one for each time step. Frames are data URIs."""
 
     label: str
     frames: Sequence[str]

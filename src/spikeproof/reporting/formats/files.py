@@ -34,7 +34,7 @@ def write_document(document: Document, out: Path, *, overwrite: bool = False) ->
 
 
 def write_tables(tables: Sequence[Table], out: Path, *, overwrite: bool = False) -> None:
-    """To a .tex file all of them, and to a .csv file the first."""
+    """Write all the tables to a .tex file, or the first one to a .csv file."""
     if output_suffix(out) == ".tex":
         _write(out, latex.tables(tables), overwrite)
     else:

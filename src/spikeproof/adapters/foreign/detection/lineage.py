@@ -24,7 +24,7 @@ RANDOM = {"rand", "randn", "randint", "rand_like", "randn_like", "randint_like",
 FIRST_ONLY = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 
 
-class Origin(NamedTuple):
+class TensorOrigin(NamedTuple):
     """What a tensor depends on.
 
     `weights`, `carries` and `ancestors` are sets, stored as integers so that a union is cheap. Bit k of `weights`
@@ -44,35 +44,35 @@ class Origin(NamedTuple):
 class Lineage:
     def __init__(self, model: nn.Module, x: Tensor) -> None:
         # Holding each tensor keeps its id from being used again.
-        self._origins: dict[int, tuple[Tensor, Origin]] = {}
+        self._origins: dict[int, tuple[Tensor, TensorOrigin]] = {}
         self._weight_bits: dict[Hashable, int] = {}
-        self._latest = Origin(varies=True, analog=True)
+        self._latest = TensorOrigin(varies=True, analog=True)
         self.consumed = 0  # Activations that were fed to weights.
         for tensor in (*model.parameters(), *model.buffers(), *_attributes(model)):
-            self.set(tensor, Origin())
+            self.set(tensor, TensorOrigin())
         self.set(x, self._latest)
 
     def knows(self, tensor: Tensor) -> bool:
         return id(tensor) in self._origins
 
-    def of(self, tensor: Tensor) -> Origin:
+    def of(self, tensor: Tensor) -> TensorOrigin:
         """A tensor that was never seen, as from TorchScript or NumPy, may depend on all that came before."""
         if self.knows(tensor):
             return self._origins[id(tensor)][1]
-        return self._latest if tensor.ndim > 1 else Origin()
+        return self._latest if tensor.ndim > 1 else TensorOrigin()
 
-    def set(self, tensor: Tensor, origin: Origin) -> None:
+    def set(self, tensor: Tensor, origin: TensorOrigin) -> None:
         self._origins[id(tensor)] = tensor, origin
         if origin.ancestors & ~self._latest.ancestors:
             self._latest = self._latest._replace(ancestors=self._latest.ancestors | origin.ancestors)
 
-    def follow(self, name: str, operands: list[Tensor], module: str) -> Origin:
+    def follow(self, name: str, operands: list[Tensor], module: str) -> TensorOrigin:
         """The origin of the result of the operation `name`, called in the submodule `module`."""
         origins = [self.of(tensor) for tensor in (operands[:1] if name in FIRST_ONLY else operands)]
         if name in RANDOM and not (name == "normal" and any(origin.varies for origin in origins)):
-            return Origin(random=True)
+            return TensorOrigin(random=True)
         if name.endswith("_like") or name.startswith("new_"):
-            return Origin()
+            return TensorOrigin()
         origin = merge(origins)
         if origin.varies and name.startswith(WEIGHTED):
             return self._weighted(origin, operands, module)
@@ -89,7 +89,7 @@ class Lineage:
             return origin._replace(carries=merge([analog, *gates]).carries)
         return origin
 
-    def _weighted(self, origin: Origin, operands: list[Tensor], module: str) -> Origin:
+    def _weighted(self, origin: TensorOrigin, operands: list[Tensor], module: str) -> TensorOrigin:
         self.consumed |= origin.carries
         weight = next((tensor for tensor in operands if not self.of(tensor).varies), None)
         # A weight that is computed, as a standardized one is, is a new tensor at every step.
@@ -99,8 +99,8 @@ class Lineage:
         return origin._replace(analog=True, weights=bit, carries=0)
 
 
-def merge(origins: Iterable[Origin]) -> Origin:
-    return reduce(lambda a, b: Origin(*map(or_, a, b)), set(origins), Origin())
+def merge(origins: Iterable[TensorOrigin]) -> TensorOrigin:
+    return reduce(lambda a, b: TensorOrigin(*map(or_, a, b)), set(origins), TensorOrigin())
 
 
 def _attributes(model: nn.Module) -> list[Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from spikeproof.adapters.foreign.detection import thresholds
 from spikeproof.adapters.foreign.detection.detach_idiom import SUMS, Idioms
 from spikeproof.adapters.foreign.detection.flats import Activation, Guesses, Kind, with_staircases
-from spikeproof.adapters.foreign.detection.lineage import FIRST_ONLY, WEIGHTED, Lineage, Origin, merge
+from spikeproof.adapters.foreign.detection.lineage import FIRST_ONLY, WEIGHTED, Lineage, TensorOrigin, merge
 from spikeproof.adapters.foreign.detection.tape import Tape, TapeNode
 from spikeproof.adapters.foreign.detection.thresholds import Threshold, two_valued
 from spikeproof.adapters.foreign.intercept import Call, Key, Watcher, items_in, mapped, tensors_in, unwatched
@@ -146,7 +146,9 @@ class _Surveyor(Watcher):
                 undo.enter_context(module.register_forward_hook(partial(leave, name), with_kwargs=True))
             yield
 
-    def _record(self, results: list[Tensor], origin: Origin, call: Call, template: Call, key: Key) -> None:
+    def _record(
+        self, results: list[Tensor], origin: TensorOrigin, call: Call, template: Call, key: Key
+    ) -> None:
         parents = list(dict.fromkeys(items_in(template.operands, TapeNode)))
         weighted = call.name.startswith(WEIGHTED) and not call.is_function
         for position, tensor in enumerate(results):
@@ -168,7 +170,7 @@ class _Surveyor(Watcher):
             self.passes_gradient[site] = thresholds.passes_gradient(call.function, call.args, positions[0])
         return found
 
-    def _compare(self, call: Call, template: Call, key: Key, origin: Origin) -> Any:
+    def _compare(self, call: Call, template: Call, key: Key, origin: TensorOrigin) -> Any:
         step, operands = thresholds.comparison_threshold(call.name), tensors_in(call.operands)
         distance = step.distance(mapped(_as_float, call.operands))
         sampled = any(each.random and not each.varies for each in map(self._lineage.of, operands))
@@ -188,7 +190,7 @@ class _Surveyor(Watcher):
                 if origin.weights:
                     self._inspect(tensor, origin, node.place)
 
-    def _inspect(self, tensor: Tensor, origin: Origin, place: str) -> bool:
+    def _inspect(self, tensor: Tensor, origin: TensorOrigin, place: str) -> bool:
         """Enter a tensor that has become binary, or whole numbers, in a way that we have not seen."""
         # Before any weights, a slice of event counts or a rounded image may well have two values.
         suspect = origin.weights or not tensor.requires_grad
@@ -209,7 +211,14 @@ class _Surveyor(Watcher):
         return origin.varies and (not origin.analog or two_valued(tensor))
 
     def _add(
-        self, result: Tensor, origin: Origin, kind: Kind, key: Key, values: Tensor, step: Any, place: str
+        self,
+        result: Tensor,
+        origin: TensorOrigin,
+        kind: Kind,
+        key: Key,
+        values: Tensor,
+        step: Any,
+        place: str,
     ) -> None:
         number, node = len(self.activations), self.tape.of(result) or self.tape.add(result, [], origin)
         node.analog, node.module, node.place, node.weights = False, self._modules[-1], place, origin.weights

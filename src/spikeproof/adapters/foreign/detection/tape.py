@@ -7,7 +7,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from spikeproof.adapters.foreign.detection.lineage import Origin
+from spikeproof.adapters.foreign.detection.lineage import TensorOrigin
 from spikeproof.adapters.foreign.intercept import Call, Key, mapped, tensors_in
 
 MOST_NODES = 64  # In one formula.
@@ -24,7 +24,7 @@ class TapeNode:
     number: int
     value: Tensor
     parents: list["TapeNode"]
-    analog: bool  # As in `Origin`.
+    analog: bool  # As in `TensorOrigin`.
     weights: int
     with_gradient: bool
     call: Call | None = None
@@ -79,14 +79,14 @@ class Tape:
         self._current: dict[int, TapeNode] = {}
         self._writes: dict[int, TapeNode] = {}  # The last write to each storage.
         self._loose: set[TapeNode] = set()  # The nodes that nothing has been seen to use.
-        self.add(x, [], Origin(analog=True))
+        self.add(x, [], TensorOrigin(analog=True))
 
     def of(self, tensor: Tensor) -> TapeNode | None:
         node = self._current.get(id(tensor))
         write = self._writes.get(_storage(tensor)) if self._writes else None
         if write and (node is None or write.number > node.number):  # It was written to through another view.
             parents = [write, node] if node and write.value.shape != tensor.shape else [write]
-            return self.add(tensor, parents, Origin(analog=write.analog, weights=write.weights))
+            return self.add(tensor, parents, TensorOrigin(analog=write.analog, weights=write.weights))
         return node
 
     def template(self, call: Call, inputs: list[Tensor]) -> Call:
@@ -99,7 +99,7 @@ class Tape:
         return replace(call, source=call.source if call.is_function else None, args=args, kwargs=kwargs)
 
     def add(
-        self, tensor: Tensor, parents: list[TapeNode], origin: Origin, in_place: bool = False
+        self, tensor: Tensor, parents: list[TapeNode], origin: TensorOrigin, in_place: bool = False
     ) -> TapeNode:
         node = TapeNode(
             len(self.nodes), tensor, parents, origin.analog, origin.weights, torch.is_grad_enabled()
@@ -112,7 +112,7 @@ class Tape:
             self._writes[storage] = node
         return node
 
-    def add_unseen(self, tensor: Tensor, origin: Origin, module: str, site: Hashable) -> TapeNode:
+    def add_unseen(self, tensor: Tensor, origin: TensorOrigin, module: str, site: Hashable) -> TapeNode:
         """Enter a tensor from TorchScript or NumPy, which may have been made from any unused node."""
         node = self.add(tensor, sorted(self._loose, key=_ORDER), origin)
         node.module, node.place, node.weighted = module, "code outside PyTorch's Python interface", True
@@ -122,7 +122,7 @@ class Tape:
     def close(self, outputs: Tensor) -> None:
         """Work out each node's users, now that the pass has ended in `outputs`."""
         last = self.of(outputs)
-        end = self.add(outputs, [last] if last else [], Origin())
+        end = self.add(outputs, [last] if last else [], TensorOrigin())
         for node in reversed(self.nodes):
             if node.users or node is end:
                 for parent in node.parents:
