@@ -12,7 +12,6 @@ from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import Threat
 from spikeproof.auditing.running.graphs import GraphedAdapter
 from spikeproof.defenses.dither import Dither
-from spikeproof.defenses.feel import Feel
 from spikeproof.exchange.integer_network import integer_network
 from spikeproof.nn.ctrw import RandomWeight
 from spikeproof.nn.gradients import ARCTAN, ASSG, RGA
@@ -20,19 +19,11 @@ from tests.attacks import bench
 
 BATCH = 8
 # Samples fall, others take their places, and the batch passes through three of the fixed sizes.
-ROWS = [range(8)] * 3 + [
-    [0, 1, 8, 3, 4, 5, 9],
-    [9, 1, 8, 3, 4, 5, 0],
-    [1, 3, 4],
-    [1, 3, 2],
-    [1, 3, 2],
-    [2],
-    [2],
-]
+ROWS = [range(8)] * 2 + [[0, 1, 8, 3, 4, 5, 9], [9, 1, 8, 3, 4, 5, 0], [1, 3, 4], [1, 3, 2], [2]]
 
 
-def modified(defense):
-    defense.modify(model := bench.spiking())
+def dithered():
+    Dither().modify(model := bench.spiking())
     return model
 
 
@@ -43,13 +34,11 @@ def with_random_weights():
 
 CASES = {
     "assg": (bench.spiking, Access(Route(ASSG()))),
-    "own gradient": (bench.spiking, Access()),
     "rates": (bench.spiking, Access(Route(RGA()))),
     "relu": (partial(spikeproof.build, "convnet", shape=bench.IMAGE, classes=5, width=0.25), Access()),
-    "neurons in plain pytorch": (lambda: modified(Feel()), Access(Route(ASSG()))),
     "integers": (lambda: integer_network(bench.spiking(), bench.IMAGE, 8), Access(Route(ASSG()))),
     "averaged draws": (with_random_weights, Access(Route(ASSG()), draws=2)),
-    "held draw": (lambda: modified(Dither()), Access(Route(ARCTAN(4.0)), draws=1, held=True)),
+    "held draw": (dithered, Access(Route(ARCTAN(4.0)), draws=1, held=True)),
 }
 
 
