@@ -7,6 +7,7 @@ from torch import nn
 
 from spikeproof import seeds
 from spikeproof.adapters import adapter_for
+from spikeproof.adapters.foreign.adapter import COPIED
 from spikeproof.adapters.foreign.options import ForeignOptions
 from spikeproof.nn import LIF
 from spikeproof.nn.gradients import GradientRun
@@ -108,3 +109,16 @@ def counts(adapter):
 def assert_same_gradient(found, expected):
     assert expected.abs().max() > 1e-4
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
+
+
+def assert_copied(adapter, x, rules=("arctan:3",)):
+    """There is a faster copy, and on x it has the model's logits and gradients."""
+    faster = adapter.with_copies(x[:3])
+    for rule in rules:
+        passes = []
+        for each in (faster, adapter):
+            with each.detached_resets(), each.draw(1):
+                passes.append(through(each, x, rule))
+        torch.testing.assert_close(passes[0][0], passes[1][0])
+        assert_same_gradient(passes[0][1], passes[1][1])
+    assert [note for note in adapter.notes if "faster copy" in note] == [COPIED]

@@ -14,6 +14,7 @@ from tests.adapters.kit import (
     Unrolled,
     WithOurNeurons,
     adapted,
+    assert_copied,
     assert_same_gradient,
     counts,
     gradient_of,
@@ -82,6 +83,10 @@ class Laws:
             for rule in {"bptr", "rga", "hart"} - set(case.rate_rules):
                 with pytest.raises(ValueError, match="Use a surrogate, pdsg or assg"):
                     through(theirs, X, rule)
+
+    def test_the_faster_copy_has_the_logits_and_gradients_of_the_model(self, case):
+        with case.adapted() as adapter:
+            assert_copied(adapter, X)
 
     def test_no_call_depends_on_the_one_before(self, case):
         with case.adapted(case.used()) as adapter, torch.no_grad():

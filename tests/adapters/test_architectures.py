@@ -12,6 +12,7 @@ from tests.adapters.kit import (
     STEPS,
     Unrolled,
     adapted,
+    assert_copied,
     assert_same_gradient,
     counts,
     gradient_of,
@@ -114,6 +115,8 @@ def test_every_layer_is_reached(style, spike):
     with adapted(style(SPIKES[spike], layers)) as adapter:
         assert counts(adapter) == (layers, layers, 0)
         gradient = through(adapter, X, "arctan:3")[1]
+        if spike == "idiom" and style is not Parallel:
+            assert_copied(adapter, X)
     assert_same_gradient(gradient, gradient_of(style(Unrolled().fire, layers), X)[1])
 
 

@@ -14,7 +14,8 @@ foreign/      `ForeignAdapter`, for models of plain PyTorch, a spiking library o
 Preparing a foreign model has two stages, and neither changes it. First `foreign/calling/` finds out by trial
 which batches it takes and where the logits are, and gives a `Driver`. Then `foreign/probe.py` watches passes
 through that driver, and gives the places where it spikes. A pass that needs a gradient runs the same code
-while `foreign/backward/` puts the attack's slope on each of those places.
+while `foreign/backward/` puts the attack's slope on each of those places. For speed, attacks may run on a
+copy of that pass, which `foreign/copying/` makes and checks.
 """
 
 from torch import nn

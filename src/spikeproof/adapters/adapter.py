@@ -54,6 +54,13 @@ class Adapter:
         adapter.unsquash = unsquash
         return adapter
 
+    def with_copies(self, x: Tensor) -> Self:
+        """An adapter whose `forward` may run a faster copy of the model, checked on the clean inputs x."""
+        return self
+
+    def without_copies(self) -> Self:
+        return self
+
     def deployed(self, x: Tensor) -> Tensor:
         """[N, ...] -> [N, K] from a fresh state. These values are scored, and no context changes them."""
         return self.model(x.to(self.dtype, copy=True))

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from functools import partial
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +15,11 @@ from spikeproof.adapters.foreign.backends import runnable_backends
 from spikeproof.adapters.foreign.backward.rates import rate_gradients, rate_neurons
 from spikeproof.adapters.foreign.backward.surrogates import Rewiring
 from spikeproof.adapters.foreign.calling.fitting import Trial, fit_driver
+from spikeproof.adapters.foreign.calling.inputs import model_input
 from spikeproof.adapters.foreign.calling.suggesting import advice
+from spikeproof.adapters.foreign.copying.checking import checked_copy
+from spikeproof.adapters.foreign.copying.graph import Uncopyable
+from spikeproof.adapters.foreign.copying.running import Copy
 from spikeproof.adapters.foreign.intercept import replaced
 from spikeproof.adapters.foreign.loading import unwrapped
 from spikeproof.adapters.foreign.options import ForeignOptions
@@ -23,9 +29,19 @@ from spikeproof.errors import InputError
 from spikeproof.nn.gradients import GradientRun
 from spikeproof.records.audit import SpikingLayers
 
+COPIED = "Attacks ran on a faster copy that was checked against the model. Every score is the model's own."
+
+
+class _Way(NamedTuple):
+    """What decides a backward pass, apart from the spike gradient's rule."""
+
+    swapped: bool
+    through: bool
+    detached: bool
+
 
 class ForeignAdapter(Adapter):
-    """A pass without gradients runs the model untouched, from a fresh state: that is what gets scored."""
+    """Without gradients, `deployed` runs the model untouched, from a fresh state: that is what gets scored."""
 
     own = False
 
@@ -34,6 +50,7 @@ class ForeignAdapter(Adapter):
         self._options = options
         self._run: GradientRun | None = None
         self._through = self._detach = False
+        self._copies: dict[_Way, Copy | None] = {}  # The first serves passes without gradients too.
 
     @contextmanager
     def prepared(self, x: Tensor, batch_size: int = 64, classes: int | None = None) -> Iterator[None]:
@@ -53,6 +70,36 @@ class ForeignAdapter(Adapter):
             with state.settle():
                 yield
 
+    def with_copies(self, x: Tensor) -> Self:
+        # The repair of a squashing watches the model's own calls, and our layers have kernels of their own.
+        plain = not (self.unsquash or self.fixed_batch or super().spiking_layers().found)
+        if not (plain and self.probe.spike_map.spikes and (x.is_cpu, self.dtype) == (True, torch.float32)):
+            return self
+        adapter = self.without_copies()
+        adapter._clean = x.to(self.dtype)
+        if not adapter._copy_for(_Way(True, not self.probe.takes_gradient, True)):
+            return self
+        self.notes.append(COPIED)
+        return adapter
+
+    def without_copies(self) -> Self:
+        adapter = copy(self)
+        adapter._copies = {}
+        return adapter
+
+    def forward(self, x: Tensor) -> Tensor:
+        run, driver = self._run, self._passes.driver
+        # These rules need a neuron's module, or its channels.
+        special = run and (run.gradient.rate_based or run.gradient.rule.batch_dependent)
+        if not self._copies or special or x.shape[1:] != self._clean.shape[1:]:
+            return super().forward(x)
+        way = _Way(run is not None, self._through, self._detach)
+        with_gradient = torch.is_grad_enabled() and x.requires_grad
+        if not (faster := self._copy_for(way if with_gradient else next(iter(self._copies)))):
+            return super().forward(x)
+        x = x.to(self.dtype)
+        return driver.logits(faster(model_input(x, driver.options) if self._options.encoder else x, run))
+
     def deployed(self, x: Tensor) -> Tensor:
         if self.fixed_batch and len(x) > self.fixed_batch:
             return torch.cat([self.deployed(part) for part in x.split(self.fixed_batch)])
@@ -60,7 +107,8 @@ class ForeignAdapter(Adapter):
         differentiable = self.probe.takes_gradient or self._through
         rewired = torch.is_grad_enabled() and x.requires_grad and differentiable
         with torch.set_grad_enabled(rewired):
-            outputs = self._rewired(x) if rewired else self._passes.untouched(x)
+            way = _Way(self._run is not None, self._through, self._detach)
+            outputs = self._rewired(x, self._run, way) if rewired else self._passes.untouched(x)
             logits = self._passes.driver.logits(outputs)
         return logits[: len(x)] if self._passes.driver.filled_size(len(x)) > len(x) else logits
 
@@ -98,16 +146,24 @@ class ForeignAdapter(Adapter):
             else super().kernel()
         )
 
-    def _rewired(self, x: Tensor) -> Tensor:
-        run, spike_map = self._run, self.probe.spike_map
-        rewiring = partial(
-            Rewiring,
-            spike_map,
-            through=self._through,
-            cuts=self.probe.opens_cuts,
-            detach_resets=self._detach,
-        )
+    def _copy_for(self, way: _Way) -> Copy | None:
+        """A copy begins after the encoder, which may draw random numbers."""
+        if way not in self._copies:
+            encode = partial(model_input, options=self._options) if self._options.encoder else None
+            forward = partial(self._rewired, way=way, encoded=bool(encode))
+            try:
+                with self.draw(0):
+                    self._copies[way] = checked_copy(forward, self._clean, encode, way.swapped)
+            except Uncopyable as reason:
+                some = "Some attacks" if self._copies else "Attacks"
+                self.notes.append(f"{some} ran on the model itself and not on a faster copy, since {reason}.")
+                self._copies[way] = None
+        return self._copies[way]
+
+    def _rewired(self, x: Tensor, run: GradientRun | None, way: _Way, encoded: bool = False) -> Tensor:
+        spike_map, cuts = self.probe.spike_map, self.probe.opens_cuts
+        rewiring = partial(Rewiring, spike_map, through=way.through, cuts=cuts, detach_resets=way.detached)
         if run is None or not run.gradient.rate_based:
-            return self._passes.rewired(x, rewiring(run))
+            return self._passes.rewired(x, rewiring(run), encoded)
         with rate_gradients(rate_neurons(self.model, spike_map, run.gradient), run.gradient):
             return self._passes.rewired(x, rewiring(None))

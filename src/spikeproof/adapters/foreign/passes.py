@@ -30,10 +30,10 @@ class Passes:
         with self.state.one_pass():
             return self.driver.outputs(x)
 
-    def rewired(self, x: Tensor, rewiring: Rewiring) -> Tensor:
-        """The same values, with another backward pass."""
+    def rewired(self, x: Tensor, rewiring: Rewiring, encoded: bool = False) -> Tensor:
+        """The same values, with another backward pass. An `encoded` x has been through `model_input`."""
         with self._opened(), switched_off(self.driver.model) if rewiring.resets else nullcontext():
-            return rewiring.forward(self.driver.outputs, x)
+            return rewiring.forward(self.driver.call if encoded else self.driver.outputs, x)
 
     def surveyed(self, x: Tensor, guesses: Guesses) -> Survey:
         with self._opened():

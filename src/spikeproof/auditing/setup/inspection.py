@@ -46,7 +46,7 @@ def inspect_case(case: Case, stack: ExitStack, batch_size: int | None) -> tuple[
                 size,
             )
         findings = on_first_rank(lambda: findings)
-        return adapter.repaired(findings.unsquash), findings
+        return adapter.repaired(findings.unsquash).with_copies(x), findings
 
     # A copy could not be driven as another library's model is, so only a built-in model gets a twin.
     twin = relu_twin(case.adapter.model) if case.adapter.stock else None

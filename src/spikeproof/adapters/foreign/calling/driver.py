@@ -31,7 +31,10 @@ class Driver:
     def outputs(self, x: Tensor) -> Tensor:
         """What the model gives, with its time axis. Copies of the samples fill a batch that is too small."""
         size = self.filled_size(len(x))
-        x = model_input(x if size == len(x) else x[torch.arange(size) % len(x)], self.options)
+        return self.call(model_input(x if size == len(x) else x[torch.arange(size) % len(x)], self.options))
+
+    def call(self, x: Tensor) -> Tensor:
+        """The same for an x that has been through `model_input`."""
         with _without_cudnn(self._recurrent and x.requires_grad):
             if self.loop:
                 return self.loop([_own_copy(step) for step in x])

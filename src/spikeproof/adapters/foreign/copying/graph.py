@@ -1,0 +1,117 @@
+"""What a pass computes for one sample. Each node is a row of floats, and equal nodes are one node."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+FACTORING_DEPTH = 8
+
+
+class Uncopyable(Exception):
+    """Why a model gets no faster copy. The message is a clause for the record."""
+
+
+class Kind(IntEnum):
+    """The kinds up to COPY work element by element, and are the instructions of `sweeps.interpret`."""
+
+    ADD = 0
+    SUBTRACT = 1
+    MULTIPLY = 2
+    DIVIDE = 3
+    ABOVE = 4
+    AT_LEAST = 5
+    COPY = 6  # `detail` is where in the parent's row it starts.
+    CONSTANT = 7  # `detail` is a float, or the bytes of a row.
+    GIVEN = 8  # A part of the input, or of the gradient that comes from the loss.
+    JOIN = 9  # Its parents side by side.
+    LAYER = 10  # `detail` is a `Layer`, and `position` says which of its results this is.
+
+
+@dataclass(eq=False)
+class Layer:
+    """A call of PyTorch that treats all samples alike, so that one call can serve many steps."""
+
+    function: Callable  # From a tensor [rows, width] for each parent, to one for each result.
+    widths: tuple[int, ...]  # Of the results.
+    is_slope: bool = False  # It stands for the attack's spike gradient, and has no function.
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    number: int  # A parent's is lower.
+    kind: Kind
+    parents: tuple["Node", ...]
+    width: int
+    detail: Hashable = None
+    position: int = 0
+    backward: bool = False  # It depends on the gradient from the loss, and so is linear in that.
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._known: dict[Hashable, Node] = {}
+
+    def fresh(self, kind: Kind, parents: tuple[Node, ...], width: int, detail: Hashable = None) -> Node:
+        """A node that is equal to no other."""
+        node = Node(len(self.nodes), kind, parents, width, detail, 0, any(each.backward for each in parents))
+        self.nodes.append(node)
+        return node
+
+    def constant(self, values: float | np.ndarray, width: int) -> Node:
+        if isinstance(values, np.ndarray) and (values != values[0]).any():
+            return self._node(Kind.CONSTANT, (), width, values.astype(np.float32).tobytes())
+        number = values[0] if isinstance(values, np.ndarray) else values
+        return self._node(Kind.CONSTANT, (), width, float(number))
+
+    def part(self, node: Node, start: int, width: int) -> Node:
+        if node.kind == Kind.CONSTANT:
+            row = node.detail
+            values = np.frombuffer(row, np.float32)[start : start + width] if isinstance(row, bytes) else row
+            return self.constant(values, width)  # type: ignore[arg-type]
+        return node if width == node.width else self._node(Kind.COPY, (node,), width, start)
+
+    def joined(self, parts: Sequence[Node]) -> Node:
+        width = sum(part.width for part in parts)
+        return parts[0] if len(parts) == 1 else self._node(Kind.JOIN, tuple(parts), width)
+
+    def results(self, layer: Layer, parents: tuple[Node, ...]) -> list[Node]:
+        return [self._node(Kind.LAYER, parents, size, layer, at) for at, size in enumerate(layer.widths)]
+
+    def arithmetic(self, kind: Kind, a: Node, b: Node, depth: int = 0) -> Node:
+        if kind in (Kind.ADD, Kind.MULTIPLY) and a.kind == Kind.CONSTANT:
+            a, b = b, a
+        if b.kind == Kind.CONSTANT:
+            neutral = {Kind.ADD: 0.0, Kind.SUBTRACT: 0.0, Kind.MULTIPLY: 1.0, Kind.DIVIDE: 1.0}.get(kind)
+            if b.detail == neutral:
+                return a
+            if kind == Kind.MULTIPLY and b.detail == 0:
+                return b
+        if kind == Kind.ADD and depth < FACTORING_DEPTH and (factored := self._factored(a, b, depth)):
+            return factored
+        return self._node(kind, (a, b), a.width)
+
+    def _factored(self, a: Node, b: Node, depth: int) -> Node | None:
+        """f(g) + f(h) as f(g + h), where f is a part of the backward pass."""
+        alike = (a.kind, a.detail, a.position) == (b.kind, b.detail, b.position)
+        if not (alike and a.backward and a.kind in (Kind.LAYER, Kind.MULTIPLY, Kind.DIVIDE)):
+            return None
+        at, *others = (place for place, parent in enumerate(a.parents) if parent.backward)
+        before, after = a.parents[:at], a.parents[at + 1 :]
+        if others or (before, after) != (b.parents[:at], b.parents[at + 1 :]):
+            return None
+        parents = (*before, self.arithmetic(Kind.ADD, a.parents[at], b.parents[at], depth + 1), *after)
+        if isinstance(a.detail, Layer):
+            return self.results(a.detail, parents)[a.position]
+        return self._node(a.kind, parents, a.width)
+
+    def _node(
+        self, kind: Kind, parents: tuple[Node, ...], width: int, detail: Hashable = None, position: int = 0
+    ) -> Node:
+        key = kind, parents, width, detail, position
+        if (node := self._known.get(key)) is None:
+            node = self._known[key] = self.fresh(kind, parents, width, detail)
+            node.position = position
+        return node

@@ -1,0 +1,97 @@
+"""The calls that a copy leaves to PyTorch. Those with equal weights and settings are calls of one `Layer`."""
+
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from spikeproof.adapters.foreign.copying.cells import SAMPLES, Cells
+from spikeproof.adapters.foreign.copying.graph import Graph, Layer, Node, Uncopyable
+from spikeproof.adapters.foreign.intercept import mapped, tensors_in
+
+
+class Operand(NamedTuple):
+    nodes: list[Node]  # One for each step.
+    shape: Sequence[int]  # In which the operator takes it, after a first axis of any length.
+
+
+class Layers:
+    def __init__(self, graph: Graph, cells: Cells) -> None:
+        self._graph, self._cells = graph, cells
+        self._known: dict[str, Layer] = {}
+        self._constants: dict[Hashable, list[Tensor]] = {}
+
+    def along_first_axis(self, operator: Any, args: tuple, kwargs: dict, results: list[Tensor]) -> None:
+        """Take the operator to treat each row by itself. The check of the copy shows whether it does."""
+        if any(
+            map(self._cells.varies, tensors_in([*(a for a in args if type(a) is list), *kwargs.values()]))
+        ):
+            raise Uncopyable(f"it calls {operator}")
+        read = {place: self._cells.read(arg) for place, arg in enumerate(args) if isinstance(arg, Tensor)}
+        if not (operands := {at: Operand(nodes, args[at].shape[1:]) for at, nodes in read.items() if nodes}):
+            return
+        filled = {place: result for place, result in enumerate(results) if result.numel()}
+        rows, *others = {tensor.shape[:1] for tensor in (*(args[at] for at in operands), *filled.values())}
+        steps, *other_steps = {len(operand.nodes) for operand in operands.values()}
+        if others or other_steps or rows[0] % (SAMPLES * steps):
+            raise Uncopyable(f"it calls {operator} with the samples on another axis than the first")
+        for place in read.keys() - operands.keys():
+            if args[place].shape[:1] == rows and not args[place].stride(0):
+                operator = _Repeating(operator, place)
+                args = (*args[:place], args[place][0], *args[place + 1 :])
+        self.enter(operator, args, kwargs, operands, filled)
+
+    def enter(
+        self,
+        operator: Any,
+        args: tuple,
+        kwargs: dict,
+        operands: dict[int, Operand],
+        results: dict[int, Tensor],
+    ) -> None:
+        """Enter one call for each step. The keys are places among the arguments, and among the results."""
+        slots = {place: (operand.shape, args[place].dtype) for place, operand in operands.items()}
+        fixed = [None if place in slots else arg for place, arg in enumerate(args)]
+        steps = list(zip(*(operand.nodes for operand in operands.values()), strict=True))
+        widths = tuple(result.numel() // (SAMPLES * len(steps)) for result in results.values())
+        key = repr((operator, slots, widths, mapped(self._identity, (fixed, kwargs))))
+        if key not in self._known:
+            self._known[key] = Layer(partial(_replay, operator, fixed, kwargs, slots, list(results)), widths)
+        made = [self._graph.results(self._known[key], parents) for parents in steps]
+        for result, nodes in zip(results.values(), zip(*made, strict=True), strict=True):
+            self._cells.write(result, list(nodes))
+
+    def _identity(self, item: Any) -> Any:
+        """The same for equal tensors, since a weight may be masked or standardized anew at each step."""
+        if not isinstance(item, Tensor):
+            return item
+        known = self._constants.setdefault(form := (item.shape, item.stride(), item.dtype), [])
+        for number, other in enumerate(known):
+            if other.data_ptr() == item.data_ptr() or other.equal(item):
+                return form, number
+        known.append(item)
+        return form, len(known) - 1
+
+
+class _Repeating(NamedTuple):
+    """An operator that wants a weight once for each row of its other operand, as `bmm` may."""
+
+    operator: Any
+    place: int
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        weight = args[self.place]
+        rows = next(len(arg) for arg in tensors_in(args) if arg.ndim > weight.ndim)
+        repeated = weight.expand(rows, *weight.shape)
+        return self.operator(*args[: self.place], repeated, *args[self.place + 1 :], **kwargs)
+
+
+def _replay(
+    operator: Any, fixed: list, kwargs: dict, slots: dict[int, tuple], kept: list[int], *rows: Tensor
+) -> list[Tensor]:
+    args = list(fixed)
+    for (place, (shape, dtype)), tensor in zip(slots.items(), rows, strict=True):
+        args[place] = tensor.view(-1, *shape).to(dtype)
+    results = tensors_in(operator(*args, **kwargs))
+    return [results[place] for place in kept]
