@@ -122,7 +122,8 @@ def make_plan(options: AuditOptions, eps: Any, x: Tensor, form: Form) -> Plan:
     if norm not in THREATS:
         raise unknown("norm", norm, THREATS)
     if norm in COUNTED and eps is None:
-        raise InputError(f"Under {norm}, ε counts {COUNTED[norm]}. Give it with --eps.")
+        example = 200 if norm == "l0" else 1
+        raise InputError(f"Under {norm}, ε counts {COUNTED[norm]}. Give it, as in --eps {example}.")
     if norm in COUNTED and not torch.equal(x, x.round()):
         raise InputError(f"{norm} changes events, but these inputs are not whole counts. Use linf or l2.")
     if norm == "shift" and (form.kind not in ("frames", "spikes") or low != 0):
