@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import spikeproof
 from spikeproof.auditing.result import AuditResult
@@ -118,3 +119,17 @@ def test_two_ranks_count_each_sample_once_and_agree_with_one_process(tmp_path, c
     assert findings(sharded.record) == findings(single.record)
     assert sharded.adversarial.index.tolist() == list(range(40))
     assert np.allclose(sharded.adversarial.x, single.adversarial.x, atol=1e-4)
+
+
+def test_an_idle_rank_may_wait_for_days(cli, tmp_path, monkeypatch):
+    def join(*_, timeout, **__):
+        raise spikeproof.InputError(f"Waits for {timeout.days} days.")
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setattr(
+        torch.distributed, "rendezvous", lambda _: iter([(torch.distributed.HashStore(), 0, 2)])
+    )
+    monkeypatch.setattr(torch.distributed, "init_process_group", join)
+    np.savez(data := tmp_path / "test.npz", x=X, y=Y)
+    assert "Waits for 7 days" in cli("audit", "tests.auditing.toys:trained", "--data", data).err

@@ -25,6 +25,7 @@ Y = torch.arange(12) % 2
 # Black or white, so that rounding changes no clean input.
 X = (torch.arange(16) < 8 + 2 * Y[:, None] - 1).float().view(12, 1, 4, 4)
 EPS = 0.3
+LONG_ATTACK = {"reach": 0}
 MODEL = """
 from torch import nn
 import edited_helper
@@ -32,6 +33,17 @@ import edited_helper
 class Net(nn.Module):
     def forward(self, x):
         return edited_helper.logits(x)
+"""
+OWN = """
+import torch
+
+class Net(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+
+    def forward(self, x):
+        lead = {} * self.weight.abs() * (x.flatten(1)[:, 7:9].sum(1, keepdim=True) - 1)
+        return torch.cat([-lead, lead], 1)
 """
 HELPER = """
 import torch
@@ -73,6 +85,12 @@ def no_page_and_few_draws(monkeypatch):
 
 def audited(model, out, **options):
     return spikeproof.audit(model, X, Y, EPS, attacks="fgsm,pgd(steps=4),cw20", draws=1, out=out, **options)
+
+
+def long_attack(target, x, y, threat):
+    for _ in range(40):
+        target.logits(x)
+    return threat.project(x + LONG_ATTACK["reach"] * (1 - 2 * y).view(-1, 1, 1, 1), x)
 
 
 def store(model, out, finished, answers):
@@ -167,3 +185,25 @@ def test_a_page_that_the_user_put_in_the_reports_place_is_kept(tmp_path, monkeyp
     (tmp_path / "report.html").write_text("mine")
     spikeproof.audit(Counter(), X, Y, EPS, attacks="fgsm", out=tmp_path, overwrite=True)
     assert (tmp_path / "report.html.1.bak").read_text() == "mine"
+
+
+def test_a_long_attack_of_the_users_is_tried_again(tmp_path, monkeypatch):
+    model, options = Counter(), {"attacks": f"{__name__}:long_attack", "out": tmp_path}
+    model.rounds = False
+    for _ in range(2):
+        assert spikeproof.audit(model, X, Y, EPS, **options).robust.accuracy == 1
+    monkeypatch.setitem(LONG_ATTACK, "reach", 1)
+    with pytest.raises(HoldsOtherWork, match="breaks samples that withstood it"):
+        spikeproof.audit(model, X, Y, EPS, **options)
+
+
+def test_an_edited_code_file_never_gives_the_runs_old_figure(tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    np.savez("data.npz", x_train=X, y_train=Y, x_test=X, y_test=Y)
+    (tmp_path / "own.py").write_text(OWN.format(1))
+    spikeproof.train("run", data="data.npz", model="own.py:Net", epochs=0)
+    command = ["audit", "run", "--code", "own.py:Net", "--attacks", "fgsm", "--out", "audit", "--json"]
+    assert cli(*command).json["robust"]["accuracy"] == 1
+    (tmp_path / "own.py").write_text(OWN.format(-1))
+    assert "another model" in cli(*command).err
+    assert cli(*command, "--overwrite").json["robust"]["accuracy"] == 0

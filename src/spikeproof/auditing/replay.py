@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from spikeproof import progress, seeds
+from spikeproof import progress, seeds, usercode
 from spikeproof.attacks.spec import AttackSpec
 from spikeproof.auditing.result import ADVICE, AuditResult
 from spikeproof.auditing.running.resume import Journal, attack_key, batch_size_in, fingerprint_in, scoring_key
@@ -29,7 +29,7 @@ from spikeproof.records.folders import HoldsOtherWork
 ANSWERS = "answers"
 # With the same arithmetic every value must repeat. With another, rounding flips a spike here and there.
 TOLERANCE, MEAN_TOLERANCE, FLIPPED_SHARE = 1e-4, 0.02, 0.05
-SHORT_ATTACK_PASSES = 32
+SHORT_ATTACK_PASSES, LONG_ATTACK_SAMPLES = 32, 16
 PLACES = {
     "clean": "the clean inputs",
     "nearby": "inputs near the clean ones",
@@ -175,6 +175,8 @@ class _Replay:
         for spec, role in self._first_attacks() if len(everyone) else ():
             stored = records.get((spec.label, role))
             if stored is None or stored.forward > SHORT_ATTACK_PASSES * stored.attacked:
+                if usercode.is_reference(spec.name) and self._breaks_more(spec, right & standing):
+                    return f"{spec.label} now breaks samples that withstood it."
                 continue
             pieces = [worker.attack(spec, threat, rows) for rows in everyone.split(worker.batch_size)]
             broken = (torch.cat([piece["correct"] for piece in pieces]) <= 0.5) & right[everyone]
@@ -182,6 +184,13 @@ class _Replay:
             if refuted or abs(int(broken.sum()) - stored.broken) > self._chance(len(everyone)):
                 return f"{spec.label} now breaks {int(broken.sum())} samples, where it broke {stored.broken}."
         return None
+
+    def _breaks_more(self, spec: AttackSpec, survived: Tensor) -> bool:
+        """A user's attack may have been improved in a module that it imports. A long one gets a few survivors."""
+        rows = survived.nonzero()[: min(LONG_ATTACK_SAMPLES, self._worker.batch_size), 0]
+        if self._findings.randomized or not len(rows):
+            return False
+        return bool((self._worker.attack(spec, self._case.plan.threats[-1], rows)["correct"] <= 0.5).any())
 
     def _other_worst(self, journal: Journal) -> str | None:
         assert journal.resumed is not None
