@@ -52,6 +52,12 @@ class Rows(Dense):
         return [torch.cat([rows[step + 1].repeat(1, 5), rows[step].flip(1)], 1) * 2 for step in range(6)]
 
 
+def pooled(spikes, step):
+    """Images whose channels have weights of their own, and that meet a tensor that never was an image."""
+    pooled = nn.functional.max_pool2d(spikes.view(-1, 6, 10, 10), 3, 1, 1)
+    return (pooled * torch.arange(6).view(6, 1, 1) / 6).flatten(1).sigmoid() + spikes
+
+
 def tokens(spikes, step):
     """For operands that are not contiguous, PyTorch repeats the weights and calls `bmm`."""
     return (spikes.view(-1, 20, 30).transpose(1, 2) @ torch.eye(20).roll(1, 0)).flatten(1)
@@ -67,11 +73,12 @@ def only_copy(adapter):
     [
         (Dense(), {}),
         (Rows(), {}),
+        (Dense(2, pooled), {}),
         (Dense(2, tokens), {}),
         (Encoded(), {"encoder": "poisson", "layout": "TN", "steps": 4}),
         (Dense(between=lambda spikes, step: (spikes.sum(), (spikes - 0.1 * step).tanh())[1]), {}),
     ],
-    ids=["still", "rows", "tokens", "poisson", "an unused sum of the batch"],
+    ids=["still", "rows", "pooled", "tokens", "poisson", "an unused sum of the batch"],
 )
 def test_a_copy_computes_what_the_model_does(model, options):
     with adapted(model, **options) as adapter:

@@ -1,6 +1,6 @@
 """The audit's view of a model that spikeproof did not build."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from functools import partial
@@ -17,9 +17,7 @@ from spikeproof.adapters.foreign.backward.surrogates import Rewiring
 from spikeproof.adapters.foreign.calling.fitting import Trial, fit_driver
 from spikeproof.adapters.foreign.calling.inputs import model_input
 from spikeproof.adapters.foreign.calling.suggesting import advice
-from spikeproof.adapters.foreign.copying.checking import checked_copy
 from spikeproof.adapters.foreign.copying.graph import Uncopyable
-from spikeproof.adapters.foreign.copying.running import Copy
 from spikeproof.adapters.foreign.intercept import replaced
 from spikeproof.adapters.foreign.loading import unwrapped
 from spikeproof.adapters.foreign.options import ForeignOptions
@@ -50,7 +48,7 @@ class ForeignAdapter(Adapter):
         self._options = options
         self._run: GradientRun | None = None
         self._through = self._detach = False
-        self._copies: dict[_Way, Copy | None] = {}  # The first serves passes without gradients too.
+        self._copies: dict[_Way, Callable | None] = {}  # The first serves passes without gradients too.
 
     @contextmanager
     def prepared(self, x: Tensor, batch_size: int = 64, classes: int | None = None) -> Iterator[None]:
@@ -146,9 +144,13 @@ class ForeignAdapter(Adapter):
             else super().kernel()
         )
 
-    def _copy_for(self, way: _Way) -> Copy | None:
+    def _copy_for(self, way: _Way) -> Callable | None:
         """A copy begins after the encoder, which may draw random numbers."""
         if way not in self._copies:
+            from spikeproof.adapters.foreign.copying.checking import (
+                checked_copy,
+            )  # Numba takes a while to import.
+
             encode = partial(model_input, options=self._options) if self._options.encoder else None
             forward = partial(self._rewired, way=way, encoded=bool(encode))
             try:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spikeproof.adapters.foreign.copying.graph import Graph, Kind, Layer, Node, Uncopyable
+from spikeproof.adapters.foreign.copying.graph import Graph, Kind, Node, Uncopyable
 
 SAMPLES = 2  # In a traced batch. A cell is even for the first and odd for the second.
 ZERO, UNKNOWN = 0, -1  # The cells of elements that do not depend on the input.
@@ -36,7 +36,6 @@ class Cells:
         self._contents: WeakKeyDictionary[torch.UntypedStorage, _Contents] = WeakKeyDictionary()
         self._numbered: list[Node] = []
         self._starts, self._start_of = [1], dict[Node, int]()
-        self._shuffles: dict[tuple[int, bytes], Layer] = {}
 
     def varies(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() in self._contents
@@ -126,12 +125,4 @@ class Cells:
                 part = self._graph.part(self._numbered[source], start, int(places.max()) + 1)
             parts.append(part)
             index[taken], left, width = width + places, left & ~taken, width + part.width
-        joined = self._graph.joined(parts)
-        if width == len(row) and (index == np.arange(width)).all():
-            return joined
-        if (key := (width, index.tobytes())) not in self._shuffles:
-            order = torch.from_numpy(index)
-            self._shuffles[key] = Layer(
-                lambda rows: [rows.gather(1, order.expand(len(rows), -1))], (len(row),)
-            )
-        return self._graph.results(self._shuffles[key], (joined,))[0]
+        return self._graph.shuffled(self._graph.joined(parts), index)

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 
 import numpy as np
+import torch
 
 FACTORING_DEPTH = 8
 
@@ -36,6 +38,7 @@ class Layer:
     function: Callable  # From a tensor [rows, width] for each parent, to one for each result.
     widths: tuple[int, ...]  # Of the results.
     is_slope: bool = False  # It stands for the attack's spike gradient, and has no function.
+    order: np.ndarray | None = None  # For a layer that only permutes: where each element comes from.
 
 
 @dataclass(eq=False, slots=True)
@@ -53,6 +56,7 @@ class Graph:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self._known: dict[Hashable, Node] = {}
+        self._shuffles: dict[tuple[int, bytes], Layer] = {}
 
     def fresh(self, kind: Kind, parents: tuple[Node, ...], width: int, detail: Hashable = None) -> Node:
         """A node that is equal to no other."""
@@ -68,9 +72,7 @@ class Graph:
 
     def part(self, node: Node, start: int, width: int) -> Node:
         if node.kind == Kind.CONSTANT:
-            row = node.detail
-            values = np.frombuffer(row, np.float32)[start : start + width] if isinstance(row, bytes) else row
-            return self.constant(values, width)  # type: ignore[arg-type]
+            return self.shuffled(node, np.arange(start, start + width))
         return node if width == node.width else self._node(Kind.COPY, (node,), width, start)
 
     def joined(self, parts: Sequence[Node]) -> Node:
@@ -80,7 +82,37 @@ class Graph:
     def results(self, layer: Layer, parents: tuple[Node, ...]) -> list[Node]:
         return [self._node(Kind.LAYER, parents, size, layer, at) for at, size in enumerate(layer.widths)]
 
+    def shuffled(self, node: Node, order: np.ndarray) -> Node:
+        """The elements of `node` at the places `order`. Two permutations in a row become one, or none."""
+        if node.kind == Kind.CONSTANT:
+            row = node.detail
+            values = np.frombuffer(row, np.float32)[order] if isinstance(row, bytes) else row
+            return self.constant(values, len(order))  # type: ignore[arg-type]
+        if (earlier := _order_of(node)) is not None:
+            node, order = node.parents[0], earlier[order]
+        if np.array_equal(order, everywhere := np.arange(node.width)):
+            return node
+        if (key := (node.width, order.tobytes())) not in self._shuffles:
+            index, permutes = torch.from_numpy(order), np.array_equal(np.sort(order), everywhere)
+            self._shuffles[key] = Layer(
+                lambda rows: [rows.gather(1, index.expand(len(rows), -1))],
+                (len(order),),
+                order=order if permutes else None,
+            )
+        return self.results(self._shuffles[key], (node,))[0]
+
+    def elementwise(self, make: Callable[..., Node], *operands: Node) -> Node:
+        """`make(*operands)`, with a permutation put off until after it, where the next may undo it."""
+        if (order := next((found for found in map(_order_of, operands) if found is not None), None)) is None:
+            return make(*operands)
+        back = np.empty_like(order)
+        back[order] = np.arange(len(order))
+        return self.shuffled(make(*(self.shuffled(operand, back) for operand in operands)), order)
+
     def arithmetic(self, kind: Kind, a: Node, b: Node, depth: int = 0) -> Node:
+        return self.elementwise(partial(self._simplified, kind, depth=depth), a, b)
+
+    def _simplified(self, kind: Kind, a: Node, b: Node, depth: int) -> Node:
         if kind in (Kind.ADD, Kind.MULTIPLY) and a.kind == Kind.CONSTANT:
             a, b = b, a
         if b.kind == Kind.CONSTANT:
@@ -115,3 +147,7 @@ class Graph:
             node = self._known[key] = self.fresh(kind, parents, width, detail)
             node.position = position
         return node
+
+
+def _order_of(node: Node) -> np.ndarray | None:
+    return node.detail.order if isinstance(node.detail, Layer) else None

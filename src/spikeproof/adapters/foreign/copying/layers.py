@@ -4,11 +4,14 @@ from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from spikeproof.adapters.foreign.copying.cells import SAMPLES, Cells
 from spikeproof.adapters.foreign.copying.graph import Graph, Layer, Node, Uncopyable
 from spikeproof.adapters.foreign.intercept import mapped, tensors_in
+
+ON_IMAGES = ("convolution", "pool2d", "batch_norm")
 
 
 class Operand(NamedTuple):
@@ -49,18 +52,40 @@ class Layers:
         kwargs: dict,
         operands: dict[int, Operand],
         results: dict[int, Tensor],
+        pointwise: bool = False,
     ) -> None:
         """Enter one call for each step. The keys are places among the arguments, and among the results."""
         slots = {place: (operand.shape, args[place].dtype) for place, operand in operands.items()}
         fixed = [None if place in slots else arg for place, arg in enumerate(args)]
         steps = list(zip(*(operand.nodes for operand in operands.values()), strict=True))
         widths = tuple(result.numel() // (SAMPLES * len(steps)) for result in results.values())
+        # These operators are several times as fast with the channels last.
+        turned = any(name in str(operator) for name in ON_IMAGES)
         key = repr((operator, slots, widths, mapped(self._identity, (fixed, kwargs))))
         if key not in self._known:
-            self._known[key] = Layer(partial(_replay, operator, fixed, kwargs, slots, list(results)), widths)
-        made = [self._graph.results(self._known[key], parents) for parents in steps]
-        for result, nodes in zip(results.values(), zip(*made, strict=True), strict=True):
+            replay = partial(_replay, operator, fixed, kwargs, slots, list(results), turned)
+            self._known[key] = Layer(replay, widths)
+        graph, layer = self._graph, self._known[key]
+
+        def made(parents: Sequence[Node]) -> list[Node]:
+            if pointwise:
+                return [graph.elementwise(lambda *each: graph.results(layer, each)[0], *parents)]
+            if not turned:
+                return graph.results(layer, tuple(parents))
+            inputs = map(self._turned, parents, (operand.shape for operand in operands.values()))
+            outputs = zip(graph.results(layer, tuple(inputs)), results.values(), strict=True)
+            return [self._turned(node, result.shape[1:], back=True) for node, result in outputs]
+
+        for result, nodes in zip(results.values(), zip(*map(made, steps), strict=True), strict=True):
             self._cells.write(result, list(nodes))
+
+    def _turned(self, node: Node, shape: Sequence[int], back: bool = False) -> Node:
+        """A row of images [C, H, W] as images [H, W, C], or the other way."""
+        if len(shape) != 3:
+            return node
+        axes = shape[0], shape[1] * shape[2]
+        order = np.arange(node.width).reshape(-1, *(axes[::-1] if back else axes)).swapaxes(1, 2)
+        return self._graph.shuffled(node, order.ravel())
 
     def _identity(self, item: Any) -> Any:
         """The same for equal tensors, since a weight may be masked or standardized anew at each step."""
@@ -88,10 +113,13 @@ class _Repeating(NamedTuple):
 
 
 def _replay(
-    operator: Any, fixed: list, kwargs: dict, slots: dict[int, tuple], kept: list[int], *rows: Tensor
+    operator: Any, fixed: list, kwargs: dict, slots: dict, kept: list[int], turned: bool, *rows: Tensor
 ) -> list[Tensor]:
     args = list(fixed)
-    for (place, (shape, dtype)), tensor in zip(slots.items(), rows, strict=True):
-        args[place] = tensor.view(-1, *shape).to(dtype)
-    results = tensors_in(operator(*args, **kwargs))
-    return [results[place] for place in kept]
+    for (place, (shape, dtype)), row in zip(slots.items(), rows, strict=True):
+        if turned and len(shape) == 3:
+            args[place] = row.view(-1, *shape[1:], shape[0]).movedim(3, 1).to(dtype)
+        else:
+            args[place] = row.view(-1, *shape).to(dtype)
+    results = map(tensors_in(operator(*args, **kwargs)).__getitem__, kept)
+    return [result.movedim(1, 3) if turned and result.ndim == 4 else result for result in results]

@@ -75,7 +75,10 @@ class _Slopes(GradientRun):
             if (nodes := cells.read(distance)) is None:
                 raise Uncopyable("one of its spikes does not depend on the input")
             layer = self._layers.setdefault(layer_key, Layer(list, (nodes[0].width,), is_slope=True))
-            cells.write(slopes, [graph.results(layer, (node,))[0] for node in nodes])
+            cells.write(
+                slopes,
+                [graph.elementwise(lambda each: graph.results(layer, (each,))[0], node) for node in nodes],
+            )
         return slopes
 
 
@@ -201,7 +204,7 @@ class _Tracer(TorchDispatchMode):
             self.cells.write(result, [self.graph.arithmetic(kind, *pair) for pair in pairs])
         else:
             operands = {at: Operand(column(at), (like[0].width,)) for at in read if args[at].ndim}
-            self._layers.enter(operator, args, kwargs, operands, {0: result})
+            self._layers.enter(operator, args, kwargs, operands, {0: result}, pointwise=True)
 
     def _constant(self, value: Tensor | float, shape: torch.Size, like: list[Node]) -> list[Node]:
         width, value = like[0].width, value.detach() if isinstance(value, Tensor) else value
