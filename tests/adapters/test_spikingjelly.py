@@ -153,13 +153,12 @@ def test_a_missing_time_axis_is_refused_although_the_library_would_run(mode, opt
 
 @pytest.mark.skipif(IS_OLD or not OLD_RELEASE.is_dir(), reason="needs SpikingJelly 0.0.0.0.14 beside 2.0")
 def test_all_this_holds_for_the_old_release():
-    files = [
-        __file__,
-        *(Path(__file__).with_name(f"test_{name}.py") for name in ("same_weights", "examples")),
-    ]
+    here = Path(__file__).parent
+    files = [__file__, here / "test_same_weights.py", here.parent / "docs" / "test_own_model_examples.py"]
+    path = os.pathsep.join([str(OLD_RELEASE), *filter(None, [os.environ.get("PYTHONPATH")])])
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-k", "spikingjelly", *files],
-        env={**os.environ, "PYTHONPATH": str(OLD_RELEASE), "PYTEST_ADDOPTS": ""},
+        env={**os.environ, "PYTHONPATH": path, "PYTEST_ADDOPTS": ""},
         capture_output=True,
         text=True,
     )

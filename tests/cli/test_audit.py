@@ -133,7 +133,7 @@ def test_a_users_own_inputs_are_checked_and_counted(cli):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["nowhere"], "neither a run folder nor a factory"),
+        (["nowhere"], "neither a run folder, a .nir file nor a factory"),
         ([FACTORY], "--data"),
         ([FACTORY, "--data", "test.npz", "--eps", 8], "8/255"),
         ([FACTORY, "--data", "test.npz", "--require", 30], "0.3"),

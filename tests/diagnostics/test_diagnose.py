@@ -86,7 +86,7 @@ def test_nothing_else_is_overwritten(relu_run, tmp_path, cli):
 def test_bad_input_is_explained_and_leaves_no_folder(relu_run, tmp_path, cli):
     np.savez(tmp_path / "large.npz", **arrays((1, 16, 16)))
     for arguments, message in [
-        ([tmp_path], "not a run folder"),
+        ([tmp_path], "neither a run folder"),
         ([relu_run, "--data", tmp_path / "large.npz"], "was trained on [1, 8, 8]"),
         ([relu_run, "--set", "widht=2"], "Did you mean 'width'"),
     ]:

@@ -55,7 +55,9 @@ def fast_convolution(layer: object, images: Tensor) -> Tensor | None:
     form = form_for(count, channels, layer.out_channels, height, width)
     if form is None or channels != layer.in_channels:
         return None
-    out = winograd.convolve(images, layer.weight, form, allowing and allowing.transformed(layer, form))
+    out = winograd.convolve(
+        images, layer.weight, form, allowing.transformed(layer, form) if allowing else None
+    )
     return out if layer.bias is None else out + layer.bias[:, None, None]
 
 

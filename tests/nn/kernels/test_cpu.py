@@ -42,7 +42,7 @@ def test_compiles_where_no_cache_can_be_written(monkeypatch):
         raise PermissionError("read-only")
 
     monkeypatch.setattr(numba.core.caching._CacheLocator, "ensure_cache_path", refuse)
-    monkeypatch.setattr(cpu, "_compile", cpu._compile.__wrapped__)
+    monkeypatch.setattr(cpu, "compiled", cpu.compiled.__wrapped__)
     out = torch.ones(3, 2)
     cpu.add_affine(out, torch.ones(3, 2), torch.tensor([2.0, 3.0]), torch.tensor([0.5, 0.0]))
     assert out.tolist() == [[3.5, 4.0]] * 3
@@ -56,7 +56,7 @@ from spikeproof.nn.kernels import cpu, sweeps
 torch.set_num_threads(2)
 currents = torch.ones(2, 100_000)
 assert LIF()(currents).all() and torch.get_num_threads() == 2
-assert cpu._compile(sweeps.forward, torch.float32).cache_hits == 1
+assert cpu.compiled(sweeps.forward, cpu._JOB_TYPES[torch.float32]).cache_hits == 1
 assert "torch._dynamo" not in sys.modules
 loader = torch.utils.data.DataLoader(
     [currents], None, num_workers=1, collate_fn=LIF(), multiprocessing_context="fork", timeout=60

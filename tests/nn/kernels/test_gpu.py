@@ -24,7 +24,7 @@ def compare_in_interpreter():
     assert kernel_agrees(torch.device("cpu"))
     assert_neurons_match("cpu")
     assert_blocks_match("cpu")
-    assert cpu._compile.cache_info().misses == 0
+    assert cpu.compiled.cache_info().misses == 0
 
 
 def test_interpreted_kernels_match_the_reference():

@@ -27,7 +27,7 @@ _JOB_TYPES = {torch.float32: sweeps.job_type(np.float32), torch.bfloat16: sweeps
 
 
 @functools.cache
-def _compile(sweep: Callable, job_type: np.dtype) -> Any:
+def compiled(sweep: Callable, job_type: np.dtype) -> Any:
     # Numba's cache watches only the function's own file, and files its code under this name.
     here = Path(__file__).parent
     names = (
@@ -83,7 +83,7 @@ def _launch(sweep: Callable, x: Tensor, channels: int, steps: int = 1, **fields:
     job = np.array(tuple(v.data_ptr() if isinstance(v, Tensor) else v or 0 for v in values), job_type)
     # All threads or one: OpenMP ends the spare threads of a smaller team, and must start them again.
     threads = torch.get_num_threads() if chunks > 1 else 1
-    run_on_threads(_compile(sweep, job_type).address, job.ctypes.data, threads)
+    run_on_threads(compiled(sweep, job_type).address, job.ctypes.data, threads)
     return sums.sum(0, dtype=np.float64)
 
 
@@ -240,5 +240,5 @@ def transform_tiles(transform: Transform, images: Tensor, positions: Tensor) -> 
         images.zero_()
     addresses = images.data_ptr(), positions.data_ptr(), outside.data_ptr(), ctypes.addressof(next_image)
     job = np.array((*addresses, count, height, width, channels), winograd_sweeps.JOB_TYPE)
-    sweep = _compile(winograd_sweeps.sweep_for(transform), winograd_sweeps.JOB_TYPE)
+    sweep = compiled(winograd_sweeps.sweep_for(transform), winograd_sweeps.JOB_TYPE)
     run_on_threads(sweep.address, job.ctypes.data, torch.get_num_threads())

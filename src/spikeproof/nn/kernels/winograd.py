@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 from spikeproof.nn.kernels.layout import channels_last
 from spikeproof.nn.kernels.winograd_forms import Form, Matrix, Transform
@@ -70,10 +71,8 @@ class _Convolve(torch.autograd.Function):
         wants_images, wants_weight = ctx.needs_input_grad[:2]
         if torch.is_grad_enabled():  # Under `create_graph` the result must be differentiable too.
             return (
-                torch.nn.grad.conv2d_input(ctx.shape, weight, upstream, padding=1) if wants_images else None,
-                torch.nn.grad.conv2d_weight(images, weight.shape, upstream, padding=1)
-                if wants_weight
-                else None,
+                conv2d_input(ctx.shape, weight, upstream, padding=1) if wants_images else None,
+                conv2d_weight(images, weight.shape, upstream, padding=1) if wants_weight else None,
                 None,
                 None,
             )

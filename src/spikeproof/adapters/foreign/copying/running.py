@@ -17,7 +17,7 @@ from spikeproof.adapters.foreign.copying.sweeps import BLOCK, REGISTERS, SCALARS
 from spikeproof.adapters.foreign.copying.tracing import Trace
 from spikeproof.nn.adaptive import assg_scale
 from spikeproof.nn.gradients import ARCTAN, ASSG, GradientRun
-from spikeproof.nn.kernels.cpu import CHUNK, _compile
+from spikeproof.nn.kernels.cpu import CHUNK, compiled
 from spikeproof.nn.kernels.threads import run_on_threads
 
 ROWS = 1  # The buffer with the constants that differ from neuron to neuron.
@@ -188,7 +188,7 @@ def _launch(kernel: Callable, job_type: np.dtype, rows: int, width: int, work: i
     ticket = ctypes.c_int64(0)
     job = np.array((ctypes.addressof(ticket), rows, width, *fields), job_type)
     threads = torch.get_num_threads() if rows * width * work > 16 * CHUNK else 1
-    run_on_threads(_compile(kernel, job_type).address, job.ctypes.data, threads)
+    run_on_threads(compiled(kernel, job_type).address, job.ctypes.data, threads)
 
 
 def _buffers_of(call: Call) -> list[Buffer]:
