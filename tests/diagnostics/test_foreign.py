@@ -38,9 +38,11 @@ class Network(nn.Module):
 def test_the_command_counts_the_spikes_of_each_step(kind, fired, dead, tmp_path, cli, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "net.py").write_text(MODEL)
-    np.savez("data.npz", x=np.random.default_rng(0).random((18, 1, 2, 2), np.float32), y=np.arange(18) % 2)
+    np.savez(
+        "data.npz", x=np.random.default_rng(0).random((18, 1, 2, 2), np.float32) - 0.5, y=np.arange(18) % 2
+    )
     flags = "--data", "data.npz", "--arg", f"kind={kind}", "--loop", "audit", "--steps", 3
-    record = cli("diagnose", "net.py:Network", *flags, "--json").json
+    record = cli("diagnose", "net.py:Network", *flags, "--range", "-1,1", "--json").json
     (layer,) = record["firing"]
     assert layer["rates"] == [count / 4 for count in fired] and layer["dead"] == dead / 4
     assert record["operations"]["macs"] == 3 * 16

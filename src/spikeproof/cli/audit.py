@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from spikeproof.cli.audit_summary import shortfalls, summary
-from spikeproof.cli.options import Code, Device, Json, Overwrite, Seed
+from spikeproof.cli.options import Code, Device, Json, Overwrite, Range, Seed
 from spikeproof.cli.output import emit
 from spikeproof.cli.own_model import with_model_flags
 from spikeproof.errors import InputError
@@ -40,12 +40,7 @@ def command(
         str | None,
         typer.Option(help="linf or l2; for events also l0 or shift. Default: the run's, else linf."),
     ] = None,
-    limits: Annotated[
-        str | None,
-        typer.Option(
-            "--range", metavar="LOW,HIGH", help="The values that an input may hold, if it is no image."
-        ),
-    ] = None,
+    limits: Range = None,
     samples: Annotated[int, typer.Option(min=1, help="Size of the class-balanced test subset.")] = 1000,
     level: Annotated[str | None, typer.Option(help="quick, standard (the default) or thorough.")] = None,
     require: Annotated[

@@ -18,3 +18,7 @@ Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Set a recipe key, such as stod.patch=4."),
 ]
+Range = Annotated[
+    str | None,
+    typer.Option("--range", metavar="LOW,HIGH", help="The values that an input may hold, if it is no image."),
+]
