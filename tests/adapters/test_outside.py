@@ -126,3 +126,23 @@ def test_a_model_that_fails_is_told_the_flags_that_work(axes, unfold, flags):
 def test_a_model_that_no_flags_mend_is_told_so():
     with seeds.global_seed(0), pytest.raises(InputError, match="No other way"), adapted(nn.Linear(7, 2)):
         pass
+
+
+@pytest.mark.parametrize(
+    ("shape", "layer", "flags"),
+    [
+        ((5, 1, 6), nn.Unflatten(1, (1, 1)), {"loop": "audit"}),
+        ((2, 6), nn.Unflatten(2, (2, 3)), {"loop": "audit", "steps": 4}),
+        ((4, 6), nn.Unflatten(2, (2, 3)), {"input_shape": "4,6", "loop": "audit", "steps": 4}),
+    ],
+    ids=["tonic's frames of sound", "a signal", "a signal with a channel for each step"],
+)
+def test_a_second_axis_is_taken_for_time_or_for_channels_as_the_flags_say(shape, layer, flags):
+    neuron = pytest.importorskip("snntorch").Leaky(0.5, threshold=0.01, init_hidden=True)
+    model, x, seen = nn.Sequential(layer, nn.Flatten(), neuron), torch.rand(3, *shape), []
+    with adapted(model, x, **flags) as adapter, layer.register_forward_pre_hook(lambda _, a: seen.extend(a)):
+        adapter.logits(x)
+    assert torch.stack(seen).equal(x.expand(4, *x.shape) if "steps" in flags else x.transpose(0, 1))
+    expected = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in flags.items())
+    with pytest.raises(InputError, match=f"It runs with {expected}"), adapted(model, x, layout="T*N", input_shape=6):
+        pass

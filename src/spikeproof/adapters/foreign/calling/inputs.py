@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from spikeproof.adapters.foreign.options import ForeignOptions
+from spikeproof.data.arrays import MAX_CHANNELS
 from spikeproof.errors import InputError
 from spikeproof.nn.encoders import latency_spikes, poisson_spikes
 
@@ -44,9 +45,16 @@ def laid_out(sequence: Tensor, layout: str) -> Tensor:
 
 def has_time(x: Tensor, options: ForeignOptions) -> bool:
     """Whether axis 1 is time. It is for frames, and for [N, T, F] unless --steps asks for a repetition."""
-    if x.ndim == SEQUENCE_AXES and options.sequenced and not options.encoder:
-        return options.steps in (None, x.shape[1])
+    if may_be_sequence(x) and options.sequenced and not options.encoder:
+        return options.steps is None or (options.steps, x.ndim) == (x.shape[1], SEQUENCE_AXES)
     return x.ndim == FRAME_AXES
+
+
+def may_be_sequence(x: Tensor) -> bool:
+    """[N, T, F], or [N, T, 1, F] as tonic frames sound. Either may as well be a signal with channels."""
+    return x.ndim == SEQUENCE_AXES or (
+        x.ndim == SEQUENCE_AXES + 1 and x.shape[2] == 1 and x.shape[1] > MAX_CHANNELS
+    )
 
 
 def _reshaped(x: Tensor, shape: tuple[int, ...], timed: bool, options: ForeignOptions) -> tuple[Tensor, bool]:

@@ -8,12 +8,15 @@ from typing import Any
 from spikeproof.adapters.foreign.calling.axes import MORE
 from spikeproof.adapters.foreign.calling.driver import Driver
 from spikeproof.adapters.foreign.calling.fitting import Trial, with_readout
-from spikeproof.adapters.foreign.calling.inputs import FRAME_AXES, SEQUENCE_AXES
+from spikeproof.adapters.foreign.calling.inputs import FRAME_AXES, may_be_sequence
 from spikeproof.adapters.foreign.options import ForeignOptions
 from spikeproof.errors import InputError
 
 NO_WAY = {"loop": None, "layout": None, "steps": None, "input_shape": None}
-WAYS = [{"loop": "audit"}, *({"layout": layout} for layout in ("TN", "NT", "T*N", "N*T"))]
+WAYS: list[dict[str, Any]] = [
+    {"loop": "audit"},
+    *({"layout": layout} for layout in ("TN", "NT", "T*N", "N*T")),
+]
 STEP_ATTRIBUTES = (
     "T",
     "num_steps",
@@ -53,15 +56,20 @@ def advice(trial: Trial, options: ForeignOptions, accepts: Callable[[Driver], ob
 def _families(trial: Trial, options: ForeignOptions) -> Iterator[list[dict[str, Any]]]:
     """Groups of ways to call a model, from those that change its input least."""
     x = trial.x
-    timed = x.ndim in (SEQUENCE_AXES, FRAME_AXES)
+    timed = x.ndim == FRAME_AXES or may_be_sequence(x)
     stated = [getattr(part, name, None) for part in trial.model.modules() for name in STEP_ATTRIBUTES]
     steps = options.steps or next((n for n in stated if type(n) is int and 0 < n <= 4096), SOME_STEPS)
-    ways = WAYS if timed and not options.encoder else [way | {"steps": steps} for way in WAYS]
+    repeating = [way | {"steps": steps} for way in WAYS]
+    ways = WAYS if timed and not options.encoder else repeating
     flat = {"input_shape": (x[0, 0].numel() if timed else x[0].numel(),)}
-    plain = [] if options.encoder else [{}]
+    plain: list[dict[str, Any]] = [] if options.encoder else [{}]
     if options.input_shape:
         yield [{"input_shape": options.input_shape} | way for way in plain + ways]
     yield plain + ways
+    if may_be_sequence(x):
+        # A signal that every step sees whole. If it has as many channels as steps, its shape must say so.
+        whole = {"input_shape": tuple(x.shape[1:])} if steps == x.shape[1] else {}
+        yield [whole | way for way in repeating]
     if x.ndim > 2 + timed:
         yield [flat | way for way in plain + ways]
     if x.ndim == 4 and not options.encoder:
