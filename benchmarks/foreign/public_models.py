@@ -11,7 +11,6 @@ import os
 import shlex
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -173,14 +172,14 @@ MODELS = {
         "zhouchenlin2096/QKFormer@c2a00e8 cifar10",
         f"model.py:QKFormer {TRANSFORMER} --arg depths=3",
         2,
-        60,
+        100,
     ),
     "psn": architecture(
         "Parallel spiking neuron",
         "fangwei123456/Parallel-Spiking-Neuron@2bfcba4 cifar10",
         "train_cf10.py:CIFAR10Net --arg channels=8 --arg neu=if5 --arg T=4 --layout TN --steps 4",
         4,
-        60,
+        100,
         lambda model, x: model(x.repeat(4, 1, 1, 1, 1)).mean(0),
     ),
     "qcfs": architecture("QCFS ResNet-20", "putshua/ANN_SNN_QCFS@eca136b", "Models:resnet20", 1, 60),
@@ -190,7 +189,10 @@ MODELS = {
         "models.py:Spiking_vit_MetaFormer_Spike_SepConv --arg 'embed_dim=[8,8,16,16]' --arg num_heads=2 "
         "--arg mlp_ratios=1 --arg in_channels=3 --arg num_classes=10 --arg depths=8 --arg sr_ratios=1",
         1,
-        60,
+        200,
+    ),
+    "ms-resnet": architecture(
+        "MS-ResNet-18", "Ariande1/MS-ResNet@7c5f006", "models/MS_ResNet.py:resnet18", 6, 25
     ),
 }
 
@@ -211,11 +213,13 @@ def train(public: Public, words: list[str], file: Path) -> None:
     """Untrained, a deep spiking network is silent, and its audit would show nothing."""
     model, (x, y) = built(words).train(), garments(load("fashion-mini").train)
     optimizer = torch.optim.Adam(model.parameters(), 5e-3)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, public.updates)
     with seeds.global_seed("training"), runnable_backends(model, x.device):
         for rows in torch.randint(len(y), (public.updates, 16)):
             optimizer.zero_grad()
             F.cross_entropy(public.own_loop(model, x[rows]), y[rows]).backward()
             optimizer.step()
+            schedule.step()
     torch.save(model.state_dict(), file)
 
 
@@ -275,8 +279,11 @@ def prepare(folder: Path, name: str) -> list[str]:
 
 def audit(folder: Path, name: str) -> dict:
     public, out, words = MODELS[name], folder / "audits" / name, prepare(folder, name)
-    with suppress(SystemExit):
+    try:
         main(["audit", *words, "--level", "quick", "--out", str(out), "--overwrite"])
+    except SystemExit as ended:
+        if ended.code:
+            raise
     record, inputs = read_audit(out), read_adversarial(out)
     own = own_predictions(public, words, torch.from_numpy(inputs.x_clean)).numpy()
     return {

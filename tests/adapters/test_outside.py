@@ -144,5 +144,8 @@ def test_a_second_axis_is_taken_for_time_or_for_channels_as_the_flags_say(shape,
         adapter.logits(x)
     assert torch.stack(seen).equal(x.expand(4, *x.shape) if "steps" in flags else x.transpose(0, 1))
     expected = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in flags.items())
-    with pytest.raises(InputError, match=f"It runs with {expected}"), adapted(model, x, layout="T*N", input_shape=6):
+    with (
+        pytest.raises(InputError, match=f"It runs with {expected}"),
+        adapted(model, x, layout="T*N", input_shape=6),
+    ):
         pass

@@ -48,6 +48,11 @@ class Adapter:
         with evaluating(self.model), frozen(self.model), self.draw(0):
             yield
 
+    def first_logits(self, x: Tensor, batch_size: int, classes: int) -> Tensor:
+        """The logits of a model that has not been prepared, with no more work than they take."""
+        with self.prepared(x, batch_size, classes):
+            return self.logits(x)
+
     def repaired(self, unsquash: Unsquash | None) -> Self:
         """An adapter for the same prepared model, whose `forward` goes through `unsquash`."""
         adapter = copy(self)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from spikeproof.adapters.adapter import Adapter
-from spikeproof.adapters.comparing import Misfit
+from spikeproof.adapters.comparing import Misfit, checked_logits
 from spikeproof.adapters.foreign.backends import runnable_backends
 from spikeproof.adapters.foreign.backward.rates import rate_gradients, rate_neurons
 from spikeproof.adapters.foreign.backward.surrogates import Rewiring
@@ -48,14 +48,14 @@ class ForeignAdapter(Adapter):
         self._options = options
         self._run: GradientRun | None = None
         self._through = self._detach = False
+        self._clean = torch.zeros(0)  # The samples on which copies are made and checked.
         self._copies: dict[_Way, Callable | None] = {}  # The first serves passes without gradients too.
 
     @contextmanager
     def prepared(self, x: Tensor, batch_size: int = 64, classes: int | None = None) -> Iterator[None]:
         x = x.to(self.dtype)
-        with super().prepared(x), runnable_backends(self.model, x.device) as fallbacks:
-            state, same_draw = FreshState(self.model), partial(self.draw, 0)
-            trial = Trial(self.model, x, state, same_draw, batch_size)
+        with self._trial(x, batch_size) as (trial, fallbacks):
+            state, same_draw = trial.state, trial.same_draw
             try:
                 driver = fit_driver(trial, self._options, classes)
             except Misfit as misfit:
@@ -67,6 +67,11 @@ class ForeignAdapter(Adapter):
             self.fixed_batch = driver.fixed_batch
             with state.settle():
                 yield
+
+    def first_logits(self, x: Tensor, batch_size: int, classes: int) -> Tensor:
+        with self._trial(x.to(self.dtype), batch_size) as (trial, _):
+            driver = fit_driver(trial, self._options, classes)
+            return checked_logits(lambda x: driver.logits(trial.outputs(driver, x))[: len(x)], trial.x, "")
 
     def with_copies(self, x: Tensor) -> Self:
         # The repair of a squashing watches the model's own calls, and our layers have kernels of their own.
@@ -143,6 +148,12 @@ class ForeignAdapter(Adapter):
             if self.probe.spike_map.layers and super().kernel() == "none"
             else super().kernel()
         )
+
+    @contextmanager
+    def _trial(self, x: Tensor, batch_size: int) -> Iterator[tuple[Trial, list[str]]]:
+        """Gives the notes on GPU backends that cannot run here, too."""
+        with super().prepared(x), runnable_backends(self.model, x.device) as fallbacks:
+            yield Trial(self.model, x, FreshState(self.model), partial(self.draw, 0), batch_size), fallbacks
 
     def _copy_for(self, way: _Way) -> Callable | None:
         """A copy begins after the encoder, which may draw random numbers."""

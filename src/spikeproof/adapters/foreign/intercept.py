@@ -81,6 +81,10 @@ class Watcher:
     def __init__(self) -> None:
         self._counts: Counter[Hashable] = Counter()
 
+    def heeds(self, name: str) -> bool:
+        """Whether operations of this name go to `on_operation`, which costs more than most of them do."""
+        return True
+
     def on_operation(self, call: Call) -> Any:
         return call.run()
 
@@ -204,12 +208,17 @@ class _Operations(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if name == "__get__":
             name = getattr(function.__self__, "__name__", "")
+        if not watcher.heeds(name.strip("_")):
+            return function(*args, **(kwargs or {}))
         frame = sys._getframe(1)
         while _is_plumbing(_module_of(frame)) and frame.f_back:
             frame = frame.f_back
         in_place = name in ("__setitem__", "__set__") or (name.endswith("_") and not name.endswith("__"))
-        with unwatched():
+        token = _active.set(None)  # As `unwatched` does, but sooner.
+        try:
             return watcher.on_operation(Call(name.strip("_"), frame, function, args, kwargs or {}, in_place))
+        finally:
+            _active.reset(token)
 
 
 class _FunctionCalls:

@@ -16,7 +16,9 @@ def fitted_to(adapter: Adapter, dataset: Dataset, batch_size: int) -> Dataset:
     if dataset.classes == numbers(len(dataset.classes)):
         return dataset
     # Classes that have names are numbered in their order, which is the model's only if none is missing.
-    return dataset.for_outputs(_answers(adapter, dataset, batch_size).shape[1])
+    # A model that fails here fails again when it is prepared, and then with advice.
+    logits = _tried(adapter, dataset, batch_size)
+    return dataset if logits is None else dataset.for_outputs(logits.shape[1])
 
 
 def _shaped_for(adapter: Adapter, images: Dataset, batch_size: int) -> Dataset:
@@ -38,14 +40,9 @@ def _shaped_for(adapter: Adapter, images: Dataset, batch_size: int) -> Dataset:
     return given
 
 
-def _answers(adapter: Adapter, dataset: Dataset, batch_size: int) -> Tensor:
-    x = dataset.test.take(slice(3)).to(adapter.device)
-    with adapter.prepared(x, batch_size, len(dataset.classes)):
-        return adapter.logits(x)
-
-
 def _tried(adapter: Adapter, dataset: Dataset, batch_size: int) -> Tensor | None:
+    x = dataset.test.take(slice(3)).to(adapter.device)
     try:
-        return _answers(adapter, dataset, batch_size)
+        return adapter.first_logits(x, batch_size, len(dataset.classes))
     except InputError:
         return None

@@ -60,8 +60,12 @@ class Lenders:
     def keep(self, tensor: Tensor, lender: Tensor) -> None:
         self._known[id(tensor)] = tensor, lender
 
+    @property
+    def in_use(self) -> bool:
+        return bool(self._known)
+
     def involved_in(self, call: Call) -> bool:
-        return bool(self._known) and any(id(tensor) in self._known for tensor in tensors_in(call.operands))
+        return self.in_use and any(id(tensor) in self._known for tensor in tensors_in(call.operands))
 
     def give(self, call: Call, lender_for: Callable[[Tensor], Tensor | None]) -> Any:
         """Run `call`. Its result takes the gradient of `lender_for(result)`."""

@@ -58,7 +58,9 @@ class _Rate:
     def __call__(self, neuron: Any, args: tuple, kwargs: dict[str, Any], output: Any) -> Any:
         spikes, *rest = output if isinstance(output, tuple) else (output,)
         with unwatched():
-            currents = current_of(neuron, args, kwargs) * self.gain
+            given = current_of(neuron, args, kwargs)
+            assert given is not None
+            currents = given * self.gain
             if self.gradient.rule is HART:
                 spikes = lend(spikes, self._our_neuron(neuron)(currents))
             else:

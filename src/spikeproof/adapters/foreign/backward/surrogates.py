@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from spikeproof.adapters.foreign.backward.lending import Lenders, lend
-from spikeproof.adapters.foreign.backward.resets import ResetCutter
+from spikeproof.adapters.foreign.backward.resets import ARITHMETIC, ResetCutter
 from spikeproof.adapters.foreign.backward.straight_through import StraightThrough
 from spikeproof.adapters.foreign.detection.layers import SpikeCall, SpikeMap
 from spikeproof.adapters.foreign.detection.thresholds import COMPARISONS, shaped_like
@@ -17,6 +17,7 @@ from spikeproof.nn.gradients import ARCTAN, GradientRun
 
 # For a spike that has no gradient of its own, when the attack names none.
 DEFAULT_GRADIENT = ARCTAN()
+DETACHING = ("detach", "data")
 
 
 class Rewiring(Watcher):
@@ -41,6 +42,10 @@ class Rewiring(Watcher):
         self.resets = ResetCutter() if detach_resets else None
         self._idioms: dict[Key, Tensor] = {}  # The spikes that the sum of each detach idiom will give back.
         self._membranes: dict[Key, Tensor] = {}  # The input of each staircase that has begun.
+        self._heeded = {*COMPARISONS, *spike_map.operations, *DETACHING, *ARITHMETIC * detach_resets}
+
+    def heeds(self, name: str) -> bool:
+        return name in self._heeded or self._through is not None or self._lenders.in_use
 
     def forward(self, model: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         # Seeing every operation is slow, and is not needed where all spikes come from Functions.
@@ -79,7 +84,7 @@ class Rewiring(Watcher):
             if (spikes := self._idioms.pop(key, None)) is not None:
                 return self._lenders.give(call, lambda _: spikes)
         result = self._plain(self.resets.cut(call) if self.resets else call)
-        if call.name in ("detach", "data") and not result.requires_grad:
+        if call.name in DETACHING and not result.requires_grad:
             self._before_detach.keep(result, call.args[0])
         return result
 

@@ -50,7 +50,10 @@ class Cells:
         if not (contents and contents.nodes and tensor.is_contiguous()):
             return None
         size = SAMPLES * contents.nodes[0].width
-        (first, before), (count, after) = divmod(tensor.storage_offset(), size), divmod(tensor.numel(), size)
+        (first, before), (count, after) = (
+            divmod(int(tensor.storage_offset()), size),
+            divmod(tensor.numel(), size),
+        )
         return None if before or after else contents.nodes[first : first + count]
 
     def read(self, tensor: Tensor) -> list[Node] | None:

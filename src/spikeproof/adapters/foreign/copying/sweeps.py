@@ -40,7 +40,7 @@ def _array_at(_: Any, like: types.Type, address: types.Type) -> Any:
 
 
 @inlined
-def _operand(job: Any, at: int, block: tuple[int, int, int]) -> Any:
+def _operand(job: Any, at: int, block: tuple) -> Any:
     code, buffers = _array_at(job.width, job.code), _array_at(job.width, job.buffers)
     registers, sample, first = block
     address = registers if code[at] == REGISTERS else buffers[code[at]]
