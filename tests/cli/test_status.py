@@ -8,10 +8,12 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
+from pydantic import ValidationError
 from safetensors.torch import load_file, save_file
 
 from spikeproof.defenses.catalog import DEFENSES
 from spikeproof.ranks import rank, ranks
+from spikeproof.records.settings import Settings
 from spikeproof.runs.recipe import Recipe
 from tests.training import tiny
 
@@ -80,14 +82,16 @@ def test_a_number_past_its_limit_is_refused_with_the_limit(cli, tmp_path, settin
 
 @pytest.mark.parametrize("settings", [Recipe, *DEFENSES.values()])
 def test_every_number_of_a_recipe_has_an_upper_limit(settings):
-    def unlimited(schema):
-        inner = [*schema.get("anyOf", ()), *([schema["items"]] if "items" in schema else ())]
-        limited = schema.keys() & {"maximum", "exclusiveMaximum", "le", "lt", "const"}
-        return not limited and (schema.get("type") in ("number", "integer") or any(map(unlimited, inner)))
+    def takes(table, key, value):
+        try:
+            table.model_validate({key: value})
+        except ValidationError:
+            return False
+        return True
 
-    whole = settings.model_json_schema()
-    tables = [whole, *whole.get("$defs", {}).values()]
-    free = {key for table in tables for key, field in table["properties"].items() if unlimited(field)}
+    tables = [settings, *(type(value) for _, value in settings() if isinstance(value, Settings))]
+    keys = [(table, key) for table in tables for key in table.model_fields]
+    free = {key for table, key in keys if takes(table, key, 10**21) or takes(table, key, [10**21])}
     assert free <= {"split_seed", "tau"}  # One is only hashed, and the other may be infinite.
 
 

@@ -34,6 +34,12 @@ AUDITED = {
     "randomized": "runs/robust --eps 0.1 --attacks pgd --draws 2",
 }
 
+# An audit knows its model by the text that PyTorch prints for it, among other things.
+same_torch = pytest.mark.skipif(
+    "bias" not in repr(torch.nn.BatchNorm2d(1)),
+    reason="This torch prints batch norm otherwise than 2.13 did.",
+)
+
 
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
@@ -77,7 +83,9 @@ def test_the_run_and_the_audit_of_a_module_in_memory_are_recognized():
     assert contents(".") == before
 
 
-@pytest.mark.parametrize("name", AUDITED)
+@pytest.mark.parametrize(
+    "name", ["foreign", *(pytest.param(n, marks=same_torch) for n in ("finished", "randomized"))]
+)
 def test_a_finished_audit_is_recognized(cli, name):
     stored = json.loads(Path("audits", name, "audit.json").read_text())
     again = cli(*f"audit {AUDITED[name]} --out audits/{name} --json".split()).json
@@ -85,7 +93,8 @@ def test_a_finished_audit_is_recognized(cli, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "finished"), [("unfinished", "finished"), ("foreign-unfinished", "foreign")]
+    ("name", "finished"),
+    [pytest.param("unfinished", "finished", marks=same_torch), ("foreign-unfinished", "foreign")],
 )
 def test_an_unfinished_audit_resumes(cli, name, finished):
     resumed = cli(*f"audit {AUDITED[finished]} --out audits/{name} --json".split()).json

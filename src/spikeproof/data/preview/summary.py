@@ -111,7 +111,7 @@ def _leaks(dataset: Dataset, passes: dict[str, _Pass]) -> tuple[int, list[str]]:
     if dataset.train is None:
         return 0, []
     train, test = passes["train"].digests, passes["test"].digests
-    leaked = np.flatnonzero(np.isin(test, train))
+    leaked = np.flatnonzero(np.isin(test, train, kind="sort"))  # NumPy 2.0's other kind overflows on hashes.
     if not len(leaked):
         return 0, []
     twin = int(np.argmax(train == test[leaked[0]]))
