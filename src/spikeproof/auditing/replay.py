@@ -171,7 +171,7 @@ class _Replay:
         worker, saved, threat = self._worker, result.adversarial, self._case.plan.threats[-1]
         right = torch.from_numpy(saved.prediction_clean == saved.y)
         standing, everyone = torch.from_numpy(saved.prediction == saved.y), self._everyone(right)
-        records = {(attack.name, attack.role): attack for attack in result.record.attacks}
+        records = {(attack.name, str(attack.role)): attack for attack in result.record.attacks}
         for spec, role in self._first_attacks() if len(everyone) else ():
             stored = records.get((spec.label, role))
             if stored is None or stored.forward > SHORT_ATTACK_PASSES * stored.attacked:
