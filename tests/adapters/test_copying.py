@@ -1,5 +1,8 @@
 """The faster copy: what it computes, what it saves, and when there is none."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -100,6 +103,16 @@ def test_adaptive_statistics_follow_their_samples_and_move_once_for_each_pass():
         assert_same_gradient(gradients(adapter.with_copies(X)), gradients(adapter))
 
 
+def test_two_threads_share_a_sweep():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        with adapted(Dense(steps=16)) as adapter:
+            assert_copied(adapter, X, ["assg"])
+    finally:
+        torch.set_num_threads(threads)
+
+
 def test_a_constant_input_passes_its_layer_once_and_other_steps_share_a_call():
     with adapted(Dense(steps=9)) as adapter:
         copy = only_copy(adapter)
@@ -114,6 +127,8 @@ def test_a_constant_input_passes_its_layer_once_and_other_steps_share_a_call():
     ("between", "reason"),
     [
         (lambda spikes, _: spikes * (torch.rand_like(spikes) > 0.1), "draws random numbers"),
+        (lambda spikes, _: spikes * (random.random() < 0.999), "draws random numbers"),
+        (lambda spikes, _: spikes * (np.random.rand() < 0.999), "draws random numbers"),
         (lambda spikes, _: spikes if spikes.any() else spikes + 1, "looks at the values"),
         (lambda spikes, _: spikes - spikes.mean(0), "mixes samples"),
         (lambda spikes, _: spikes * torch.arange(len(spikes))[:, None], "each place in a batch"),

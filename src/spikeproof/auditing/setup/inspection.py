@@ -46,7 +46,9 @@ def inspect_case(case: Case, stack: ExitStack, batch_size: int | None) -> tuple[
                 size,
             )
         findings = on_first_rank(lambda: findings)
-        return adapter.repaired(findings.unsquash).with_copies(x), findings
+        repaired = adapter.repaired(findings.unsquash)
+        # No copy could follow noise or state that the audit does not control.
+        return repaired.with_copies(x) if findings.holdable else repaired, findings
 
     # A copy could not be driven as another library's model is, so only a built-in model gets a twin.
     twin = relu_twin(case.adapter.model) if case.adapter.stock else None

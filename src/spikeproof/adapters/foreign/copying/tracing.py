@@ -1,10 +1,12 @@
 """Recording a pass as a graph, by watching PyTorch's operators beneath autograd."""
 
 import math
+import random
 from collections.abc import Callable, Hashable
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -28,6 +30,7 @@ ARITHMETIC = {
     "le": (Kind.AT_LEAST, True),
 }
 MOVES = {"stack", "cat", "repeat", "flip", "roll", "select_backward", "slice_backward"}
+RANDOM = "it draws random numbers"
 EXACT = (torch.float32, torch.bool, torch.int64, torch.int32, torch.uint8)  # As small numbers in float32.
 
 
@@ -51,8 +54,11 @@ def trace(forward: Callable[[Tensor, GradientRun], Tensor], x: Tensor, steps: in
     tracer = _Tracer()
     x = x.detach().clone(memory_format=torch.contiguous_format).requires_grad_()
     given = tracer.given(x, steps, backward=False)
+    generators = _other_generators()
     with tracer, torch.enable_grad():
         outputs = forward(x, _Slopes(tracer))
+    if generators != _other_generators():
+        raise Uncopyable(RANDOM)
     if not outputs.requires_grad:
         raise Uncopyable("no gradient passes through it")
     results, upstream = tracer.ports(outputs.detach()), torch.ones(outputs.shape)
@@ -116,7 +122,7 @@ class _Tracer(TorchDispatchMode):
             ):
                 return operator(*args, **kwargs)
             if torch.Tag.nondeterministic_seeded in operator.tags:
-                raise Uncopyable("it draws random numbers")
+                raise Uncopyable(RANDOM)
             operands = tensors_in([*args, *kwargs.values()])
             if name.endswith("_like") or name.startswith("new_") or not any(map(self.cells.varies, operands)):
                 return operator(*args, **kwargs)
@@ -236,6 +242,12 @@ class _Tracer(TorchDispatchMode):
             self.cells.write(result, [graph.arithmetic(Kind.DIVIDE, total, divisor) for total in sums])
         else:
             raise Uncopyable(MIXED)
+
+
+def _other_generators() -> tuple:
+    """Python's and NumPy's. A trace would keep one of their draws for ever, and the check might see the same."""
+    _, key, *position = np.random.get_state()
+    return random.getstate(), np.asarray(key).tobytes(), position
 
 
 def _sample_axis(tensor: Tensor, nodes: list[Node]) -> int:
