@@ -100,11 +100,21 @@ def test_other_arithmetic_is_refused(setting, reason):
         spikeproof.certify(model, torch.rand(1, 1, 4, 4), [0], eps=0.1)
 
 
+def test_depthwise_convolutions_are_refused_where_they_take_winograds_form(monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
+    model, x = Stack(nn.Conv2d(2, 2, 3, groups=2), nn.Flatten(), steps=1), torch.rand(1, 2, 3, 3)
+    with pytest.raises(spikeproof.InputError, match="On aarch64"):
+        spikeproof.certify(model, x, [0], eps=0)
+    assert spikeproof.certify(model.double(), x, model(x.double()).argmax(1), eps=0)
+
+
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
         ({"model": detector().bfloat16()}, "reduced precision"),
         ({"model": Stack(nn.Linear(2, 2), nn.GELU(), steps=1)}, r"layers.1.0 \(GELU\): gelu has no rule"),
+        ({"model": Stack(nn.Linear(2, 1), steps=1)}, "gives one logit"),
+        ({"model": Stack(nn.BatchNorm2d(2), steps=1)}, "cannot be run"),
         ({"norm": "l2"}, "and not l2"),
         ({"norm": "shift", "eps": 1}, "whole counts"),
         ({"y": [2]}, "has 2 classes"),

@@ -77,6 +77,27 @@ def test_exhaustive_search_under_l0(name):
     assert all(assert_holds(dense(3, name, seed), x, *sparse_changes(x, 1 + seed, 2)) for seed in range(2))
 
 
+def test_a_changed_entry_counts_in_each_of_its_copies():
+    """The reflecting border shows the middle pixel to the corner's filter four times."""
+    first = nn.Conv2d(1, 1, 3, padding=1, padding_mode="reflect", bias=False)
+    nn.init.ones_(first.weight)
+    model, x = Stack(first, nn.Flatten()), torch.zeros(1, 1, 3, 3)
+    candidates, threat = sparse_changes(x, 1, 1)
+    assert model(candidates).max() == 4
+    graph = walk(model, x[None])
+    *_, found = intervals(graph, allowed_inputs(graph, x[None], threat), EXACT)
+    assert (found.upper >= model(candidates)).all()
+
+
+def test_one_sum_over_time_and_space_gets_the_allowance_of_all_its_terms():
+    """Added one by one to the leading 1, each of the other 4,095 terms is lost."""
+    model, x = Stack(), torch.full((1, 64, 2, 8, 8), 2.0**-24)
+    model.forward, x[0, 0, :, 0, 0] = lambda x: x.sum((1, 3, 4)), 1
+    graph = walk(model, x)
+    *_, found = intervals(graph, allowed_inputs(graph, x.double(), Threat("linf", 0)), FLOAT32)
+    assert (found.lower <= float(x[0, :, 0].flatten().numpy().cumsum()[-1])).all()
+
+
 @pytest.mark.parametrize(
     "first", [nn.Conv2d(2, 4, 2, padding=1, groups=2), nn.Linear(2, 3)], ids=["conv", "linear"]
 )

@@ -1,3 +1,6 @@
+import random
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -84,6 +87,11 @@ def test_current_graph_follows_computed_weights():
     torch.testing.assert_close(found, expected)
 
 
+def test_a_constant_may_take_the_inputs_type():
+    model, x = Own(lambda m, x: m.head(x - m.head.weight[0].type_as(x)) * m.head.bias.to(x)), images(2, 32)
+    torch.testing.assert_close(walk(model, x)(x), model(x))
+
+
 def aliased(m, x):
     kept = x.view(-1, 32)
     x.mul_(2)
@@ -107,6 +115,8 @@ def counting(m, x):
         (lambda m, x: m.head(torch.add(x, x, alpha=2)), "arguments that its rule does not cover"),
         (lambda m, x: m.head(x + torch.randn(32)), "random"),
         (lambda m, x: m.head(F.dropout(x)), "random"),
+        (lambda m, x: m.head(-x if random.random() < 1e-6 else x), "random"),
+        (lambda m, x: m.head(-x if np.random.rand() < 1e-6 else x), "random"),
         (lambda m, x: m.head(x if len(x) == 2 else -x), "another batch size"),
         (lambda m, x: m.head(x.to(torch.bfloat16).float()), "bfloat16"),
         (lambda m, x: m.head(m.lif(x)), r"lif \(LIF\): its input is not laid out"),

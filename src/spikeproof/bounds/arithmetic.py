@@ -6,6 +6,7 @@ multiply-adds (Higham, Accuracy and Stability of Numerical Algorithms, section 3
 """
 
 import os
+import platform
 from dataclasses import dataclass, replace
 
 import torch
@@ -19,6 +20,7 @@ from spikeproof.models.graph.layers import Conv
 LARGEST = 2.0**50
 # This covers underflow, also where a processor flushes tiny numbers to zero.
 SMALLEST = 2.0**-38
+X86 = ("x86_64", "amd64")
 
 
 @dataclass(frozen=True)
@@ -64,9 +66,15 @@ def arithmetic_of(graph: Graph, x: Tensor) -> Arithmetic:
             f"PyTorch is set to compute float32 products in {reduced[0]}, and a certificate covers only "
             "full float32 and float64."
         )
+    filters = [node.layer.weight.shape[1:] for node in graph.nodes if isinstance(node.layer, Conv)]
+    if x.dtype == torch.float32 and (1, 3, 3) in filters and platform.machine().lower() not in X86:
+        raise NotUnderstood(
+            f"On {platform.machine()}, PyTorch may give a 3×3 convolution of single channels Winograd's form, "
+            "which a certificate does not cover. Run the model in float64, or on an x86 processor."
+        )
     direct = onednn.is_available() and onednn.enabled  # type: ignore[attr-defined]
     winograd = not direct and torch._C._get_nnpack_enabled() and torch.backends.nnpack.is_available()
-    if winograd and x.dtype == torch.float32 and any(isinstance(node.layer, Conv) for node in graph.nodes):
+    if winograd and x.dtype == torch.float32 and filters:
         raise NotUnderstood(
             "Without oneDNN, PyTorch gives convolutions to NNPACK, whose Winograd form a certificate does not "
             "cover. Run the model within torch.backends.nnpack.flags(enabled=False)."

@@ -105,6 +105,8 @@ class _Prover:
             raise NotUnderstood(
                 f"The labels run from {y.min()} to {y.max()}, and the model has {classes} classes."
             )
+        if classes < 2:
+            raise NotUnderstood("The model gives one logit, and a proof compares one logit for each class.")
         return _Prover(model, graph.map(Tensor.double), threat, arithmetic_of(graph, like), like)
 
     @property

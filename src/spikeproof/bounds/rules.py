@@ -89,7 +89,7 @@ def _batch_norm(layer: layers.BatchNorm, arithmetic: Arithmetic, x: Interval) ->
 def _average(
     layer: layers.AveragePool | layers.AdaptivePool, arithmetic: Arithmetic, x: Interval
 ) -> Interval:
-    window = layer.kernel if isinstance(layer, layers.AveragePool) else x.centre.shape[-2:]
+    window = (*layer.kernel, layer.windows) if isinstance(layer, layers.AveragePool) else x.centre.shape[-2:]
     x = arithmetic.widen(x, math.prod(window) + 2)
     centre, radius = layer(x.centre), layer(x.radius).abs()
     return _shifted(Interval(centre, radius, x.cumulative), 0.0, 0.0, 0, arithmetic)

@@ -35,7 +35,8 @@ class Sparse:
 
 def bound_sparse(layer: layers.Layer, arithmetic: Arithmetic, x: Sparse) -> Sparse | Interval:
     if isinstance(layer, layers.Reshape | layers.Select):
-        return replace(x, base=bound(layer, arithmetic, x.base), down=layer(x.down), up=layer(x.up))
+        base = bound(layer, arithmetic, x.base)
+        return replace(x, base=base, down=layer(x.down), up=layer(x.up), budget=x.budget * _copies(layer))
     if isinstance(layer, Round):
         base, box = bound(layer, arithmetic, x.base), bound(layer, arithmetic, x.box())
         return replace(x, base=base, down=base.lower - box.lower, up=box.upper - base.upper)
@@ -50,6 +51,13 @@ def bound_sparse(layer: layers.Layer, arithmetic: Arithmetic, x: Sparse) -> Spar
     fall, rise = (_largest_change(layer, x, *rooms) for rooms in ((x.down, x.up), (x.up, x.down)))
     fall, rise = fall.reshape(base.centre.shape), rise.reshape(base.centre.shape)
     return Interval(base.centre + (rise - fall) / 2, base.radius + (rise + fall) / 2, x.cumulative)
+
+
+def _copies(layer: layers.Reshape | layers.Select) -> int:
+    """How many outputs one changed entry can reach, as it does through a reflecting border or a repeated channel."""
+    if isinstance(layer, layers.Reshape):
+        return 1
+    return int(layer.index[layer.index >= 0].bincount(minlength=1).max())
 
 
 def _with_rounding_of_changes(x: Sparse, arithmetic: Arithmetic, count: int) -> Interval:

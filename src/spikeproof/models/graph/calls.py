@@ -54,6 +54,10 @@ QUERIES = {
 }
 
 
+# These take their values from the first argument, and only a type, a device or a shape from the others.
+BORROWING_LAYOUT = set(_functions("to type_as expand_as view_as reshape_as"))
+
+
 def _constants(*values: Any) -> None:
     if any(isinstance(value, View) for value in values):
         raise NotUnderstood("takes a weight or a setting that depends on the input")
@@ -288,10 +292,10 @@ def _reduce(on: Context, x: View, dim: Any = (), keepdim: bool = False, *, mean:
     graph, axes = on.graph, sorted(axis % x.ndim for axis in _each(dim, 1))
     left = list(axes)
     if x.ndim >= 4 and left[-2:] == [x.ndim - 2, x.ndim - 1]:
-        x, left = (
-            _average_pool(on, x, x.positions.shape[-2:], divisor_override=None if mean else 1),
-            left[:-2],
-        )
+        window, left = _each(x.positions.shape[-2:]), left[:-2]
+        windows = math.prod(x.positions.shape[axis] for axis in left)
+        pool = layers.AveragePool(window, window, divisor=None if mean else 1, windows=windows)
+        x = graph.through(pool, _planes(on, x))
     if len(left) == 1:
         rows = graph.rows(x, max(graph.leading_axes(x), left[0] + 1))
         if graph.runs_in_time(rows, left[0]):

@@ -128,7 +128,10 @@ class Affine(Layer):
 
 @dataclass(frozen=True, eq=False)
 class AveragePool(Layer):
-    """`avg_pool2d`. With a `divisor` of 1 it sums each window."""
+    """`avg_pool2d`. With a `divisor` of 1 it sums each window.
+
+    `windows` is how many of them the model adds up in one go, which matters only to the rounding.
+    """
 
     kernel: Pair
     stride: Pair
@@ -136,9 +139,12 @@ class AveragePool(Layer):
     ceil_mode: bool = False
     count_padding: bool = True
     divisor: int | None = None
+    windows: int = 1
 
     def per_step(self, x: Tensor) -> Tensor:
-        return F.avg_pool2d(x, *self.settings().values())
+        return F.avg_pool2d(
+            x, self.kernel, self.stride, self.padding, self.ceil_mode, self.count_padding, self.divisor
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,18 +1,21 @@
 """Watching a forward pass, and writing down what it does to the input."""
 
+import pickle
+import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from spikeproof.models.graph import layers
-from spikeproof.models.graph.calls import QUERIES, RULES
+from spikeproof.models.graph.calls import BORROWING_LAYOUT, QUERIES, RULES
 from spikeproof.models.graph.integer import GraphNetwork
 from spikeproof.models.graph.layers import Graph, Layer, Node, NotUnderstood, same_layer
 from spikeproof.models.graph.views import Builder, Rows, View
@@ -83,10 +86,10 @@ def _place(name: str, module: nn.Module) -> str:
 def _checked_walk(model: nn.Module, x: Tensor, frames: bool) -> Graph:
     """Two passes on batches of different sizes must give one graph, and an unwatched pass the same logits."""
     small, large = (x[torch.arange(size) % len(x)] for size in (2, 3))
-    drawn = torch.get_rng_state()
+    drawn = _random_states()
     first, second = _Tracer(model, small, frames), _Tracer(model, large, frames)
     (graph, _), (again, logits) = first.run(), second.run()
-    if not torch.equal(drawn, torch.get_rng_state()):
+    if drawn != _random_states():
         raise NotUnderstood("The model draws random numbers at inference.")
     same_nodes = len(graph.nodes) == len(again.nodes) and all(
         a.inputs == b.inputs and same_layer(a.layer, b.layer)
@@ -101,6 +104,10 @@ def _checked_walk(model: nn.Module, x: Tensor, frames: bool) -> Graph:
     if torch.isclose(model(large.clone()), logits, rtol=1e-3, atol=1e-3).all(1).sum() < 2:
         raise NotUnderstood("The model gives other logits when nothing watches its layers.")
     return graph
+
+
+def _random_states() -> bytes:
+    return pickle.dumps((torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()))
 
 
 def _version(tensor: Tensor) -> int:
@@ -154,7 +161,9 @@ class _Tracer(TorchFunctionMode):
             stack.enter_context(self)
             try:
                 logits = self.model(self.x)
-            except RuntimeError as error:
+            except NotUnderstood:
+                raise
+            except (RuntimeError, ValueError, AssertionError, IndexError) as error:
                 shape = list(self.x.shape)
                 raise NotUnderstood(f"The model cannot be run on a batch of shape {shape}: {error}") from None
         view = self._view(logits) if isinstance(logits, Tensor) and logits.ndim == 2 else None
@@ -179,7 +188,8 @@ class _Tracer(TorchFunctionMode):
         with self._blaming(getattr(func, "__name__", str(func)).strip("_")):
             tensors = [leaf for leaf in tree_leaves((args, named)) if isinstance(leaf, Tensor)]
             viewed, viewed_named = tree_map_only(Tensor, self._view, (args, named))
-            traced = [tensor for tensor in tensors if id(tensor) in self.views]
+            read = tensors[:1] if func in BORROWING_LAYOUT else tensors
+            traced = [tensor for tensor in read if id(tensor) in self.views]
             if traced and func not in RULES:
                 raise NotUnderstood("has no rule")
             versions = [_version(tensor) for tensor in tensors]
