@@ -83,7 +83,7 @@ def bounds(network: str, rounds: int, device: str) -> dict:
     graph, optimizer = walk(model, x), torch.optim.SGD(model.parameters(), 0.0, 0.9, foreach=True)
 
     def bounded(rates: bool) -> None:
-        margins = training_margins(graph.current(), x, y, Threat("linf", 8 / 255), rates)
+        margins = training_margins(graph.current(), x, y, Threat("linf", 8 / 255), rates).lowest
         nn.functional.cross_entropy(-margins, y).backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -8,7 +8,7 @@ from torch import nn
 from spikeproof.attacks.threat import Threat
 from spikeproof.bounds.arithmetic import FLOAT32
 from spikeproof.bounds.inputs import allowed_inputs
-from spikeproof.bounds.margins import lowest_margins
+from spikeproof.bounds.margins import bound_margins
 from spikeproof.models.classifier import PerStep
 from spikeproof.models.graph import walk
 from spikeproof.nn import LIF
@@ -54,7 +54,7 @@ def margins(model, x, y):
 @torch.no_grad()
 def bounds(model, x, y, threat, arithmetic=FLOAT32):
     graph = walk(model, x, frames=True if threat.norm == "shift" else None).map(torch.Tensor.double)
-    return lowest_margins(graph, allowed_inputs(graph, x.double(), threat), y, arithmetic)
+    return bound_margins(graph, allowed_inputs(graph, x.double(), threat), y, arithmetic).lowest
 
 
 def grid(x, eps, points):

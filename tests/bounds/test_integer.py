@@ -10,7 +10,7 @@ from spikeproof.attacks.threat import Threat
 from spikeproof.bounds.arithmetic import EXACT
 from spikeproof.bounds.inputs import allowed_inputs
 from spikeproof.bounds.interval import Interval
-from spikeproof.bounds.margins import lowest_margins
+from spikeproof.bounds.margins import bound_margins
 from spikeproof.bounds.rules import bound
 from spikeproof.exchange.integer_network import integer_network
 from spikeproof.models.graph.integer import IntegerFire
@@ -54,7 +54,7 @@ def test_without_a_budget_the_bounds_are_the_margins_themselves(neuron):
     network, x = integer_network(lively(neuron=neuron), (1, 8, 8), 8), images(16)
     logits, graph = network(x), network.graph()
     y = logits.argmax(1)
-    lowest = lowest_margins(graph, allowed_inputs(graph, x.double(), Threat("linf", 0.0)), y, EXACT)
+    lowest = bound_margins(graph, allowed_inputs(graph, x.double(), Threat("linf", 0.0)), y, EXACT).lowest
     torch.testing.assert_close(lowest, logits.amax(1, keepdim=True) - logits, rtol=0, atol=1e-12)
     # Less than half a level changes no input of the network.
     assert torch.equal(spikeproof.certify(network, x, y, 0.4 / 255), (lowest > 0).sum(1) == 3)

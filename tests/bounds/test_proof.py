@@ -5,6 +5,7 @@ from torch import nn
 import spikeproof
 from spikeproof.attacks.threat import Threat
 from spikeproof.bounds import proof
+from spikeproof.bounds.margins import Margins, bound_margins
 from spikeproof.bounds.proof import prove
 from spikeproof.nn import LIF
 from tests.bounds.networks import Stack
@@ -78,8 +79,9 @@ def test_hopeless_bounds_end_the_work_early():
 
 
 def test_bounds_that_miss_the_models_own_logits_prove_nothing(monkeypatch):
-    bounded = proof.lowest_margins
-    monkeypatch.setattr(proof, "lowest_margins", lambda *given: 2 * bounded(*given))
+    monkeypatch.setattr(
+        proof, "bound_margins", lambda *given: Margins(*(2 * t for t in bound_margins(*given)))
+    )
     with pytest.raises(spikeproof.InputError, match="outside their bounds"):
         spikeproof.certify(detector(), torch.zeros(1, 2), [0], eps=0.01)
 

@@ -1,4 +1,5 @@
 import contextlib
+import math
 
 import pytest
 import torch
@@ -6,11 +7,14 @@ import torch
 import spikeproof
 from spikeproof.attacks.threat import Threat
 from spikeproof.bounds.arithmetic import EXACT
+from spikeproof.bounds.proportional import with_proportional_steps
 from spikeproof.bounds.training import training_margins
+from spikeproof.defenses.base import Step
+from spikeproof.defenses.ibp import IntervalTraining
 from spikeproof.models.graph import walk
 from spikeproof.nn.backend import reference_kernels
 from spikeproof.nn.kernels import cpu
-from tests.bounds.networks import NEURONS, bounds
+from tests.bounds.networks import NEURONS, Stack, bounds
 from tests.training import tiny
 
 THREAT = Threat("linf", 0.003)
@@ -33,7 +37,7 @@ def test_the_kernel_matches_the_reference(frames, neuron, rates, monkeypatch):
     graph, results = walk(model, x), []
     for path in (contextlib.nullcontext, reference_kernels):
         with path():
-            found = training_margins(graph.current(), x, y, THREAT, rates)
+            found = training_margins(graph.current(), x, y, THREAT, rates).lowest
         results.append((found, torch.autograd.grad(found.sin().sum(), [*model.parameters()])))
         monkeypatch.setattr(cpu, "count", None)
     assert all(gradient.any() for gradient in results[0][1])
@@ -44,7 +48,7 @@ def test_the_kernel_matches_the_reference(frames, neuron, rates, monkeypatch):
 def test_training_sees_the_bounds_of_the_model_that_it_leaves(neuron, monkeypatch):
     monkeypatch.setattr("spikeproof.bounds.training.MOMENTUM", 1.0)
     model, x, y = setting("spiking-convnet", (), neuron)
-    trained_on = training_margins(walk(model, x).current(), x, y, THREAT)
+    trained_on = training_margins(walk(model, x).current(), x, y, THREAT).lowest
     torch.testing.assert_close(trained_on, bounds(model.eval(), x, y, THREAT, EXACT).float())
 
 
@@ -67,3 +71,24 @@ def test_a_threat_that_cannot_be_trained_against_is_refused(settings, reason, tm
     with pytest.raises(spikeproof.InputError, match=reason):
         tiny.train(tmp_path / "run", **{"data": tiny.frames(), "eps": 1, **settings})
     assert not (tmp_path / "run").exists()
+
+
+def test_a_step_grows_with_the_root_of_the_weights_share():
+    weight = torch.nn.Parameter(torch.tensor([[0.02, -1.98], [0.0, 0.0]]))
+    weight.grad = torch.ones(2, 2)
+    with_proportional_steps(torch.optim.SGD([weight], 0.1)).step()
+    expected = [[0.02 - 0.1 * 0.2, -1.98 - 0.1 * 2**0.5], [-0.1 * 0.02**0.5] * 2]
+    torch.testing.assert_close(weight.data, torch.tensor(expected))
+
+
+@pytest.mark.parametrize(("leniency", "worst"), [(0, math.log(4)), (0.5, 1.0), (1, 0.75)])
+def test_the_loss_of_a_known_case(leniency, worst):
+    """The two logits are equal at the centre, and the wrong one can lead by log 3."""
+    model, x, losses = Stack(torch.nn.Linear(1, 2), steps=1), torch.full((2, 1), 0.5), []
+    model.layers[0][0].load_state_dict(
+        {"weight": torch.tensor([[0.0], [4.0]]), "bias": torch.tensor([2.0, 0])}
+    )
+    step = Step(model, x, x, torch.tensor([0, 1]), Threat("linf", math.log(3) / 4), torch.Generator())
+    defense = IntervalTraining(warmup=0, leniency=leniency, central=0.3)
+    defense.update(step, lambda bounded: losses.append(bounded.task_loss(bounded.logits).item()))
+    assert losses == [pytest.approx(worst + 0.3 * math.log(2))]

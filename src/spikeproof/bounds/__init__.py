@@ -9,5 +9,6 @@ certified if its class leads every other at the worst end of the last interval.
   spikes: cumulative counts where nothing leaks, and membrane intervals otherwise.
 - `integer` has the rules for integer networks, whose sums are exact and whose membranes saturate.
 - `arithmetic` says how far float32 rounding can move a sum, and which settings of PyTorch keep to that.
-- `training` gives the same bounds, fast and differentiable, to the defense `ibp`.
+- `training` gives the same bounds, fast and differentiable, to the defense `ibp`, and `proportional` keeps them
+  narrow there.
 """

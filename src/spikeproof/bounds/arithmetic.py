@@ -72,7 +72,7 @@ def arithmetic_of(graph: Graph, x: Tensor) -> Arithmetic:
             f"On {platform.machine()}, PyTorch may give a 3×3 convolution of single channels Winograd's form, "
             "which a certificate does not cover. Run the model in float64, or on an x86 processor."
         )
-    direct = onednn.is_available() and onednn.enabled  # type: ignore[attr-defined]
+    direct = onednn.is_available() and onednn.enabled
     winograd = not direct and torch._C._get_nnpack_enabled() and torch.backends.nnpack.is_available()
     if winograd and x.dtype == torch.float32 and filters:
         raise NotUnderstood(

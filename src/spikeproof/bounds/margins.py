@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,13 @@ from spikeproof.bounds.interval import Interval
 from spikeproof.bounds.rules import bound, roundings
 from spikeproof.bounds.sparse import Sparse, bound_sparse
 from spikeproof.models.graph import Graph, layers
+
+
+class Margins(NamedTuple):
+    """The true class's logit minus each logit, [N, classes]: at its lower bound, and at the interval's centre."""
+
+    lowest: Tensor
+    central: Tensor
 
 
 def intervals(graph: Graph, inputs: Interval | Sparse, arithmetic: Arithmetic) -> Iterator[Interval]:
@@ -29,8 +37,8 @@ def intervals(graph: Graph, inputs: Interval | Sparse, arithmetic: Arithmetic) -
         alive = {kept: x for kept, x in alive.items() if last_reader.get(kept, 0) > number}
 
 
-def lowest_margins(graph: Graph, inputs: Interval | Sparse, y: Tensor, arithmetic: Arithmetic) -> Tensor:
-    """[N, classes]: a lower bound on the true class's logit minus each logit. It is 0 at the true class.
+def bound_margins(graph: Graph, inputs: Interval | Sparse, y: Tensor, arithmetic: Arithmetic) -> Margins:
+    """The margins for all `inputs`. They are 0 at the true class.
 
     Where the logits come from a linear head, the two rows of weights are subtracted before they are bounded,
     so that what both classes have in common cancels. A sample that could overflow gets −∞.
@@ -38,7 +46,8 @@ def lowest_margins(graph: Graph, inputs: Interval | Sparse, y: Tensor, arithmeti
     last = graph.nodes[-1].layer
     if not arithmetic.unit and isinstance(last, layers.Affine) and _is_positive_factor(last):
         # An integer network scales its logits last, so that a tie between two of them stays exact.
-        return lowest_margins(replace(graph, nodes=graph.nodes[:-1]), inputs, y, arithmetic) * last.scale
+        lowest, central = bound_margins(replace(graph, nodes=graph.nodes[:-1]), inputs, y, arithmetic)
+        return Margins(lowest * last.scale, central * last.scale)
     body, head, total = _split_head(graph, isinstance(inputs, Sparse))
     moderate = torch.ones_like(y, dtype=torch.bool)
     for x in intervals(body, inputs, arithmetic):
@@ -46,12 +55,16 @@ def lowest_margins(graph: Graph, inputs: Interval | Sparse, y: Tensor, arithmeti
             moderate &= (x.centre.abs() + x.radius).transpose(0, 1).flatten(1).amax(1) < LARGEST
     if head is None:
         x = arithmetic.widen(x, 0)
-        margins = x.lower[0].gather(1, y[:, None]) - x.upper[0]
+        lowest, central = x.lower[0].gather(1, y[:, None]) - x.upper[0], _leads(x.centre[0], y)
     else:
-        margins = _head_margins(head, total, x, y, arithmetic)
+        lowest, central = _head_margins(head, total, x, y, arithmetic)
     if arithmetic.unit:
-        margins = margins.where(moderate[:, None] & (margins.abs() < LARGEST), -torch.inf)
-    return margins.scatter(1, y[:, None], 0.0)
+        lowest = lowest.where(moderate[:, None] & (lowest.abs() < LARGEST), -torch.inf)
+    return Margins(lowest.scatter(1, y[:, None], 0.0), central)
+
+
+def _leads(logits: Tensor, y: Tensor) -> Tensor:
+    return logits.gather(1, y[:, None]) - logits
 
 
 def _is_positive_factor(layer: layers.Affine) -> bool:
@@ -67,8 +80,8 @@ def _box(x: Interval | Sparse) -> Interval:
 def _split_head(graph: Graph, sparse: bool) -> tuple[Graph, layers.Linear | None, layers.Total]:
     """The graph up to a last linear layer, that layer, and the sum over time that follows it."""
     nodes, total = graph.nodes, layers.Total(1, mean=False)
-    if isinstance(nodes[-1].layer, layers.Total):
-        nodes, total = nodes[:-1], nodes[-1].layer
+    if isinstance(last := nodes[-1].layer, layers.Total):
+        nodes, total = nodes[:-1], last
     # A head that reads the input itself spends an l0 budget as a first layer does.
     hidden = any(isinstance(node.layer, layers.Conv | layers.Linear) for node in nodes[:-1])
     if isinstance(nodes[-1].layer, layers.Linear) and (hidden or not sparse):
@@ -78,17 +91,17 @@ def _split_head(graph: Graph, sparse: bool) -> tuple[Graph, layers.Linear | None
 
 def _head_margins(
     head: layers.Linear, total: layers.Total, x: Interval, y: Tensor, arithmetic: Arithmetic
-) -> Tensor:
+) -> Margins:
     weight, steps = head.weight, total.steps
     bias = weight.new_zeros(len(weight)) if head.bias is None else head.bias
     sums = x.total(steps)
-    logits = sums.centre[0] @ weight.T + steps * bias
+    central = _leads(sums.centre[0] @ weight.T + steps * bias, y)
     differences = (weight.index_select(0, y)[:, None] - weight).abs()
     spread = (differences @ sums.radius[0, :, :, None])[..., 0]
-    margins = logits.gather(1, y[:, None]) - logits - spread
+    lowest = central - spread
     if arithmetic.unit:
         # The model rounds each logit on its own, so these errors do not cancel.
         size = arithmetic.error(x.running(steps).size()[-1], roundings(head) + steps + 2)
         errors = size @ weight.abs().T + steps * arithmetic.error(bias.abs(), roundings(head) + steps + 2)
-        margins = margins - errors - errors.gather(1, y[:, None])
-    return margins / steps if total.mean else margins
+        lowest = lowest - errors - errors.gather(1, y[:, None])
+    return Margins(lowest / steps, central / steps) if total.mean else Margins(lowest, central)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from spikeproof.attacks.threat import ROUNDING, Threat, parse_eps, per_sample
 from spikeproof.bounds.arithmetic import Arithmetic, arithmetic_of
 from spikeproof.bounds.inputs import allowed_inputs, require_bounded
-from spikeproof.bounds.margins import lowest_margins
+from spikeproof.bounds.margins import bound_margins
 from spikeproof.data.arrays import as_inputs, as_labels
 from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError
@@ -138,7 +138,7 @@ class _Prover:
         peak = per_sample(x.flatten(1).abs().amax(1).clamp_min(1), x).double()
         slack = 1.01 * ROUNDING * (peak + 10 * self.threat.eps) * (self.threat.eps > 0)
         inputs = allowed_inputs(self.graph, x.double(), self._stored_threat(), slack)
-        lowest = lowest_margins(self.graph, inputs, y, self.arithmetic)
+        lowest = bound_margins(self.graph, inputs, y, self.arithmetic).lowest
         logits = self.model(x.clone()).double()
         clean = logits.gather(1, y[:, None]) - logits
         if (clean < lowest - 1e-9 * lowest.abs()).any():

@@ -65,15 +65,19 @@ def _patch_kernels(layer: layers.PatchKernels, arithmetic: Arithmetic, x: Interv
     return _shifted(Interval(layer(x.centre), layer.map(torch.abs)(x.radius)), 0.0, 0.0, 0, arithmetic)
 
 
+def _size(value: Tensor | float) -> Tensor | float:
+    return value.abs() if isinstance(value, Tensor) else abs(value)
+
+
 def _scaled(x: Interval, scale: Tensor | float, arithmetic: Arithmetic) -> Interval:
     x = arithmetic.widen(x, AFFINE_ROUNDINGS)
-    return Interval(x.centre * scale, x.radius * abs(scale), x.cumulative)
+    return Interval(x.centre * scale, x.radius * _size(scale), x.cumulative)
 
 
 @bound.register
 def _affine(layer: layers.Affine, arithmetic: Arithmetic, x: Interval) -> Interval:
     scaled = _scaled(x, layer.scale, arithmetic)
-    return _shifted(scaled, layer.shift, abs(layer.shift), AFFINE_ROUNDINGS, arithmetic)
+    return _shifted(scaled, layer.shift, _size(layer.shift), AFFINE_ROUNDINGS, arithmetic)
 
 
 @bound.register

@@ -14,7 +14,7 @@ from spikeproof.attacks.threat import Threat
 from spikeproof.bounds.arithmetic import EXACT, Arithmetic
 from spikeproof.bounds.inputs import allowed_inputs
 from spikeproof.bounds.interval import Interval
-from spikeproof.bounds.margins import lowest_margins
+from spikeproof.bounds.margins import Margins, bound_margins
 from spikeproof.bounds.neurons import counts_spikes
 from spikeproof.bounds.rules import SPIKES, bound, bound_spikes
 from spikeproof.models.graph import Graph, layers
@@ -44,8 +44,8 @@ class _FireInTraining(layers.Layer):
 
 def training_margins(
     graph: Graph, x: Tensor, y: Tensor, threat: Threat, rates: bool = False, fixed_statistics: bool = False
-) -> Tensor:
-    """`lowest_margins` for a training batch. It moves batch norm's running statistics, as a forward pass would.
+) -> Margins:
+    """`bound_margins` for a training batch. It moves batch norm's running statistics, as a forward pass would.
 
     With `fixed_statistics`, batch norm uses those as they are.
     With `rates`, each neuron that counts its spikes is replaced by its firing rate under a constant current.
@@ -63,7 +63,7 @@ def training_margins(
             nodes[number] = replace(
                 node, layer=_FireInTraining(node.layer.neuron, node.layer.steps, rates, norm)
             )
-    return lowest_margins(Graph(tuple(nodes)), allowed_inputs(graph, x, threat), y, EXACT)
+    return bound_margins(Graph(tuple(nodes)), allowed_inputs(graph, x, threat), y, EXACT)
 
 
 def _mean_over_time(x: Interval) -> Interval:
@@ -110,7 +110,8 @@ def _fire(layer: _FireInTraining, arithmetic: Arithmetic, x: Interval) -> Interv
     if counts and kernel_takes(x.centre) and x.centre.is_cpu and x.centre.dtype == torch.float32:
         x = x if len(x.centre) == 1 else x.running(layer.steps)
         counting = Counting(neuron.threshold, neuron.initial, layer.steps, layer.rates)
-        centre, radius = count_bounds(x.centre, x.radius, norm and norm.scale_and_shift(), counting)
+        affine = None if norm is None else norm.scale_and_shift()
+        centre, radius = count_bounds(x.centre, x.radius, affine, counting)
         return Interval(centre, radius, not layer.rates, SPIKES)
     x = x if norm is None else bound(norm, arithmetic, x)
     if counts and layer.rates:

@@ -4,15 +4,20 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
+import torch
+import torch.nn.functional as F
 from pydantic import Field, PrivateAttr
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from spikeproof.attacks.threat import Threat
 from spikeproof.bounds.inputs import require_bounded
+from spikeproof.bounds.margins import Margins
+from spikeproof.bounds.proportional import with_proportional_steps
 from spikeproof.bounds.training import training_margins
-from spikeproof.defenses.base import Defense, Descend, Preparation, Step
+from spikeproof.defenses.base import Defense, Descend, MakeOptimizer, Preparation, Step
 from spikeproof.errors import InputError
-from spikeproof.models.graph import Graph, NotUnderstood, layers, walk
+from spikeproof.models.graph import Graph, NotUnderstood, walk
 from spikeproof.nn.modes import batch_norms
 from spikeproof.records.settings import LARGEST, Number
 
@@ -32,8 +37,16 @@ class IntervalTraining(Defense):
     """The first fraction of a run on images, in which firing rates stand in for spikes. A batch then costs one
     time step. Event frames are always bounded as spikes, since their timing matters.
     """
+    leniency: float = Field(0.0, ge=0, le=1)
+    """The loss is (1 − pᵠ) / q for this q and the worst-case probability p (Zhang and Sabuncu, 2018). At 0 it is
+    cross-entropy. Above that it spends less on samples that are far from a proof.
+    """
+    central: float = Field(0.0, ge=0, le=LARGEST)
+    """The weight of a cross-entropy at the centre of the bounds. It raises clean accuracy with no second pass."""
     l1: float = Field(0.0, ge=0, le=LARGEST)
-    """The weight of a penalty on the absolute values of the weights, which narrows the bounds."""
+    """The weight of a penalty on the weights' absolute values. It narrows the bounds, and curbs overfitting."""
+    proportional: bool = False
+    """Whether the hidden layers' small weights take small steps. The bounds then narrow in fewer epochs."""
 
     _walked: tuple[nn.Module, Graph] | None = PrivateAttr(None)
 
@@ -61,22 +74,22 @@ class IntervalTraining(Defense):
     def prepare(self, model: nn.Module, preparation: Preparation) -> None:
         self._graph(model, next(preparation.batches())[0])
 
+    def optimizers(self, model: nn.Module, make: MakeOptimizer) -> list[Optimizer]:
+        hidden = [weight for weight in _weights(model)[:-1] if weight.is_leaf and weight.requires_grad]
+        return [with_proportional_steps(make(hidden))] if self.proportional and hidden else []
+
     def update(self, step: Step, descend: Descend) -> None:
         ramp = min(1.0, step.progress / self.warmup) ** 1.5 if self.warmup else 1.0
         walked = self._graph(step.model, step.x)
         rates = step.progress < self.rates and walked.nodes[0].steps == 1
         given = {field.name: getattr(step, field.name) for field in fields(Step)}
         given["threat"] = replace(step.threat, eps=step.threat.eps * self.relative_eps * ramp)
-        descend(_BoundedStep(**given, walked=walked, rates=rates))
+        descend(_BoundedStep(**given, walked=walked, rates=rates, settings=self))
 
     def loss(self, step: Step, loss: Tensor) -> Tensor:
-        if not self.l1:
-            return loss
-        assert isinstance(step, _BoundedStep)
-        weighted = (
-            node.layer for node in step.graph.nodes if isinstance(node.layer, layers.Conv | layers.Linear)
+        return (
+            loss + self.l1 * sum(weight.abs().sum() for weight in _weights(step.model)) if self.l1 else loss
         )
-        return loss + self.l1 * sum(layer.weight.abs().sum() for layer in weighted)
 
     def _graph(self, model: nn.Module, x: Tensor) -> Graph:
         if self._walked is None or self._walked[0] is not model:
@@ -87,17 +100,31 @@ class IntervalTraining(Defense):
         return self._walked[1]
 
 
+def _weights(model: nn.Module) -> list[Tensor]:
+    layers = (layer for layer in model.modules() if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Linear))
+    return [*dict.fromkeys(layer.weight for layer in layers)]
+
+
 @dataclass(kw_only=True)
 class _BoundedStep(Step):
     """A step whose logits are the worst that any allowed input could give."""
 
     walked: Graph
     rates: bool
+    settings: IntervalTraining
 
     @cached_property
-    def graph(self) -> Graph:
-        return self.walked.current()
+    def margins(self) -> Margins:
+        return self._margins_on(self.x)
 
     def logits_on(self, x: Tensor) -> Tensor:
+        return -(self.margins if x is self.x else self._margins_on(x)).lowest[None].float()
+
+    def task_loss(self, logits: Tensor) -> Tensor:
+        losses, q = F.cross_entropy(logits.mean(0), self.y, reduction="none"), self.settings.leniency
+        worst = (-torch.expm1(-q * losses) / q if q else losses).mean()
+        return worst + self.settings.central * F.cross_entropy(-self.margins.central.float(), self.y)
+
+    def _margins_on(self, x: Tensor) -> Margins:
         fixed = not any(norm.training for norm in batch_norms(self.model))
-        return -training_margins(self.graph, x, self.y, self.threat, self.rates, fixed)[None].float()
+        return training_margins(self.walked.current(), x, self.y, self.threat, self.rates, fixed)
