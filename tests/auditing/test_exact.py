@@ -9,6 +9,8 @@ import spikeproof
 from spikeproof.auditing.running.scoring import resubmissions, with_interval
 from tests.auditing.toys import exactly_robust, linear
 
+pytestmark = pytest.mark.usefixtures("no_certificates")
+
 
 def survivors(model, result):
     return model(torch.from_numpy(result.adversarial.x)).argmax(1) == torch.from_numpy(result.adversarial.y)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import spikeproof
+from spikeproof.attacks.race import race
 from spikeproof.attacks.route import Route
 from spikeproof.attacks.sa_pgd import sa_pgd
 from spikeproof.attacks.sda import sda
@@ -15,6 +16,8 @@ from spikeproof.auditing.running.runner import Runner
 from tests.auditing.toys import EPS, Tricked, blobs, check, linear, through_numpy, trained
 
 X, Y = blobs(100, 1)
+
+pytestmark = pytest.mark.usefixtures("no_certificates")
 
 
 def audited(model, **options):
@@ -80,6 +83,14 @@ def test_a_badly_scaled_surrogate_gains_at_most_two_points(settings):
     assert result.robust.accuracy <= honest(True).robust.accuracy + 0.0201 and result.trusted
 
 
+def test_the_gradient_is_tuned_again_where_most_trial_samples_fell():
+    def tunings(eps):
+        return sum(attack.name == "tuning the gradient" for attack in audited(blunt, eps=eps).attacks)
+
+    blunt = trained(True, surrogate="triangle:0.00001")
+    assert (tunings(EPS / 4), tunings(EPS)) == (1, 2)
+
+
 def test_a_gradient_that_cannot_be_restored_leaves_doubt_unless_nothing_survives():
     model = Tricked(trained(), before=through_numpy)
     doubtful, settled = audited(model, samples=20), audited(model, samples=20, eps=0.3)
@@ -101,6 +112,18 @@ class Reversed(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return -gradient
+
+
+def test_square_gets_all_its_queries_only_where_it_keeps_pace_with_the_gradients(no_fallback):
+    def squares(model):
+        result = spikeproof.audit(model, x, y, eps=0.001, level="standard")
+        return [attack.name for attack in result.attacks if "square" in attack.name]
+
+    model, x, y = linear(2, samples=6, shape=(1, 64, 64))
+    names = squares(model)
+    assert names == ["square(queries=200)"]
+    names = squares(Tricked(model, before=Reversed.apply))
+    assert names == ["square(queries=200)", "square(queries=1000)"]
 
 
 def test_random_inputs_that_beat_the_gradient_are_flagged(no_fallback):
@@ -189,7 +212,7 @@ def test_the_models_own_gradient_is_tried_at_every_level(level, norm, monkeypatc
         pass
 
     def spy(runner, step, *arguments, **keywords):
-        if step.route == Route() and step.attack.function in (sa_pgd, sda):
+        if step.route == Route() and step.attack.function in (race, sa_pgd, sda):
             raise Tried
         return run(runner, step, *arguments, **keywords)
 

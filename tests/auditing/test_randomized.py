@@ -5,6 +5,9 @@ import pytest
 import torch
 
 import spikeproof
+from spikeproof.adapters.adapter import Adapter
+from spikeproof.attacks.losses import margin
+from spikeproof.auditing.running.scoring import margin_in, score
 from spikeproof.nn.random import RandomLayer
 from tests.auditing.toys import Tricked, check, linear
 
@@ -76,3 +79,15 @@ def test_noise_that_no_seed_reaches_is_still_averaged_over():
     assert result.robust.accuracy == pytest.approx(exact_accuracy(), abs=0.02)
     with pytest.raises(spikeproof.InputError, match="hold one draw"):
         spikeproof.audit(model, X, Y, attacks="pgd(protocol=redraw)")
+
+
+def test_only_the_samples_whose_chance_is_open_take_every_choosing_draw():
+    sizes, model = [], Tricked(MODEL, before=lambda x: x + 0.02 * torch.randn_like(x))
+    model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    hasty = score(Adapter(model), X, Y, 32, seed=0, hasty=True)
+    spent, whole = sum(sizes), score(Adapter(model), X, Y, 32, seed=0)
+    assert spent < 20 * len(X) and sum(sizes) - spent == 32 * len(X)
+    assert (hasty.correct < 1).any() and (hasty.correct - whole.correct).abs().mean() < 0.02
+    safe = whole.danger < -1e-4
+    assert (margin_in(whole.danger) - margin(MODEL(X), Y))[safe].abs().median() < 0.01
+    assert not margin_in(whole.danger[whole.correct < 1]).any()

@@ -93,10 +93,10 @@ def levels() -> str:
 
     facts: dict[str, Callable[[Any], object]] = {
         "Samples on which spike gradients are tried": lambda level: level.tuning_samples,
-        "Steps in the longest run": lambda level: longest(level.long_stages),
+        "Steps in the longest run": lambda level: longest(level.stages + level.long_stages),
         "Survivors that Square probes": lambda level: level.probe_samples or "all",
-        "Square's queries for each": lambda level: f"{level.probe_queries:,}",
-        "Randomized model: steps in the longest run": lambda level: longest(level.random_stages),
+        "Square's queries for each, at most": lambda level: f"{level.probe_queries:,}",
+        "Randomized model: steps in the longest run": lambda level: longest(level.late_random_stages),
         "Randomized model: draws per gradient": lambda level: ", ".join(map(str, level.ladder)),
         "Randomized model: draws that score": lambda level: level.scoring_draws,
     }

@@ -7,5 +7,6 @@ settings. To add one, write its file and list it in `catalog`; the laws in the t
 - `target` is all that an attack sees of a model, and `trace` counts its passes. `choice` and `estimate` are
   targets that get their gradient in another way.
 - `spec` joins an attack to its settings and to a `route`, which says how gradients pass through the model.
+- `race` is the audit's own search, and is in no catalog.
 - `best`, `boundary`, `dlr`, `losses` and `windows` hold what several attacks share.
 """

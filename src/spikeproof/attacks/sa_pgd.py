@@ -14,6 +14,14 @@ from spikeproof.attacks.threat import Threat, per_sample, unit_peak
 MOMENTUM_DECAY, SQUARE_DECAY = 0.5, 0.8
 
 
+class Iterate(NamedTuple):
+    """An input, with the running sums of its gradients and of their squares."""
+
+    x_adv: Tensor
+    momentum: Tensor
+    square: Tensor
+
+
 class _Slots(NamedTuple):
     """The samples under attack. Each is at its own step, since it took the place of one that fell."""
 
@@ -65,17 +73,34 @@ def sa_pgd(
         better = fooled | (slope.loss > best_loss[rows])
         best[rows[better]], best_loss[rows[better]] = slots.x_adv[better], slope.loss[better]
         going = ~fooled & (slots.step < steps)
-        slots = _advance(slots, slope.gradient, sizes[slots.step], x[rows], threat)
+        moved = stride(Iterate(*slots[2:]), slope.gradient, sizes[slots.step], x[rows], threat)
+        slots = _Slots(rows, slots.step + 1, *moved)
         if len(free := (~going).nonzero()[:, 0]):
             entering, waiting = enter(waiting[: len(free)]), waiting[len(free) :]
             slots = _refilled(slots, free, entering)
     return best
 
 
+def first_step(threat: Threat) -> float:
+    """An L2 step must be able to cross the ball; an L∞ step of ε does so in two."""
+    return threat.eps * (2 if threat.norm == "l2" else 1)
+
+
+def stride(here: Iterate, gradient: Tensor, size: Tensor, x: Tensor, threat: Threat) -> Iterate:
+    """One step, of the length `size` [n], from `here` to an allowed input around the clean one `x`."""
+    gradient, square = unit_peak(gradient), here.square
+    momentum = unit_mean(gradient).add_(here.momentum, alpha=MOMENTUM_DECAY)
+    if threat.norm == "linf":
+        square = unit_mean(gradient.square()).add_(square, alpha=SQUARE_DECAY)
+        direction = (momentum / square.sqrt().add_(1e-12)).clamp_(-1, 1)
+    else:
+        direction = threat.steepest(momentum)
+    return Iterate(threat.project(here.x_adv.addcmul(direction, per_sample(size, x)), x), momentum, square)
+
+
 def _step_sizes(threat: Threat, steps: int) -> Tensor:
     halvings = (torch.arange(steps + 1)[:, None] >= torch.tensor(checkpoints(steps))).sum(1)
-    # An L2 step must be able to cross the ball; an L∞ step of ε does so in two.
-    return threat.eps * (2 if threat.norm == "l2" else 1) * 0.5**halvings
+    return first_step(threat) * 0.5**halvings
 
 
 def _enter(target: Target, x: Tensor, threat: Threat, start: Tensor | None, rows: Tensor) -> _Slots:
@@ -88,15 +113,3 @@ def _refilled(slots: _Slots, free: Tensor, entering: _Slots) -> _Slots:
     taken, dropped = free[: len(entering.rows)], free[len(entering.rows) :]
     kept = torch.ones_like(slots.rows, dtype=torch.bool).index_fill(0, dropped, False)
     return _Slots(*(old.index_copy(0, taken, new)[kept] for old, new in zip(slots, entering, strict=True)))
-
-
-def _advance(slots: _Slots, gradient: Tensor, size: Tensor, x: Tensor, threat: Threat) -> _Slots:
-    gradient, square = unit_peak(gradient), slots.square
-    momentum = unit_mean(gradient).add_(slots.momentum, alpha=MOMENTUM_DECAY)
-    if threat.norm == "linf":
-        square = unit_mean(gradient.square()).add_(square, alpha=SQUARE_DECAY)
-        direction = (momentum / square.sqrt().add_(1e-12)).clamp_(-1, 1)
-    else:
-        direction = threat.steepest(momentum)
-    x_adv = threat.project(slots.x_adv.addcmul(direction, per_sample(size, x)), x)
-    return _Slots(slots.rows, slots.step + 1, x_adv, momentum, square)

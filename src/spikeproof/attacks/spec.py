@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import wraps
-from typing import Any, Literal, get_type_hints
+from typing import Any, Literal, get_args, get_type_hints
 
 import torch
 from pydantic import Field, create_model
@@ -30,6 +30,7 @@ LIMITS = {int: 1_000_000, float: HUGE}
 
 
 Source = Literal["source", "twin"]
+SOURCES: tuple[Source, ...] = get_args(Source)
 DrawProtocol = Literal["averaged", "known", "redraw", "fresh"]
 
 
@@ -45,6 +46,8 @@ class AttackSpec:
     default_draws: int | None = None
     start: Literal["worst", "clean"] | None = None  # In place of the attack's own start.
     proposals: Tensor | None = None  # Inputs that are ready, one per sample, in place of running the attack.
+    # For the audit's own attacks: gradients may come from a faster form, and fewer draws may choose the inputs.
+    approximate: bool = False
     remark: str = ""  # Why it runs, for the label.
     repeat: int = 1  # Which run of this very attack it is.
     title: str | None = None  # The user's own spelling, or a name for a set of trials.

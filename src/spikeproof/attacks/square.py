@@ -1,6 +1,7 @@
 """Square attack (Andriushchenko et al., ECCV 2020): random search that changes one square at a time."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -28,11 +29,12 @@ def square(
     """
     canvas, best = Canvas.of(x[:, 0] if threat.norm == "shift" else x), Best(target, x, y)
     planes, rows = canvas.planes(x), best.standing()
-    start, propose = {
+    forms: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
         "linf": (_stripes, _flip),
         "l2": (square_l2.tiles, square_l2.shift),
         "shift": (lambda *_: planes, partial(_retime, frames=x.shape[1])),
-    }[threat.norm]
+    }
+    start, propose = forms[threat.norm]
     rows = rows[~best.query(rows, start(target, planes, canvas, threat).view(x.shape))]
     for query in range(queries - 1):
         if not len(rows):

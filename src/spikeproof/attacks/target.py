@@ -19,6 +19,7 @@ from spikeproof import seeds
 from spikeproof.attacks.route import Route
 from spikeproof.attacks.threat import Threat
 from spikeproof.attacks.trace import AttackTrace
+from spikeproof.nn.convolution import FastConvolutions
 from spikeproof.nn.gradients import GradientRun, SpikeGradient
 
 Loss = Callable[[Tensor], Tensor]
@@ -53,6 +54,7 @@ class Access:
         None  # Is shown each batch, and may raise to end the attack.
     )
     keeps_fooling: bool = False  # Whether the target fills `fooling`.
+    approximate: bool = False  # Gradients may come from a faster form of the model, which rounds otherwise.
 
 
 class Target:
@@ -73,7 +75,10 @@ class Target:
         self._runs: dict[SpikeGradient, tuple[GradientRun, Tensor]] = {}
         self._all_rows = torch.arange(len(x), device=x.device)
         self._calls = 0
+        self._fast, self._sharpness = FastConvolutions(), 1.0
         self.batch_size = self._access.batch_size
+        self.noisy = bool(self._access.draws) and not self._access.held  # Each call sees other draws.
+        self.adaptive = bool((rule := self._access.route.rule) and rule.adaptive)
         self.trace = AttackTrace(y)
         # For an attack that is ended early: each sample's last misclassified iterate, or else its clean input.
         self.fooling, self._y = x.clone() if self._access.keeps_fooling else x, y
@@ -93,7 +98,11 @@ class Target:
         pass. Non-finite entries are counted and set to zero.
         """
         rows = self._all_rows[: len(x)] if rows is None else rows
-        value, gradient, logits = self._slope(x, loss, rows)
+        with self._fast.allowed() if self._access.approximate else nullcontext():
+            value, gradient, logits = self._slope(x, loss, rows)
+        # An attack must not stop on an input that fools only the faster form.
+        if self._fast.used and (doubted := self.fooled(logits, self._y[rows])).any():
+            logits = logits.index_put((doubted,), self.logits(x[doubted], rows[doubted]))
         self.trace.note(rows, logits, gradient)
         if self._access.keeps_fooling:
             wrong = logits.argmax(1) != self._y[rows]
@@ -102,9 +111,13 @@ class Target:
 
     def fooled(self, logits: Tensor, y: Tensor) -> Tensor:
         """[n]: whether the attack may stop on each sample. Never after a lucky draw, or on a stand-in."""
-        if self._access.transfer or (self._access.draws and not self._access.held):
+        if self._access.transfer or self.noisy:
             return torch.zeros_like(y, dtype=torch.bool)
         return logits.argmax(1) != y
+
+    def sharpen(self, factor: float) -> None:
+        """From now on the spike gradient is `factor` times as sharp as the route's. It keeps its statistics."""
+        self._sharpness = factor
 
     def uniform(self, shape: Sequence[int], rows: Tensor | None = None) -> Tensor:
         """[n, *shape] on [0, 1). Each sample has its own stream, so batching changes no result."""
@@ -157,7 +170,7 @@ class Target:
         """The spike gradient's statistics, lined up with `rows`."""
         rows = self._all_rows if self._access.held else rows
         run, before = self._runs.get(spike_gradient) or (GradientRun(spike_gradient), rows)
-        if not torch.equal(before, rows):
+        if spike_gradient.adaptive and not torch.equal(before, rows):
             same = rows[:, None] == before
             stays = same.any(1)
             in_place = torch.arange(len(rows), device=rows.device).clamp_max(len(before) - 1)
@@ -166,6 +179,7 @@ class Target:
                 run.keep(places)
             if len(new := (~stays).nonzero()[:, 0]):
                 run.restart(new)
+        run.gradient = spike_gradient.sharpened(self._sharpness) if self._sharpness != 1 else spike_gradient
         self._runs[spike_gradient] = run, rows.clone()
         return run
 

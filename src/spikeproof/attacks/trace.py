@@ -9,7 +9,7 @@ LAST_SHARE = 0.25
 
 
 class AttackTrace:
-    """`forward` and `backward` count passes of one sample."""
+    """`forward` and `backward` count passes of one sample. A sample may be in a batch several times."""
 
     def __init__(self, y: Tensor) -> None:
         self.forward = self.backward = 0
@@ -24,7 +24,7 @@ class AttackTrace:
         """[N]: the share of each sample's gradients that were all zero or not finite."""
         dead = torch.zeros_like(self._y)
         for rows, _, is_dead in self._steps:
-            dead[rows] += is_dead
+            dead.index_add_(0, rows, is_dead.to(dead))
         return dead / self._counts().clamp_min(1)
 
     def late_gain(self) -> Tensor:
@@ -33,9 +33,9 @@ class AttackTrace:
         best = torch.full(self._y.shape, -torch.inf, device=self._y.device)
         early = best.clone()
         for rows, loss, _ in self._steps:
-            best[rows] = best[rows].fmax(loss)
+            best.scatter_reduce_(0, rows, loss.nan_to_num(-torch.inf), "amax")
             early = torch.where(seen < (1 - LAST_SHARE) * counts, best, early)
-            seen[rows] += 1
+            seen.index_add_(0, rows, torch.ones_like(seen[rows]))
         return (best - early).nan_to_num(0.0, 0.0, 0.0)
 
     def _counts(self) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from spikeproof import progress
 from spikeproof.adapters.adapter import Adapter
 from spikeproof.auditing.cascade.certificates import put_to_the_test
-from spikeproof.auditing.cascade.levels import LEVELS
+from spikeproof.auditing.cascade.levels import level_under
 from spikeproof.auditing.cascade.state import Cascade
 from spikeproof.auditing.record import TIME_LIMIT, Ending, conclude
 from spikeproof.auditing.replay import open_journal, read_back, settled_batch_size, take_answers
@@ -70,7 +70,7 @@ def _witness(case: Case, model: Adapter, findings: Findings) -> torch.Tensor:
 
 
 def _worker(case: Case, model: Adapter, findings: Findings, sources: Sources) -> Worker:
-    options, level = case.plan.options, LEVELS[case.plan.level or "standard"]
+    options, level = case.plan.options, level_under(case.plan.level, case.plan.options.norm)
     draws = Draws(options.draws or level.ladder[-1], level.choosing_draws, level.scoring_draws)
     others = {name: (source, found.randomized) for name, (source, found) in sources.items()}
     used = draws if findings.randomized else Draws()
@@ -85,7 +85,7 @@ def _attack(case: Case, runner: Runner, findings: Findings, pace: Pace) -> list[
         progress.say(
             f"Auditing {case.subject.model} at {threat.norm} ε = {threat.eps:.4g}: {clean:.1%} clean"
         )
-        cascade = Cascade(runner, threat, LEVELS[plan.level or "standard"], findings)
+        cascade = Cascade(runner, threat, level_under(plan.level, threat.norm), findings)
         _work_through(
             list(schedule(plan, cascade, endings[-1].cascade if endings else None)), cascade, pace, later
         )
@@ -103,8 +103,7 @@ def _work_through(tasks: list[Task], cascade: Cascade, pace: Pace, later: int) -
     pace.begin_eps(1 + later)
     try:
         for number, task in enumerate(tasks):
-            survivors = len(cascade.worst.survivors())
-            work = [each.work(cascade, survivors) for each in tasks]
+            work = [each.work(cascade) for each in tasks]
             pace.begin_task(work[number], sum(work[number + 1 :]) + later * sum(work) / 2)
             task.run(cascade)
     except CutShort as cut:

@@ -78,7 +78,7 @@ class AuditResult:
             raise HoldsOtherWork(f"{folder} holds an audit of this model as it was before. {ADVICE}")
         self.record.subject.run = _relative(self._run, folder)
         with replacing(folder / ADVERSARIAL) as scratch, scratch.open("wb") as file:
-            arrays = self.adversarial._asdict() | {"certified": self.adversarial.certified}
+            arrays: dict[str, Any] = self.adversarial._asdict() | {"certified": self.adversarial.certified}
             arrays |= {FOR_REPLAY + name: values.numpy() for name, values in self._answers.items()}
             np.savez(file, **arrays)
             # Killed from here on, the folder must not pair an old record with new inputs.

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from spikeproof.attacks.spec import AttackSpec, built_in
 from spikeproof.auditing.cascade import certificates, draws, tuning
-from spikeproof.auditing.cascade.levels import Stage
+from spikeproof.auditing.cascade.levels import RACE, Stage
 from spikeproof.auditing.cascade.state import Cascade
 from spikeproof.auditing.checks import convergence, fallback, masking
 from spikeproof.auditing.running.pace import GRADIENT_WORK, work_of
 from spikeproof.auditing.setup.case import Plan
-from spikeproof.records.audit import Check
+from spikeproof.records.audit import Check, Role
 
 LITERATURE = ("fgsm", "pgd7")
 
@@ -23,12 +23,12 @@ class Task(NamedTuple):
 
     run: Callable[[Cascade], object]
     passes: float = 0  # The work for each sample, in forward passes.
-    share: float = 1.0  # Of the survivors.
+    near: float | None = None  # It takes only the survivors that are this near to falling.
     most: int | None = None  # Samples.
     everyone: bool = False  # It also takes the samples that have fallen.
 
-    def work(self, cascade: Cascade, survivors: int) -> float:
-        count = len(cascade.worst.everyone) if self.everyone else self.share * survivors
+    def work(self, cascade: Cascade) -> float:
+        count = len(cascade.worst.everyone if self.everyone else cascade.worst.survivors(self.near))
         return self.passes * work_of(min(count, self.most or count), cascade.findings.batch_size)
 
 
@@ -42,7 +42,8 @@ def schedule(plan: Plan, cascade: Cascade, earlier: Cascade | None) -> Iterator[
     """`earlier` is the cascade at the ε before."""
     level, sparse, randomized = cascade.level, cascade.threat.norm == "l0", cascade.findings.randomized
     step = GRADIENT_WORK * max(cascade.draws, 1)
-    for role, specs in (("named", plan.named), ("literature", literature(plan))):
+    first: dict[Role, Sequence[AttackSpec]] = {"named": plan.named, "literature": literature(plan)}
+    for role, specs in first.items():
         for spec in specs:
             run = partial(Cascade.run, spec=spec, rows=cascade.worst.everyone, role=role)
             yield Task(run, _passes(spec, cascade), everyone=True)
@@ -56,15 +57,21 @@ def schedule(plan: Plan, cascade: Cascade, earlier: Cascade | None) -> Iterator[
         yield Task(tuning.use_sparse_routes)
         yield from _stages(level.sparse_stages, cascade)
     elif randomized:
-        yield Task(draws.run_protocols, 40 * GRADIENT_WORK, everyone=True)
-        yield tune._replace(passes=tune.passes * tuning.TUNING_DRAWS)
-        yield Task(_checking(draws.climb_ladder), 1.3 * level.ladder_steps * step, everyone=True)
+        yield tune._replace(passes=tune.passes * tuning.trial_draws(cascade))
         yield from _stages(level.random_stages, cascade)
+        yield Task(draws.run_protocols, 40 * GRADIENT_WORK, everyone=True)
+        near = draws.NEAR if level.frugal else None
+        yield Task(_checking(draws.climb_ladder), 1.3 * level.ladder_steps * step, near)
+        yield from _stages(level.late_random_stages, cascade)
     else:
         yield tune
-        yield from _stages(level.stages, cascade)
-        yield Task(tuning.refine, 3 * tuning.LONG_RUN * trial, 0.5, level.tuning_samples)
-        yield from _stages(level.long_stages, cascade)
+        yield from _stages(level.stages[:1], cascade)
+        if level.frugal:
+            yield Task(tuning.tune_again)
+        yield from _stages(level.stages[1:], cascade)
+        if level.long_stages:
+            yield Task(tuning.refine, 3 * tuning.LONG_RUN * trial, tuning.NEAR, level.tuning_samples)
+            yield from _stages(level.long_stages, cascade)
     yield Task(_checking(convergence.check_gradients))
     if not (sparse or randomized):
         yield Task(_checking(convergence.check_convergence), 100 * step, 0.1)
@@ -76,16 +83,15 @@ def schedule(plan: Plan, cascade: Cascade, earlier: Cascade | None) -> Iterator[
     if literature(plan):
         yield Task(_checking(masking.check_single_step))
     if not sparse:
-        yield Task(_checking(masking.check_black_box), level.probe_queries, most=level.probe_samples)
+        queries = masking.FIRST_QUERIES if level.frugal else level.probe_queries
+        yield Task(_checking(masking.check_black_box), queries, most=level.probe_samples)
     yield Task(fallback.fall_back)
 
 
 def _stages(stages: Sequence[Stage], cascade: Cascade) -> Iterator[Task]:
     for stage in stages:
         spec = cascade.spec_of(stage)
-        yield Task(
-            partial(Cascade.run_stage, stage=stage), _passes(spec, cascade) if spec else 0, stage.near or 1.0
-        )
+        yield Task(partial(Cascade.run_stage, stage=stage), _passes(spec, cascade) if spec else 0, stage.near)
 
 
 def _passes(spec: AttackSpec, cascade: Cascade) -> float:
@@ -97,7 +103,11 @@ def _passes(spec: AttackSpec, cascade: Cascade) -> float:
         name: value for name, value in (defaults | dict(spec.settings)).items() if isinstance(value, int)
     }
     averaged = cascade.draws and spec.protocol == "averaged" and not spec.source
-    calls = counts.get("queries") or GRADIENT_WORK * counts.get("steps", 1 if spec.name == "fgsm" else 20)
+    steps = counts.get("steps", 1 if spec.name == "fgsm" else 20)
+    if spec.name == RACE:
+        # Most of the runs toward other classes are dropped after a few steps.
+        steps += 3 * counts["rivals"] + steps * counts["restarts"] // 2
+    calls = counts.get("queries") or GRADIENT_WORK * steps
     return calls * ((spec.draws or cascade.draws) if averaged else 1)
 
 

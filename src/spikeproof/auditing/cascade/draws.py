@@ -11,6 +11,8 @@ from spikeproof.records.audit import Check, DrawsPoint, Role
 DRAWS_FACTOR, MOST_EXTRA_RUNGS = 4, 2
 # The error from n draws falls about as 1/n, so after a drop this small about a third of it is left.
 CONVERGED_DROP = 0.03
+# A frugal level's ladder takes only these survivors. The chance of the others is settled.
+NEAR = 0.2
 
 
 def run_protocols(cascade: Cascade) -> None:
@@ -28,14 +30,18 @@ def run_protocols(cascade: Cascade) -> None:
 def climb_ladder(cascade: Cascade) -> Check:
     """The same attack with more and more draws. If it still gains at the top, later stages get more too."""
     rungs = [draws for draws in cascade.level.ladder if 2 * draws <= cascade.draws] + [cascade.draws]
-    standing, points = cascade.worst.everyone, cascade.ladder
+    worst, points = cascade.worst, cascade.ladder
+    standing = worst.survivors(NEAR) if cascade.level.frugal else worst.everyone
+    settled = float(worst.correct.index_fill(0, standing, 0).sum())
 
     def climb(draws: int, role: Role) -> None:
         """A sample that a lower rung made wrong on every draw stays counted as wrong."""
         nonlocal standing
-        spec = replace(cascade.climb(cascade.level.ladder_steps), draws=draws)
+        spec = replace(cascade.search(cascade.level.ladder_steps), draws=draws)
         correct = cascade.run(spec, standing, role).correct
-        cascade.add_rung(DrawsPoint(draws=draws, accuracy=float(correct.sum()) / len(cascade.worst.everyone)))
+        cascade.add_rung(
+            DrawsPoint(draws=draws, accuracy=(settled + float(correct.sum())) / len(worst.everyone))
+        )
         standing = standing[correct > 0]
 
     for draws in rungs:

@@ -1,4 +1,4 @@
-"""What each level runs. docs/measurements/attacks.md gives the measurements behind the order."""
+"""What each level runs. docs/methods/search.md gives the reasons for the order."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -23,7 +23,7 @@ class Tuned(Enum):
 
 BEST, SECOND, FIXED, SHARPER, SOFTER = Tuned
 OWN = None
-MAIN = "main"
+MAIN, RACE = "main", "race"
 # Under l0 no stage takes the main attack.
 MAIN_ATTACKS = {"linf": "sa-pgd", "l2": "sa-pgd", "l0": "sda", "shift": "retime"}
 
@@ -41,15 +41,16 @@ class Stage:
     gradient: Tuned | Gradient = BEST  # Any other needs spikes that take it, or the stage is left out.
     warm: bool = False
     source: Source | None = None
-    draws: int | None = None  # Per gradient, in place of the level's.
+    draws: int | None = None  # Per gradient, in place of the level's. A race's grow with the level's.
+    spikeless: bool = False  # Only for a model without spikes.
 
 
 @dataclass(frozen=True)
 class Level:
     stages: tuple[Stage, ...]
-    long_stages: tuple[Stage, ...]  # After the sharpness has been tuned for long runs.
     sparse_stages: tuple[Stage, ...]  # Under l0.
-    random_stages: tuple[Stage, ...]  # For a randomized model, after the ladder of draws.
+    random_stages: tuple[Stage, ...]  # For a randomized model, before the ladder of draws,
+    late_random_stages: tuple[Stage, ...]  # and after it.
     tuning_samples: int
     tuning_steps: int
     tuning_gradients: tuple[Gradient, ...]
@@ -60,6 +61,9 @@ class Level:
     ladder_steps: int
     choosing_draws: int
     scoring_draws: int
+    long_stages: tuple[Stage, ...] = ()  # After the sharpness has been tuned again, for long runs of `MAIN`.
+    # Whether the trials of gradients and of draws are races, and checks begin on few samples and queries.
+    frugal: bool = True
 
 
 def _climb(
@@ -82,6 +86,17 @@ def _transfer(source: Source, steps: int, near: float | None = None) -> Stage:
     return Stage(MAIN, {"steps": steps}, near, source=source)
 
 
+def _race(
+    steps: int, near: float, rivals: int, gradient: Tuned = BEST, draws: int | None = None, **settings: int
+) -> Stage:
+    return Stage(RACE, {"steps": steps, "rivals": rivals, **settings}, near, gradient, warm=True, draws=draws)
+
+
+def _opening(steps: int, source: Source | None = None, draws: int | None = None) -> Stage:
+    """Every survivor, toward each likely class. It shows how near each is to falling."""
+    return Stage(RACE, {"steps": steps, "rivals": 9}, gradient=FIXED, source=source, draws=draws)
+
+
 def _cheap_sweep(steps: int, draws: int) -> list[Stage]:
     """For a randomized model: toward each likely class, on few draws and on the twin, which has no noise."""
     toward = [{"steps": steps if rank <= 3 else steps // 3, "toward": rank} for rank in range(1, 10)]
@@ -96,45 +111,54 @@ def _long_on_one_draw(steps: int) -> list[Stage]:
     return [replace(stage, draws=1) for stage in (_climb(steps), _polish(steps, None, SHARPER))]
 
 
+def _every_run_to_its_end(steps: int, short_steps: int) -> tuple[Stage, ...]:
+    return (_climb(30), *_sweep(range(1, 4), steps), *_sweep(range(4, 10), short_steps))
+
+
 _SHORT_SPIKEFOOL = Stage("spikefool", {"rounds": 5, "steps": 10, "targets": 3})
+_LONG_RUNS = (
+    _polish(100, 0.6),
+    *_sweep(range(1, 4), 100, 0.3),
+    _climb(100, 0.25, SECOND),
+    _polish(200, 0.25, SHARPER),
+    Stage("apgd-ce", near=0.25),
+    _transfer("twin", 20, 0.25),
+    _climb(300, 0.15),
+    _polish(200, 0.08, SOFTER, 0.25),
+)
 
 QUICK = Level(
-    stages=(_climb(30), *_sweep(range(1, 4), 6), *_sweep(range(4, 10), 2), _transfer("source", 20)),
-    long_stages=(_polish(60, 0.4), _polish(100, 0.15, SHARPER)),
+    stages=(_opening(10), _race(30, 0.7, 2), _transfer("source", 20), _race(80, 0.25, 1)),
     sparse_stages=(
         _SHORT_SPIKEFOOL,
         Stage("sda", {"queries": 1000}),
         Stage("sda", {"queries": 1000}, gradient=OWN),
     ),
-    random_stages=(
-        *_cheap_sweep(12, 1),
-        *_long_on_one_draw(60),
-        _climb(15, loss="ce"),
-        _transfer("source", 20),
-    ),
-    tuning_samples=10,
-    tuning_steps=20,
+    random_stages=(_opening(12, draws=1), _opening(15, "twin", 1), _race(40, 1.0, 2, draws=1)),
+    late_random_stages=(_race(100, 0.3, 1, draws=1), _transfer("source", 20)),
+    tuning_samples=6,
+    tuning_steps=12,
     tuning_gradients=(ASSG(0.93),),
     probe_samples=8,
     probe_queries=200,
     fallback_queries=1000,
     ladder=(1, 2, 8),
-    ladder_steps=15,
+    ladder_steps=10,
     choosing_draws=16,
     scoring_draws=20,
 )
 
 STANDARD = Level(
-    stages=(_climb(30), *_sweep(range(1, 4), 15), *_sweep(range(4, 10), 5), _transfer("source", 30)),
-    long_stages=(
-        _polish(100, 0.6),
-        *_sweep(range(1, 4), 100, 0.3),
-        _climb(100, 0.25, SECOND),
-        _polish(200, 0.25, SHARPER),
-        Stage("apgd-ce", near=0.25),
-        _transfer("twin", 20, 0.25),
-        _climb(300, 0.15),
-        _polish(200, 0.08, SOFTER, 0.25),
+    stages=(
+        _opening(12),
+        _race(40, 0.8, 3),
+        _transfer("source", 30),
+        _race(120, 0.35, 3),
+        _race(80, 0.22, 2, SECOND),
+        Stage("apgd-ce", {"steps": 50}, 0.15, spikeless=True),
+        _transfer("twin", 20, 0.15),
+        _race(380, 0.13, 2),
+        _race(140, 0.05, 1, SHARPER, restarts=3),
     ),
     sparse_stages=(
         _SHORT_SPIKEFOOL,
@@ -142,29 +166,24 @@ STANDARD = Level(
         Stage("sda", gradient=SECOND),
         Stage("sda", gradient=OWN),
     ),
-    random_stages=(
-        *_cheap_sweep(30, 2),
-        *_long_on_one_draw(150),
-        _climb(25, loss="ce"),
-        *_sweep(range(1, 3), 15),
-        _transfer("source", 30),
-    ),
-    tuning_samples=16,
-    tuning_steps=30,
-    tuning_gradients=(OWN, ASSG(0.93)),
+    random_stages=(_opening(12, draws=2), _opening(20, "twin", 2), _race(60, 1.0, 3, draws=1)),
+    late_random_stages=(_race(250, 0.3, 2, draws=1), _transfer("source", 30)),
+    tuning_samples=10,
+    tuning_steps=16,
+    tuning_gradients=(ASSG(0.93),),
     probe_samples=10,
     probe_queries=1000,
     fallback_queries=5000,
     ladder=(1, 4, 16),
-    ladder_steps=25,
+    ladder_steps=10,
     choosing_draws=32,
     scoring_draws=100,
 )
 
 THOROUGH = Level(
-    stages=STANDARD.stages,
+    stages=(*_every_run_to_its_end(15, 5), _transfer("source", 30)),
     long_stages=(
-        *STANDARD.long_stages,
+        *_LONG_RUNS,
         _climb(100),
         *_sweep(range(1, 10), 100),
         *(
@@ -177,9 +196,11 @@ THOROUGH = Level(
         Stage("fab"),
         _transfer("twin", 100),
         _polish(500, 0.3),
+        _race(500, 0.2, 3, FIXED, restarts=2),
     ),
     sparse_stages=(*STANDARD.sparse_stages, Stage("spikefool")),
-    random_stages=(
+    random_stages=(),
+    late_random_stages=(
         *_cheap_sweep(100, 2),
         *_long_on_one_draw(300),
         _climb(50, loss="ce"),
@@ -187,6 +208,7 @@ THOROUGH = Level(
         _polish(50, None),
         _transfer("twin", 100),
         _transfer("source", 100),
+        _race(500, 0.5, 3, draws=1),
     ),
     tuning_samples=40,
     tuning_steps=60,
@@ -198,6 +220,49 @@ THOROUGH = Level(
     ladder_steps=50,
     choosing_draws=64,
     scoring_draws=200,
+    frugal=False,
 )
 
 LEVELS = {"quick": QUICK, "standard": STANDARD, "thorough": THOROUGH}
+
+# A race cannot move events in time, so under shift each run is a stage of its own.
+_RETIMING = {
+    "quick": replace(
+        QUICK,
+        stages=(*_every_run_to_its_end(6, 2), _transfer("source", 20)),
+        long_stages=(_polish(60, 0.4), _polish(100, 0.15, SHARPER)),
+        random_stages=(),
+        late_random_stages=(
+            *_cheap_sweep(12, 1),
+            *_long_on_one_draw(60),
+            _climb(15, loss="ce"),
+            _transfer("source", 20),
+        ),
+        tuning_samples=10,
+        tuning_steps=20,
+        ladder_steps=15,
+        frugal=False,
+    ),
+    "standard": replace(
+        STANDARD,
+        stages=THOROUGH.stages,
+        long_stages=_LONG_RUNS,
+        random_stages=(),
+        late_random_stages=(
+            *_cheap_sweep(30, 2),
+            *_long_on_one_draw(150),
+            _climb(25, loss="ce"),
+            *_sweep(range(1, 3), 15),
+            _transfer("source", 30),
+        ),
+        tuning_samples=16,
+        tuning_steps=30,
+        ladder_steps=25,
+        frugal=False,
+    ),
+}
+
+
+def level_under(name: str | None, norm: str) -> Level:
+    """An audit of named attacks alone has no level, and takes its numbers of draws from `standard`."""
+    return (LEVELS | _RETIMING if norm == "shift" else LEVELS)[name or "standard"]

@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from spikeproof import progress
 from spikeproof.adapters.adapter import Adapter
+from spikeproof.attacks.catalog import Attack
+from spikeproof.attacks.race import race
 from spikeproof.attacks.route import Route
-from spikeproof.attacks.spec import AttackSpec, built_in
+from spikeproof.attacks.spec import SOURCES, AttackSpec, built_in
 from spikeproof.attacks.threat import Threat
-from spikeproof.auditing.cascade.levels import MAIN, Level, Stage, Tuned, main_attack
+from spikeproof.auditing.cascade.levels import MAIN, RACE, Level, Stage, Tuned, main_attack
 from spikeproof.auditing.running.runner import CutShort, Outcome, Runner
 from spikeproof.auditing.running.scoring import mean
 from spikeproof.auditing.setup.preflight import Findings
@@ -38,7 +40,7 @@ class Cascade:
     def __init__(self, runner: Runner, threat: Threat, level: Level, findings: Findings) -> None:
         self._runner, self.threat, self.level, self.findings = runner, threat, level, findings
         self.worst, self.samples = runner.worst, runner.worker.samples
-        self.sources = tuple(runner.worker.sources)
+        self.sources = tuple(name for name in SOURCES if name in runner.worker.sources)
         self.routes = tuple(findings.routes[::-1])
         self.entries: list[CountedAttack] = []
         self.checks: list[Check] = []
@@ -65,6 +67,11 @@ class Cascade:
     def climb(self, steps: int, threat: Threat | None = None, **settings: object) -> AttackSpec:
         """The audit's main attack, on the best route. `threat` is for a trial under another one."""
         return built_in(main_attack(threat or self.threat), self.routes[0], steps=steps, **settings)
+
+    def search(self, steps: int) -> AttackSpec:
+        """One run for each sample, of the kind that the level's long stages are."""
+        spec = _own(RACE, self.routes[0], steps=steps) if self.level.frugal else self.climb(steps)
+        return replace(spec, approximate=True)
 
     def short_attack(self, steps: int) -> AttackSpec:
         if self.threat.norm == "l0":
@@ -155,12 +162,15 @@ class Cascade:
             return None
         if toward and (toward >= findings.classes or (findings.classes == 2 and findings.randomized)):
             return None
-        spec = built_in(
+        spec = _own(
             main_attack(self.threat) if stage.attack == MAIN else stage.attack, route, **stage.settings
         )
-        if self.threat.norm not in spec.attack.norms:
+        if self.threat.norm not in spec.attack.norms or (stage.spikeless and findings.layers.swapped):
             return None
-        spec = replace(spec, source=stage.source, draws=stage.draws)
+        draws = stage.draws
+        if draws and stage.attack == RACE:
+            draws = max(draws, draws * self.draws // self.level.ladder[-1])
+        spec = replace(spec, source=stage.source, draws=draws, approximate=True)
         return replace(spec, start="worst", remark="from the worst so far") if stage.warm else spec
 
     def _route_of(self, stage: Stage) -> Route | None:
@@ -174,3 +184,10 @@ class Cascade:
         route = best._replace(gradient=wanted)
         usable = self.findings.layers.swapped and route != best
         return route if usable and route.rule not in self.findings.refused_rules else None
+
+
+def _own(name: str, route: Route, **settings: Any) -> AttackSpec:
+    """`built_in`, which does not know the race, since `--attacks` does not offer it."""
+    return (
+        AttackSpec(RACE, Attack(race), settings, route) if name == RACE else built_in(name, route, **settings)
+    )

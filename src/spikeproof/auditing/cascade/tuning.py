@@ -11,11 +11,16 @@ from spikeproof.nn.gradients import ARCTAN, ASSG, PDSG, Rule
 
 FIRST_SURROGATE = ARCTAN(6.0)
 COARSE_FACTOR, FINE_FACTOR, MOST_MOVES = 2.5, 1.5, 8
-TUNING_DRAWS = 4
 LONG_RUN = 3  # Times the steps of a first trial.
 NEAR = 1.0
 FAR_FACTORS = (1 / 1000, 1 / 30, 30)
 CLEARLY_WORSE = 0.15
+# The peak may lie further on while the sharpest arctan so far gets this share of the best one's gain.
+LEVEL_GROUND, MOST_LEAPS = 0.9, 4
+TITLE = "tuning the gradient"
+# A long race gains most from an arctan that it can sharpen far, which takes a detached reset. A short trial
+# credits one with this much more gain.
+ARCTAN_CREDIT = 0.08
 
 
 class _Trials:
@@ -23,7 +28,7 @@ class _Trials:
 
     def __init__(self, cascade: Cascade, title: str, rows: Tensor, steps: int) -> None:
         self._cascade, self._rows = cascade, rows
-        self._spec = replace(cascade.climb(steps), title=title, draws=TUNING_DRAWS)
+        self._spec = replace(cascade.search(steps), title=title, draws=trial_draws(cascade))
         self.outcomes: dict[Route, Outcome] = {}
 
     def merit(self, route: Route) -> float:
@@ -38,6 +43,9 @@ class _Trials:
         # An attack stops once a sample falls, so how far past the boundary it got says nothing.
         return float((danger if self._cascade.findings.randomized else danger.clamp_max(0)).mean())
 
+    def gain(self, route: Route) -> float:
+        return max(self.merit(route) - float(self._cascade.worst.clean.danger[self._rows].mean()), 0)
+
     def walk(self, here: Route, factor: float) -> None:
         """Change the sharpness by `factor` for as long as that helps, in whichever direction it does."""
         if self.merit(here.sharpened(factor)) < self.merit(here):
@@ -47,14 +55,25 @@ class _Trials:
                 return
             here = there
 
-    def best(self, rule: Rule) -> float:
-        return max(self.merit(route) for route in self.outcomes if route.rule is rule)
+    def best(self, rule: Rule) -> Route:
+        return max((route for route in self.outcomes if route.rule is rule), key=self.merit)
 
     def close(self) -> list[Route]:
         """Enter the trials, and rank the routes. Of equals, the later one tried comes first."""
-        ranked = sorted(self.outcomes, key=self.merit)[::-1]
+        credit = ARCTAN_CREDIT * self._cascade.level.frugal
+
+        def promise(route: Route) -> float:
+            suits = route.rule is ARCTAN and route.detach_reset == self._cascade.model.may_detach_resets()
+            return self.merit(route) + credit * suits * self.gain(route)
+
+        ranked = sorted(self.outcomes, key=promise)[::-1]
         self._cascade.enter_trials(replace(self._spec, route=ranked[0]), list(self.outcomes.values()))
         return ranked
+
+
+def trial_draws(cascade: Cascade) -> int:
+    """For each gradient of a trial on a randomized model."""
+    return 2 if cascade.level.frugal else 4
 
 
 def tune(cascade: Cascade) -> None:
@@ -63,7 +82,7 @@ def tune(cascade: Cascade) -> None:
     rows = cascade.worst.sure_survivors(level.tuning_samples)
     if not len(rows) or not cascade.threat.eps or not (findings.layers.swapped or len(findings.routes) > 1):
         return
-    trials = _Trials(cascade, "tuning the gradient", rows, level.tuning_steps)
+    trials = _Trials(cascade, TITLE, rows, level.tuning_steps)
     through = max(findings.routes[::-1], key=trials.merit).straight_through
     if findings.layers.swapped:
         # A swap may misread an unusual neuron, so the model's own gradient always competes, untouched.
@@ -84,6 +103,13 @@ def tune(cascade: Cascade) -> None:
     for route in trials.close():
         kinds.setdefault((route.rule, route.straight_through), route)
     cascade.use_routes(*kinds.values())
+
+
+def tune_again(cascade: Cascade) -> None:
+    """Samples that fall to any gradient cannot tell which is best. If most did, try the survivors of the opening."""
+    tried = [entry.outcome for entry in cascade.entries if entry.spec.title == TITLE]
+    if tried and tried[0].correct.mean() < 0.5:
+        tune(cascade)
 
 
 def refine(cascade: Cascade) -> None:
@@ -110,6 +136,20 @@ def _find_sharpness(trials: _Trials, first: Route) -> None:
     trials.walk(first, COARSE_FACTOR)
     # Far from the membranes' scale all sharpnesses do alike, and the walk stalls. ASSG, which finds the
     # scale by itself, then does clearly better.
-    adaptive = trials.best(ASSG)
-    if trials.best(ARCTAN) < adaptive - CLEARLY_WORSE * abs(adaptive):
+    adaptive = trials.merit(trials.best(ASSG))
+    if trials.merit(trials.best(ARCTAN)) < adaptive - CLEARLY_WORSE * abs(adaptive):
         trials.walk(max((first.sharpened(factor) for factor in FAR_FACTORS), key=trials.merit), COARSE_FACTOR)
+    else:
+        _cross_level_ground(trials)
+
+
+def _cross_level_ground(trials: _Trials) -> None:
+    """A short trial ends before ASSG has come down to small membranes, so look for their scale by leaps."""
+    start = trials.best(ARCTAN)
+    sharper = start.sharpened(COARSE_FACTOR)
+    for _ in range(MOST_LEAPS if trials.outcomes[start].correct.any() else 0):
+        if trials.gain(sharper) < LEVEL_GROUND * trials.gain(trials.best(ARCTAN)):
+            break
+        sharper = sharper.sharpened(COARSE_FACTOR**2)
+    if trials.best(ARCTAN) != start:
+        trials.walk(trials.best(ARCTAN), COARSE_FACTOR)

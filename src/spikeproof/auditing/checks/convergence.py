@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from spikeproof.auditing.cascade.levels import main_attack
+from spikeproof.auditing.cascade.levels import RACE, main_attack
 from spikeproof.auditing.cascade.state import Cascade
 from spikeproof.auditing.checks.verdicts import make_check, negligible
 from spikeproof.records.audit import Check
@@ -45,7 +45,8 @@ def check_convergence(cascade: Cascade) -> Check:
     """Give more steps to the survivors whose loss was still rising, until few more of them fall."""
     lines: list[str] = []
     for steps in MORE_STEPS:
-        spec = replace(cascade.climb(steps, relative_step=0.5), start="worst", remark="for a rising loss")
+        spec = cascade.search(steps) if cascade.level.frugal else cascade.climb(steps, relative_step=0.5)
+        spec = replace(spec, start="worst", remark="for a rising loss")
         rising = _rising(cascade)
         fell = cascade.run(spec, rising, "escalation" if lines else "probe").fell
         lines.append(
@@ -94,7 +95,9 @@ def _rising(cascade: Cascade) -> Tensor:
         if spec.start == "worst":
             gain[outcome.rows], continued[outcome.rows] = outcome.danger - outcome.danger_before, True
             widest_fall = max([widest_fall, *(-outcome.danger_before[outcome.correct == 0]).tolist()])
-        elif spec.name == main_attack(cascade.threat) and not (spec.source or spec.settings.get("toward")):
+        elif spec.name in (RACE, main_attack(cascade.threat)) and not (
+            spec.source or spec.settings.get("toward")
+        ):
             gain[outcome.rows] = outcome.late_gain
     gain = torch.where(continued, gain, gain.clamp_min(REACH * widest_fall))
     rows = worst.sure_survivors()

@@ -19,6 +19,8 @@ RANDOM_QUERIES = 50
 NEAR = 0.3
 # Queries outdo the gradients on a sample if they add these shares of the gradients' gain and of its clean margin.
 OF_THE_GAIN, OF_THE_MARGIN = 0.25, 0.05
+# A frugal level goes on from these first queries only if they get this share of the gradients' gain.
+FIRST_QUERIES, PACE = 200, 0.8
 MASKED = "Gradients mislead on this model. Remove the step that hides them, or attack it with --source."
 
 
@@ -42,30 +44,45 @@ def check_single_step(cascade: Cascade) -> Check:
 def check_black_box(cascade: Cascade) -> Check:
     """(2) Queries and transfer must not break much that the gradient attacks left, nor come much nearer to it."""
     transferred = sum(outcome.fell for spec, outcome in cascade.history if spec.source)
-    queries = cascade.level.probe_queries // (4 if cascade.findings.randomized else 1)
-    fell, detail = _probe(cascade, built_in("square", queries=queries), "Square")
+    cut = 4 if cascade.findings.randomized else 1
+    first, queries = FIRST_QUERIES // cut, cascade.level.probe_queries // cut
+    fell, detail, before = 0, "", cascade.worst.danger.clone()
+    if cascade.level.frugal and queries > first:
+        fell, detail = _probe(cascade, built_in("square", queries=first), "Square")
+    if not detail or fell or _keeps_pace(*_gains(cascade, before)):
+        more, said = _probe(cascade, built_in("square", queries=queries), "Square")
+        fell, detail = fell + more, f"{detail} {said}".strip()
     if any(spec.source for spec, _ in cascade.history):
         detail += f" Transfer broke {transferred}."
-    nearer, probed = _outdone(cascade)
+    nearer, probed = (0, 0) if cascade.findings.randomized else _outdone(*_gains(cascade, before))
     if outdone := nearer > max(1, probed / 2):
         detail += f" Square came clearly nearer than the gradient attacks to breaking {nearer} of {probed}."
     return make_check("black-box", fell + transferred <= notable(cascade) and not outdone, detail, MASKED)
 
 
-def _outdone(cascade: Cascade) -> tuple[int, int]:
+def _gains(cascade: Cascade, before: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For the samples of Square's last probe: the clean danger, and what the attacks `before` and Square added."""
+    probes = [
+        entry.outcome for entry in cascade.entries if (entry.spec.name, entry.role) == ("square", "probe")
+    ]
+    if not probes:
+        return before[:0], before[:0], before[:0]
+    clean = cascade.worst.clean.danger[probes[-1].rows]
+    return clean, before[probes[-1].rows] - clean, probes[-1].danger - clean
+
+
+def _keeps_pace(_: Tensor, earlier: Tensor, square: Tensor) -> bool:
+    """Whether more queries might outdo the gradients: Square is close on most samples, or ahead on two."""
+    return int((square >= PACE * earlier).sum()) > len(square) / 2 or int((square > earlier).sum()) > 1
+
+
+def _outdone(clean: Tensor, earlier: Tensor, square: Tensor) -> tuple[int, int]:
     """On how many of the samples that it probed Square raised the loss clearly above the earlier attacks'.
 
     Queries are too weak to break most of what a misleading gradient leaves, but their loss gives it away.
     """
-    probes = [
-        entry.outcome for entry in cascade.entries if (entry.spec.name, entry.role) == ("square", "probe")
-    ]
-    if not probes or cascade.findings.randomized:
-        return 0, 0
-    probe = probes[-1]
-    clean, before = cascade.worst.clean.danger[probe.rows], probe.danger_before
-    needed = (OF_THE_GAIN * (before - clean)).maximum(OF_THE_MARGIN * clean.abs())
-    return int((probe.danger - before > needed).sum()), len(probe.rows)
+    needed = (OF_THE_GAIN * earlier).maximum(OF_THE_MARGIN * clean.abs())
+    return int((square - earlier > needed).sum()), len(square)
 
 
 def check_random_sampling(cascade: Cascade) -> Check:

@@ -14,6 +14,10 @@ from spikeproof.records import intervals
 from spikeproof.records.audit import Accuracy, Resubmission
 
 RESUBMISSIONS = (1, 2, 5, 10, 20, 50, 100)
+# In a randomized model's danger, the margin ranks the inputs whose error rate is next to nothing.
+MARGIN_WEIGHT = 1e-3
+# A chance is settled if the mean margin over the first draws lies this many deviations from zero.
+FIRST_DRAWS, SETTLED = 8, 7.0
 
 
 class Score(NamedTuple):
@@ -25,19 +29,40 @@ class Score(NamedTuple):
 
 
 @torch.no_grad()
-def score(model: Adapter, x: Tensor, y: Tensor, draws: int, seed: int) -> Score:
-    """`draws` is 0 for a model without randomness, whose danger is its margin loss."""
+def score(model: Adapter, x: Tensor, y: Tensor, draws: int, seed: int, hasty: bool = False) -> Score:
+    """`draws` is 0 for a model without randomness, whose danger is its margin loss.
+
+    With `hasty`, the first draws stand in for the others where they settle a sample's chance. That can miss a
+    rare error, so it serves only to choose between inputs.
+    """
     if not draws:
         return _score_once(model, x, y)
-    scores = []
-    for draw in range(draws):
-        with model.draw(seeds.derive(seed, draw)):
-            scores.append(_score_once(model, x, y))
-    correct, margins, predictions = (torch.stack(parts) for parts in zip(*scores, strict=True))
+    made = min(draws, FIRST_DRAWS) if hasty else draws
+    first = _score_draws(model, x, y, range(made), seed)
+    correct, margins, predictions = scores = [part[torch.arange(draws) % made] for part in first]
+    unsettled = ~(first.danger.mean(0).abs() > SETTLED * first.danger.std(0, correction=0))
+    if made < draws and unsettled.any():
+        later = _score_draws(model, x[unsettled], y[unsettled], range(made, draws), seed)
+        for part, values in zip(scores, later, strict=True):
+            part[made:, unsettled] = values
     # The error rate, smoothed on the scale of the noise so that few draws can still rank two inputs.
     scaled = margins / margins.std(0, correction=0).clamp_min(TINY)
-    danger = (4 * scaled).sigmoid().mean(0) + 1e-3 * margins.mean(0).atan()
+    danger = (4 * scaled).sigmoid().mean(0) + MARGIN_WEIGHT * margins.mean(0).atan()
     return Score(correct.mean(0), danger, predictions.mode(0).values)
+
+
+def margin_in(danger: Tensor) -> Tensor:
+    """The mean margin loss behind a randomized model's `danger`, or zero where the noise may reach the boundary."""
+    return (danger / MARGIN_WEIGHT).clamp(1e-6 - math.pi / 2, 0).tan()
+
+
+def _score_draws(model: Adapter, x: Tensor, y: Tensor, draws: range, seed: int) -> Score:
+    """Each part is [draws, N]."""
+    scores = []
+    for draw in draws:
+        with model.draw(seeds.derive(seed, draw)):
+            scores.append(_score_once(model, x, y))
+    return Score(*map(torch.stack, zip(*scores, strict=True)))
 
 
 def _score_once(model: Adapter, x: Tensor, y: Tensor) -> Score:

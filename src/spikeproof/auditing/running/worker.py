@@ -50,10 +50,10 @@ class Worker:
         seed = seeds.derive(self.seed, "scoring", int(rows[0]))
         return score(self.model, *self.batch(x, rows), self.draws.scoring, seed)._asdict()
 
-    def judge(self, x: Tensor, y: Tensor, seed: int) -> Score:
+    def judge(self, x: Tensor, y: Tensor, seed: int, hasty: bool = False) -> Score:
         """Score any number of inputs on the draws that choose between attacks."""
         batches = zip(x.split(self.batch_size), y.split(self.batch_size), strict=True)
-        scores = [score(self.model, *batch, self.draws.choosing, seed) for batch in batches]
+        scores = [score(self.model, *batch, self.draws.choosing, seed, hasty) for batch in batches]
         return Score(*map(torch.cat, zip(*scores, strict=True)))
 
     def attack(
@@ -90,11 +90,12 @@ class Worker:
             except AttackInterrupted:
                 proposal, cut = _within(threat, target.fooling, x), True
         x_adv, rejected = _vet(spec, proposal, x, threat)
-        judged = self.judge(x_adv, y, seeds.derive(self.seed, "choosing", streams[0]))
+        judged = self.judge(x_adv, y, seeds.derive(self.seed, "choosing", streams[0]), spec.approximate)
         known = judged.correct
         if access.held and not spec.source:
             try:
-                known = (target.logits(x_adv).argmax(1) == y).double()
+                itself = Target(self.model.without_copies(), x, y, threat, access, streams)
+                known = (itself.logits(x_adv).argmax(1) == y).double()
             except AttackInterrupted:
                 cut = True
         piece = {
@@ -122,6 +123,7 @@ class Worker:
             held=spec.held and randomized,
             transfer=bool(spec.source or self.model.unsquash),
             batch_size=self.batch_size,
+            approximate=spec.approximate,
         )
 
     def batch(self, x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from spikeproof import seeds
-from spikeproof.auditing.running.scoring import Score
+from spikeproof.auditing.running.scoring import Score, margin_in
 
 
 class WorstInputs(NamedTuple):
@@ -26,7 +26,7 @@ class WorstCase:
     def __init__(
         self, x: Tensor, clean: Score, randomized: bool, seed: int, resumed: WorstInputs | None
     ) -> None:
-        self.clean = clean
+        self.clean, self._randomized = clean, randomized
         self.correct = clean.correct.clone()
         # A randomized model's clean input would be kept for a few unlucky draws, so it does not compete.
         self.danger = torch.full_like(clean.danger, -torch.inf) if randomized else clean.danger.clone()
@@ -46,13 +46,18 @@ class WorstCase:
     def survivors(self, near: float | None = None) -> Tensor:
         """The samples that have neither fallen nor a certificate.
 
-        With `near`, only those whose margin is less than that share of what the attacks took from it.
+        With `near`, only those whose margin is less than that share of what the attacks took from it. That
+        includes every sample of a randomized model that is wrong on some draws, or nearly so.
         """
         rows = ((self.correct > 0) & ~self.certified).nonzero()[:, 0]
         if near is None or not len(rows):
             return rows
-        taken = (self.danger - self.clean.danger)[rows]
-        return rows[-self.danger[rows] <= near * taken.clamp_min(taken.median())]
+        now, clean = (
+            margin_in(d) if self._randomized else d for d in (self.danger[rows], self.clean.danger[rows])
+        )
+        taken = (now - clean).clamp_min(0)
+        typical = taken[now < 0].median().nan_to_num(0.0)
+        return rows[-now <= near * taken.clamp_min(typical)]
 
     def sure_survivors(self, count: int | None = None) -> Tensor:
         """Survivors that are right on most draws."""
