@@ -11,41 +11,14 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 import spikeproof
+from benchmarks.attacks.recipes import NETWORKS
 from spikeproof.data.sampling import balanced_indices
-from spikeproof.models.conversion import CONVERSION_NEURON
 from spikeproof.records.run import is_run
 from spikeproof.runs.resolve import resolve
 from spikeproof.runs.run import Run
 from spikeproof.training.api import training_splits
 
 CACHE = Path(os.environ.get("SPIKEPROOF_EVIDENCE", "~/.cache/spikeproof/evidence")).expanduser()
-
-FASHION = {
-    "data": "fashion-mini",
-    "eps": 0.1,
-    "width": 0.25,
-    "defense": "at",
-    "epochs": 4,
-    "at": {"steps": 3},
-}
-CIFAR = {
-    "data": os.environ.get("SPIKEPROOF_CIFAR_JPEG", "cifar10-jpeg"),
-    "eps": 8 / 255,
-    "width": 0.25,
-    "defense": "at",
-    "epochs": 3,
-    "train_samples": 20_000,
-}
-CONVERTED = {"model": "spiking-convnet", "neuron": CONVERSION_NEURON, "epochs": 1, "learning_rate": 0.005}
-
-# The converted networks start from their ReLU twin's weights, in neurons without leak.
-NETWORKS = {
-    "fashion-relu": {**FASHION, "model": "convnet"},
-    "fashion-lif": {**FASHION, "model": "spiking-convnet"},
-    "fashion-converted": {**FASHION, **CONVERTED, "init": "fashion-relu"},
-    "cifar-relu": {**CIFAR, "model": "convnet"},
-    "cifar-converted": {**CIFAR, **CONVERTED, "init": "cifar-relu"},
-}
 
 
 class Task(NamedTuple):
