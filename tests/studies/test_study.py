@@ -195,7 +195,8 @@ def test_every_published_figure_of_a_built_in_study_has_its_row(name):
 
 @pytest.mark.parametrize("name", STUDIES)
 def test_every_small_cell_has_a_valid_recipe_and_audit(name, tmp_path):
-    home = StudyFolder(tmp_path, lambda _, options: load_or_stand_in("cifar10", DataOptions()))
+    data = "moving-bars" if name == "timing" else "cifar10"
+    home = StudyFolder(tmp_path, lambda _, options: load_or_stand_in(data, DataOptions()))
     found = cells(read_definition(name, "small"))
     assert found
     for cell in found:

@@ -38,14 +38,16 @@ def run_demo(out: Path, device: str | None = None, overwrite: bool = False) -> l
     for number, (name, (label, settings)) in enumerate(NETWORKS.items(), 1):
         progress.say(f"[{number}/{len(NETWORKS)}] {label}: training, then auditing {SAMPLES} test images")
         run, audit = out / "runs" / name, out / "audits" / name
+        # A certificate covers only a CPU's arithmetic.
+        audit_on = "cpu" if name == "certified" else device
         for work in (
-            partial(train, run, **SHARED | settings),
-            partial(audit_run, run, audit, level="quick", samples=SAMPLES, label=label),
+            partial(train, run, device=device, **SHARED | settings),
+            partial(audit_run, run, audit, level="quick", samples=SAMPLES, label=label, device=audit_on),
         ):
             try:
-                work(device=device)
+                work()
             except HoldsOtherWork:
                 if not overwrite:
                     raise
-                work(device=device, overwrite=True)
+                work(overwrite=True)
     return write_report([out / "audits" / name for name in NETWORKS], out / REPORT)

@@ -102,8 +102,10 @@ def check_audit(cell: StudyCell, home: StudyFolder) -> None:
     if cell.target is None:
         options = {key: value for key, value in cell.audit.items() if key not in OUTSIDE_THE_PLAN}
         request = home.request(cell, cell.train)
-        dataset = request.dataset
-        make_plan(split_options(options)[0], cell.audit.get("eps"), dataset.test.take([0]), dataset.form)
+        dataset, recipe = request.dataset, request.recipe
+        chosen = split_options({"norm": recipe.norm} | options)[0]
+        eps = cell.audit.get("eps", recipe.eps if chosen.norm == recipe.norm else None)
+        make_plan(chosen, eps, dataset.test.take([0]), dataset.form)
         make_defenses(for_inference(request.recipe, cell.audit.get("set", {}), "audit.set"), request.code)
     elif not (is_run(Path(cell.target)) or is_reference(cell.target)):
         raise InputError(
