@@ -13,6 +13,7 @@ from spikeproof.defenses.base import Step
 from spikeproof.defenses.ibp import IntervalTraining
 from spikeproof.models.graph import walk
 from spikeproof.nn.backend import reference_kernels
+from spikeproof.nn.convolution import faster_form
 from spikeproof.nn.kernels import cpu
 from tests.bounds.networks import NEURONS, Stack, bounds
 from tests.training import tiny
@@ -50,6 +51,21 @@ def test_training_sees_the_bounds_of_the_model_that_it_leaves(neuron, monkeypatc
     model, x, y = setting("spiking-convnet", (), neuron)
     trained_on = training_margins(walk(model, x).current(), x, y, THREAT).lowest
     torch.testing.assert_close(trained_on, bounds(model.eval(), x, y, THREAT, EXACT).float())
+
+
+def test_winograds_form_gives_the_bounds_of_the_direct_one():
+    torch.manual_seed(0)
+    model = Stack(torch.nn.Conv2d(32, 64, 3, padding=1), torch.nn.AvgPool2d(14), torch.nn.Flatten(), steps=1)
+    x, y = torch.rand(64, 32, 14, 14), torch.arange(64)
+    if faster_form(x, weight := model.layers[0][0].weight) is None:
+        pytest.skip("needs Winograd's form")
+    graph, results = walk(model, x), []
+    for path in (contextlib.nullcontext, reference_kernels):
+        with path():
+            found = training_margins(graph.current(), x, y, THREAT).lowest
+        results.append((found, torch.autograd.grad(found.sin().mean(), weight)))
+    assert not torch.equal(results[0][0], results[1][0])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
 
 
 def test_a_model_without_bounds_is_refused(tmp_path):

@@ -19,12 +19,24 @@ from spikeproof.bounds.neurons import counts_spikes
 from spikeproof.bounds.rules import SPIKES, bound, bound_spikes
 from spikeproof.models.graph import Graph, layers
 from spikeproof.nn.backend import kernel_takes
+from spikeproof.nn.convolution import faster_form
+from spikeproof.nn.kernels import winograd
 from spikeproof.nn.kernels.counts import Counting, count_bounds
+from spikeproof.nn.kernels.layout import channels_last
 from spikeproof.nn.rates import with_gradient_of
 from spikeproof.nn.step import Neuron
 from spikeproof.nn.surrogates import Slope, rectangle, spike
 
 MOMENTUM = 0.1
+
+
+class _ConvInTraining(layers.Conv):
+    """Takes Winograd's form where a plain training step would."""
+
+    def per_step(self, x: Tensor) -> Tensor:
+        plain = self.bias is None and self.stride == self.padding == self.dilation == (1, 1)
+        form = faster_form(x, self.weight) if plain else None
+        return winograd.convolve(channels_last(x), self.weight, form, None) if form else super().per_step(x)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +65,9 @@ def training_margins(
     """
     nodes = list(graph.nodes)
     for number, node in enumerate(graph.nodes):
-        if isinstance(node.layer, layers.BatchNorm) and not fixed_statistics:
+        if isinstance(node.layer, layers.Conv):
+            nodes[number] = replace(node, layer=_ConvInTraining(**node.layer.settings()))
+        elif isinstance(node.layer, layers.BatchNorm) and not fixed_statistics:
             nodes[number] = replace(node, layer=_BatchNormInTraining(node.layer))
         elif isinstance(node.layer, layers.Fire):
             (source,), norm = node.inputs, None

@@ -49,16 +49,22 @@ def fast_convolution(layer: object, images: Tensor) -> Tensor | None:
     if torch.compiler.is_compiling() or type(layer) is not nn.Conv2d:
         return None
     allowing = _allowing.get()
-    if not (layer.training or allowing) or not _is_plain(layer) or not _on_numba(images, layer.weight):
+    if not (layer.training or allowing) or not _is_plain(layer):
         return None
-    count, channels, height, width = images.shape
-    form = form_for(count, channels, layer.out_channels, height, width)
-    if form is None or channels != layer.in_channels:
+    if (form := faster_form(images, layer.weight)) is None:
         return None
     out = winograd.convolve(
         images, layer.weight, form, allowing.transformed(layer, form) if allowing else None
     )
     return out if layer.bias is None else out + layer.bias[:, None, None]
+
+
+def faster_form(images: Tensor, weight: Tensor) -> Form | None:
+    """The form, if any, that speeds up a 3×3 convolution of these with a stride and a border of 1."""
+    if not _on_numba(images, weight) or weight.shape[1:] != (images.shape[1], 3, 3):
+        return None
+    count, channels, height, width = images.shape
+    return form_for(count, channels, len(weight), height, width)
 
 
 def _is_plain(conv: nn.Conv2d) -> bool:

@@ -21,7 +21,7 @@ NETWORKS: dict[str, tuple[str, dict[str, Any]]] = {
     "plain": ("Plain", {"epochs": 5}),
     "stod": ("STOD", {"defense": "stod", "epochs": 5}),
     "at": ("Adversarial training", {"defense": "at", "epochs": 5, "at.steps": 3}),
-    "certified": ("Certified recipe", {"recipe": "certified", "width": 1.0, "epochs": 30}),
+    "certified": ("Certified recipe", {"recipe": "certified", "width": 1.0, "epochs": 20}),
 }
 
 
