@@ -43,6 +43,14 @@ def test_the_first_run_aims_at_the_class_that_leads_at_its_start():
     assert (margin(model(again), y) > margin(model(best), y) - 1e-3).all()
 
 
+def test_fresh_runs_are_not_dropped_for_trailing_a_good_start():
+    model, (x, y), threat = trained(True), blobs(12, 1), Threat("linf", EPS)
+    access = Access(Route(ARCTAN(6.0)), transfer=True)
+    start, _ = raced(model, x, y, threat, access, steps=60)
+    _, trace = raced(model, x, y, threat, access, start, steps=30, rivals=1, restarts=2)
+    assert trace.backward > 2.5 * 30 * len(x)
+
+
 @pytest.mark.parametrize("gradient", [ARCTAN(6.0), ASSG()], ids=str)
 @pytest.mark.parametrize("threat", [Threat("linf", EPS), Threat("l2", 0.4)], ids=["linf", "l2"])
 def test_the_batch_size_changes_nothing(gradient, threat):

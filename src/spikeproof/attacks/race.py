@@ -18,14 +18,15 @@ from spikeproof.attacks.sa_pgd import Iterate, first_step, stride
 from spikeproof.attacks.target import Target
 from spikeproof.attacks.threat import Threat
 
-# Over the number of steps, this is the last step's share of the first.
-LAST_STEP = 1.5
+# The last step's share of the first is LAST_STEP over the number of steps, and at least SMALLEST_STEP.
+LAST_STEP, SMALLEST_STEP = 1.8, 0.012
 # The first and last factor on the route's sharpness in a run of `SHORT_RUN` steps. A longer run ends sharper.
 BLUNTEST, SHARPEST, SHORT_RUN, GROWTH = 0.4, 2.7, 16, 0.45
 # The factors are powers of this, since a GPU captures a graph for each.
 NOTCH = 1.5
 # After s steps, with the share q of them done, a run may trail its sample's leader by this much of their gain:
-# EARLY_SLACK/√s + LATE_SLACK·(1 − q). It must also be within that and REACH more of breaking the sample.
+# EARLY_SLACK/√s + LATE_SLACK·(1 − q). Without a start, most samples are far from falling, so a run that does
+# not lead must also be within that and REACH more of breaking its sample.
 EARLY_SLACK, LATE_SLACK, REACH = 0.5, 0.12, 0.5
 # Under noise both limits widen by this many times the difference between two draws, the first one over √s.
 NOISE_SLACK = 3.0
@@ -72,7 +73,7 @@ def race(
     for step in range(steps):
         share = step / max(steps - 1, 1)
         target.sharpen(_sharpness(share, steps, target.adaptive))
-        size = first_step(threat) * min(LAST_STEP / steps, 1) ** share
+        size = first_step(threat) * min(max(LAST_STEP / steps, SMALLEST_STEP), 1) ** share
         # From a random start, only a double step can reach the far side.
         sizes = size * (1 + (step == 0) * ((runs.lane > 0) | (start is None))).to(x.dtype)
         loss, logits, moved = _step(target, runs, sizes, x, y, threat, aimed=rivals > 0 and share < AIMED)
@@ -81,12 +82,14 @@ def race(
             ranking = margin(logits, y[runs.rows]).masked_fill(target.fooled(logits, y[runs.rows]), math.inf)
             first = _leads(runs, ranking, len(x))
             best.offer(runs.rows[first], runs.x_adv[first], logits[first])
+        # The loss at a run's start does not count, since no fresh run could keep up with `start` itself.
         score = runs.score.lerp(loss, min(3 / (step + 2), 1)) if target.noisy else runs.score.fmax(loss)
+        score = score if step > 1 else loss
         runs, going = _Runs(*runs[:4], score, *moved), ~best.fooled[runs.rows]
         if target.noisy and (step + 1) >= SETTLED * (steps - 1):
             going &= _leads(runs, score, len(x))
         elif step and rivals + restarts > 1:
-            going &= _keeps_up(runs, step, share, noise)
+            going &= _keeps_up(runs, step, share, noise, near=start is not None)
         if not going.all():
             runs = _Runs(*(part[going] for part in runs))
         if not len(runs.rows):
@@ -110,10 +113,8 @@ def _line_up(
     starts = [threat.start(x, target.uniform(x.shape[1:])) for _ in range(lanes - (start is not None))]
     x_adv = torch.stack(starts if start is None else [start, *starts], 1).flatten(0, 1)
     places = torch.arange(len(x_adv), device=x.device)
-    # Any first loss replaces this score.
-    score = torch.zeros_like(clean) if target.noisy else torch.full_like(clean, -math.inf)
-    goals, clean, score, still = goals.flatten(), clean.flatten(), score.flatten(), torch.zeros_like(x_adv)
-    return _Runs(places // lanes, places % lanes, goals, clean, score, x_adv, still, still)
+    goals, clean, still = goals.flatten(), clean.flatten(), torch.zeros_like(x_adv)
+    return _Runs(places // lanes, places % lanes, goals, clean, clean, x_adv, still, still)
 
 
 def _step(
@@ -138,14 +139,14 @@ def _sharpness(share: float, steps: int, adaptive: bool) -> float:
     return NOTCH ** round(math.log(factor, NOTCH))
 
 
-def _keeps_up(runs: _Runs, step: int, share: float, noise: Tensor) -> Tensor:
+def _keeps_up(runs: _Runs, step: int, share: float, noise: Tensor, near: bool) -> Tensor:
     """[n]: whether each run may still be the one that breaks its sample."""
     samples = len(noise)
     leading, gain = (_most(runs, values, samples) for values in (runs.score, runs.score - runs.clean))
     scatter = NOISE_SLACK * noise[runs.rows]
     slack = (EARLY_SLACK * gain + scatter) / math.sqrt(step) + LATE_SLACK * (1 - share) * gain
-    reach = REACH * gain + scatter
-    return _leads(runs, runs.score, samples) | (runs.score + slack >= leading.maximum(-reach))
+    needed = leading if near else leading.maximum(-REACH * gain - scatter)
+    return _leads(runs, runs.score, samples) | (runs.score + slack >= needed)
 
 
 def _leads(runs: _Runs, values: Tensor, samples: int) -> Tensor:
