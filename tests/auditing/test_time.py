@@ -96,6 +96,16 @@ def test_the_estimate_of_the_time_left_is_within_a_factor_of_three(clock, monkey
     assert np.all(np.diff(shares) >= 0) and shares[0] < 0.2 and 0.9 < shares[-1] < 1
 
 
+def test_a_slow_first_pass_does_not_inflate_the_estimate(clock):
+    estimates = []
+    course = pace.Pace(None, lambda _, left: estimates.append(left + clock.seconds))
+    course.begin_task(1000 * pace.work_of(4, 4), 0)
+    for call in range(100):
+        course.before_pass(X[:4])
+        clock.seconds += 0.1 if call else 20
+    assert estimates == pytest.approx([120] * len(estimates), abs=1) and len(estimates) > 60
+
+
 @pytest.mark.parametrize(("seconds", "text"), [(11, "15 s"), (170, "3 min"), (9000, "2.5 h")])
 def test_the_time_left_is_rounded(seconds, text):
     assert progress.outlook(0.25, seconds) == f"25% done, about {text} left"

@@ -10,6 +10,8 @@ from spikeproof.ranks import ranks
 
 # Work is counted in forward passes of one sample. A call costs a little beyond its samples.
 GRADIENT_WORK, CALL_WORK = 2.5, 8
+# The first passes also load kernels and build copies. An estimate waits for this share of the work, or this long.
+WARMING_SHARE, WARMING_SECONDS = 0.03, 30
 
 
 class AttackInterrupted(BaseException):
@@ -26,13 +28,15 @@ class Pace:
 
     def __init__(self, minutes: float | None, report: Callable[[float, float], None]) -> None:
         self.limited, self._report = minutes is not None, report
-        self._started = self._working_since = monotonic()
+        self._started = monotonic()
+        # The work done and the time, at the last two doublings of the work. The speed is taken since the first.
+        self._marks = [(0.0, self._started)] * 2
         self._end = self._stop = math.inf if minutes is None else self._started + 60 * minutes
         self._done = self._in_task = self._after_task = self._share = 0.0
 
     def begin_attacks(self, scoring_seconds: float) -> None:
         """Keep back the time that the last scoring will take."""
-        self._working_since = monotonic()
+        self._marks = [(0.0, monotonic())] * 2
         self._end -= scoring_seconds
 
     def begin_eps(self, count: int) -> None:
@@ -47,8 +51,11 @@ class Pace:
         now = monotonic()
         if now >= self._stop:
             raise AttackInterrupted
-        if self._done:
-            left = (self._in_task + self._after_task) * (now - self._working_since) / self._done
+        if self._done > 2 * self._marks[1][0]:
+            self._marks = [self._marks[1], (self._done, now)]
+        (done_then, then), ahead = self._marks[0], self._in_task + self._after_task
+        if self._done and (self._done > WARMING_SHARE * ahead or now - then > WARMING_SECONDS):
+            left = ahead * (now - then) / (self._done - done_then)
             left = min(left, self._end - now)
             self._share = max(
                 self._share, min(0.99, (now - self._started) / (now - self._started + left + 1e-9))
