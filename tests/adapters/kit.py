@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager, nullcontext
 
+import pytest
 import torch
 from torch import nn
 
@@ -15,6 +16,18 @@ from spikeproof.nn.surrogates import Slope, arctan, spike
 
 STEPS = 3  # As many as the samples from which the adapter learns, so that shapes alone say nothing.
 LEAK = 0.5
+
+
+def need_torchscript():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("This torch no longer has torch.jit.script.", allow_module_level=True)
+
+
+def library(name):
+    """Skips the test where the library cannot be imported, as Norse cannot without TorchScript."""
+    if name.startswith("norse"):
+        need_torchscript()
+    return pytest.importorskip(name)
 
 
 def images(count=STEPS, seed=0):

@@ -28,6 +28,7 @@ from tests.adapters.kit import (
     counts,
     gradient_of,
     images,
+    need_torchscript,
     through,
 )
 
@@ -160,6 +161,7 @@ def test_a_scripted_step_is_out_of_reach_until_it_is_named():
     def scripted_step(membrane):
         return (membrane >= 1).float()
 
+    need_torchscript()
     model = Unrolled(torch.jit.script(scripted_step))
     with adapted(model) as adapter:
         assert counts(adapter) == (2, 0, 2)
@@ -169,6 +171,7 @@ def test_a_scripted_step_is_out_of_reach_until_it_is_named():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_traced_model_is_doubted_only_if_it_may_spike():
+    need_torchscript()
     with adapted(torch.jit.trace(Unrolled(SPIKES["idiom"]), X)) as adapter:
         assert "TorchScript" in adapter.spiking_layers().unreached[0]
     with adapted(torch.jit.script(nn.Sequential(Layers().conv, Layers().norm, nn.Flatten()))) as adapter:

@@ -3,10 +3,10 @@ import torch
 from torch import nn
 
 import spikeproof
-from tests.adapters.kit import LEAK, Layers, adapted, counts, through
+from tests.adapters.kit import LEAK, Layers, adapted, counts, library, through
 from tests.adapters.laws import BY_STEP, WHOLE, Case, Laws, X
 
-norse = pytest.importorskip("norse.torch")
+norse = library("norse.torch")
 
 
 class Doubling(nn.Module):

@@ -14,6 +14,7 @@ from spikeproof.attacks.threat import Threat
 from spikeproof.auditing.setup.options import split_options
 from spikeproof.nn import LIF
 from spikeproof.nn.gradients import ARCTAN
+from tests.adapters.kit import library
 from tests.adapters.ports import NEURON, PORTS
 
 X, Y = torch.rand(4, 1, 8, 8, generator=torch.Generator().manual_seed(0)), torch.arange(4)
@@ -44,7 +45,7 @@ def gradients(model, options):
 @pytest.mark.parametrize("port", PORTS)
 def test_the_reset_is_cut_for_one_call(port):
     if port in ("spikingjelly", "snntorch", "norse"):
-        pytest.importorskip(port)
+        library(port)
     (cut, whole), theirs = gradients(lively(), {}), gradients(*PORTS[port](lively()))
     close = partial(torch.allclose, rtol=1e-3, atol=1e-4 * float(cut.abs().max()))
     assert not close(cut, whole)

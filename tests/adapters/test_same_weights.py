@@ -5,6 +5,7 @@ import torch
 
 import spikeproof
 from spikeproof.data.sources import load
+from tests.adapters.kit import library
 from tests.adapters.ports import NEURON, PORTS, with_detached_reset
 
 EPS = 0.03
@@ -32,7 +33,7 @@ def ours(tmp_path_factory):
 @pytest.mark.parametrize("name", PORTS)
 def test_the_same_weights_score_within_a_point(name, ours):
     if name in ("spikingjelly", "snntorch", "norse"):
-        pytest.importorskip(name)
+        library(name)
     model, options = PORTS[name](ours[0])
     theirs, expected = audited(model, **options), ours[1]
     if name == "snntorch":  # It always detaches the reset, and one short attack shows the difference.
