@@ -93,7 +93,8 @@ def test_the_estimate_of_the_time_left_is_within_a_factor_of_three(clock, monkey
     shares, left, now = np.array(re.findall(r"<(\S+) (\S+) (\S+)>", capsys.readouterr().err), float).T
     middle = (now > 0.2 * now[-1]) & (now < 0.8 * now[-1])
     assert np.all(np.abs(np.log(left[middle] / (now[-1] - now[middle]))) < np.log(3))
-    assert np.all(np.diff(shares) >= 0) and shares[0] < 0.2 and 0.9 < shares[-1] < 1
+    assert np.all(np.diff(shares) >= 0) and 0.9 < shares[-1] < 1
+    assert shares[0] < 3 * now[0] / now[-1] < 0.6
 
 
 def test_a_slow_first_pass_does_not_inflate_the_estimate(clock):
