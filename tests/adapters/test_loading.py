@@ -92,7 +92,11 @@ SAVED = {
 def test_checkpoints_load_as_people_save_them(name, zipped, tmp_path):
     torch.save(SAVED[name](), tmp_path / "w.pth.tar", _use_new_zipfile_serialization=zipped)
     allowed = set(torch.serialization.get_safe_globals())
-    model = load_model(f"{HERE}:build", tmp_path / "w.pth.tar").model
+    try:
+        model = load_model(f"{HERE}:build", tmp_path / "w.pth.tar").model
+    except InputError as refusal:
+        assert not zipped and torch.__version__ >= "2.14" and "from before 1.6" in str(refusal)
+        return
     assert (model[0].weight == 7).all() and (model[1].running_var == 7).all()
     assert Config.rebuilt == 0 and set(torch.serialization.get_safe_globals()) == allowed
 

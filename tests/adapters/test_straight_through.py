@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.adapters.hand_made import SPIKES
+from tests.adapters.hand_made import SPIKES, Applying
 from tests.adapters.kit import (
     Layers,
     Unrolled,
@@ -105,3 +105,14 @@ def test_a_whole_spiking_model_under_no_grad_is_reached():
             assert_same_gradient(
                 through(adapter, X, "arctan:3", straight=True)[1], gradient_of(Unrolled(), X)[1]
             )
+
+
+@pytest.mark.parametrize(
+    "clamp",
+    [lambda x: x.clamp(0, 1), lambda x: torch.clip(x, min=0, max=1), lambda x: x.clone().clamp_(0, 1)],
+)
+def test_black_and_white_pixels_keep_their_gradient_behind_a_clamp(clamp):
+    model = nn.Sequential(Applying(clamp), nn.Flatten(), nn.Linear(36, 5))
+    with adapted(model) as adapter:
+        found = through(adapter, X.round(), straight=True)[1]
+    assert_same_gradient(found, gradient_of(model[1:], X.round())[1])

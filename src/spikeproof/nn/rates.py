@@ -9,6 +9,12 @@ def with_gradient_of(values: Tensor, stand_in: Tensor) -> Tensor:
     return values.detach() + (stand_in - stand_in.detach())
 
 
+def within_unit_range(x: Tensor) -> Tensor:
+    """`x.clamp(0, 1)` with a gradient at 0 and 1 too, where pixels and spikes lie and torch 2.16 gives none."""
+    inside = x.detach().clamp(0, 1)
+    return x.where(x == inside, inside)
+
+
 def bptr_gain(spikes: Tensor) -> Tensor:
     """BPTR (Ding et al. 2022): the gradient passes through a neuron that fired at least once."""
     return spikes.detach().amax(0)

@@ -107,6 +107,11 @@ def _tensors_only(path: Path) -> object:
             with torch.serialization.safe_globals(blanks):
                 return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:
+        if "not in the zipfile format" in str(error):
+            raise InputError(
+                f"{path} has PyTorch's format from before 1.6, which torch {torch.__version__} reads only by "
+                "running pickled code. If you trust the file, load it yourself and save it again."
+            ) from None
         damage = f"is damaged, or holds more than tensors ({type(error).__name__})"
         fault = error if isinstance(error, InputError) else damage
         raise InputError(f"{path} {fault}, and spikeproof runs no pickled code. {ADVICE}") from None

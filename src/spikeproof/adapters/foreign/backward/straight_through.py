@@ -1,6 +1,7 @@
 """Straight-through gradients: past rounding, sampling and whatever cuts the graph. Values never change."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from spikeproof.adapters.foreign.intercept import Call, tensors_in
 
 ROUNDINGS = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn", "bernoulli", "poisson"}
 REMAINDERS = {"remainder", "fmod", "mod", "frac"}
+CLAMPS = {"clamp", "clamp_min", "clamp_max", "clip"}
 CUTS = {"detach", "data", "tensor"}
 EXPORTS = {"numpy", "array"}
 
@@ -43,6 +45,11 @@ class StraightThrough:
             return first
         if name in REMAINDERS and not call.in_place:
             return call.run().detach()  # So that x − x mod q has the slope of x.
+        if name in CLAMPS and _clamp_is_flat_at_its_bounds() and isinstance(first, Tensor):
+            # A black pixel would otherwise never move. Where a bound has a gradient of its own, that stays.
+            before, bounds = first.clone(), tensors_in(call.operands)[1:]
+            if not any(bound.requires_grad for bound in bounds):
+                return self._lenders.give(call, lambda result: before * (before == result))
         if isinstance(first, Tensor) and (form := self._smooth_form(call)):
             lender = form(first.clone() if call.in_place else first)
             return self._lenders.give(call, lambda result: None if _lossless(name, result) else lender)
@@ -77,6 +84,14 @@ class StraightThrough:
         self._made_since.update({id(tensor): tensor for tensor in tensors_in(result)})
         self._exported = exported if self._exported is None else self._exported
         return result
+
+
+@cache
+def _clamp_is_flat_at_its_bounds() -> bool:
+    """It is in torch 2.16, and not in 2.13."""
+    with torch.enable_grad():
+        black = torch.zeros((), device="cpu", requires_grad=True)
+        return not torch.autograd.grad(black.clamp(0, 1), black)[0]
 
 
 def _lossless(name: str, result: Tensor) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from spikeproof.adapters.foreign.calling.axes import SampleAxis
 from spikeproof.errors import InputError
+from spikeproof.nn.rates import within_unit_range
 
 REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "mean": lambda steps: steps.mean(0),
@@ -16,7 +17,7 @@ REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "last": lambda steps: steps[-1],
     "max": lambda steps: steps.amax(0),
     # The share of the steps by which a neuron has fired, so that the earliest has the largest logit.
-    "first": lambda steps: 1 - (1 - steps.clamp(0, 1)).cumprod(0).mean(0),
+    "first": lambda steps: 1 - (1 - within_unit_range(steps)).cumprod(0).mean(0),
 }
 
 
