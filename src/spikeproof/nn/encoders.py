@@ -33,7 +33,7 @@ class RateEncoder(RandomLayer):
     def forward(self, images: Tensor) -> Tensor:
         generator = self.next_generator(images.device)
         noise = torch.rand(self.steps, *images.shape, generator=generator, device=images.device)
-        return _rate_coded(images, noise)
+        return (noise < images).to(images.dtype) + (images - images.detach())
 
     def extra_repr(self) -> str:
         return f"steps={self.steps}"
@@ -48,7 +48,9 @@ class FrameEncoder(nn.Module):
 
 def poisson_spikes(x: Tensor, steps: int) -> Tensor:
     """`RateEncoder` as a function, which draws from PyTorch's global generator."""
-    return _rate_coded(x, torch.rand(steps, *x.shape, device=x.device))
+    # In place, since at a hundred steps each copy of the sequence costs as much as a small network.
+    spikes = torch.rand(steps, *x.shape, device=x.device).lt_(x.detach()).to(x.dtype)
+    return spikes.add_(x - x.detach()) if x.requires_grad else spikes
 
 
 def latency_spikes(x: Tensor, steps: int) -> Tensor:
@@ -60,7 +62,3 @@ def latency_spikes(x: Tensor, steps: int) -> Tensor:
     clock = torch.arange(steps, device=x.device).view(-1, *[1] * x.ndim)
     spread = (-((clock - due) ** 2) / 2).softmax(0)
     return (clock == due.round()).to(x.dtype) + (spread - spread.detach())
-
-
-def _rate_coded(x: Tensor, noise: Tensor) -> Tensor:
-    return (noise < x).to(x.dtype) + (x - x.detach())
