@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from spikeproof.nn.random import RandomLayer
+from spikeproof.nn.rates import within_unit_range
 
 
 class DirectEncoder(nn.Module):
@@ -58,7 +59,7 @@ def latency_spikes(x: Tensor, steps: int) -> Tensor:
 
     For the gradient, the spike is spread over its neighbouring steps by a Gaussian that is one step wide.
     """
-    due = (steps - 1) * (1 - x.clamp(0, 1))
+    due = (steps - 1) * (1 - within_unit_range(x))
     clock = torch.arange(steps, device=x.device).view(-1, *[1] * x.ndim)
     spread = (-((clock - due) ** 2) / 2).softmax(0)
     return (clock == due.round()).to(x.dtype) + (spread - spread.detach())
