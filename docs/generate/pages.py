@@ -31,7 +31,7 @@ class Drawing(NamedTuple):
 
 
 def all_pages() -> list[Path]:
-    return [ROOT / "README.md", ROOT / "results/studies/README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+    return [ROOT / "README.md", ROOT / "results/README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def filled(text: str, on_drawing: Callable[[Drawing], None] = lambda _: None) -> str:

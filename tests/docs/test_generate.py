@@ -30,12 +30,15 @@ def test_symbols_stay_symbols():
 def test_whatever_a_user_can_set_is_described():
     parts = [interface.commands(), files.recipe_keys(), files.study_keys(), catalogs.recipes()]
     text = "\n".join([*parts, *map(catalogs.defense, DEFENSES)])
-    assert re.findall(r"^\| \[?(`.*?`).*\| (?:One of [^.]*\.)? \|$", text, re.MULTILINE) == []
+    assert (
+        re.findall(r"^\| \[?(`.*?`).*\| (?:One of [^.]*\.|Default: `[^`]*`\.|Required\.)? \|$", text, re.M)
+        == []
+    )
 
 
 def test_each_check_in_the_source_has_its_meaning():
     source = "".join(path.read_text("utf-8") for path in (ROOT / "src/spikeproof").rglob("*.py"))
-    made = set(re.findall(r'Check\(\s*name="([\w-]+)"', source))
+    made = set(re.findall(r'(?:Check|make_check)\(\s*(?:name=)?"([\w-]+)"', source))
     assert "state" in made and made <= CHECKS.keys()
 
 

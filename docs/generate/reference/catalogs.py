@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from docs.generate.markdown import codes, paragraphs, prose, source_link, summary, table
+from docs.generate.markdown import codes, prose, source_link, summary, table
 from docs.generate.reference.fields import settings_table, value
 from spikeproof.attacks.catalog import ATTACKS
 from spikeproof.auditing.cascade.levels import LEVELS
@@ -31,10 +31,11 @@ def models() -> str:
             size = sum(weights.numel() for weights in build(name, shape=(3, 32, 32), classes=10).parameters())
         function = _unwrapped(architecture.layers)
         first = first_of.setdefault(function, name)
-        text = prose(function.__doc__) if first == name else f"As `{first}`."
+        text = summary(function) if first == name else f"As `{first}`."
         if architecture.defaults:
             text += f" It changes the defaults to {_assignments(architecture.defaults)}."
-        rows.append([f"`{name}`", "Spiking" if architecture.spiking else "ReLU", f"{size / 1e6:.2f}", text])
+        kind = "Spiking" if architecture.spiking else "ReLU"
+        rows.append([source_link(f"`{name}`", function), kind, f"{size / 1e6:.2f}", text])
     return table(["Name", "Kind", "Millions of parameters", "Layout"], rows)
 
 
@@ -57,7 +58,7 @@ def defenses() -> str:
 
 
 def defense(name: str) -> str:
-    return paragraphs(prose(DEFENSES[name].__doc__), settings_table(DEFENSES[name]))
+    return settings_table(DEFENSES[name])
 
 
 def attacks() -> str:
@@ -115,10 +116,16 @@ def recipes() -> str:
 
 
 def studies() -> str:
-    titles = {
-        name: tomllib.loads(path.read_text(encoding="utf-8"))["title"] for name, path in STUDIES.items()
-    }
-    return table(["Study", "What it measures"], ([f"`{name}`", title] for name, title in titles.items()))
+    """A study that is named after a paper's table or figure needs no row of its own."""
+    replicas = [name for name in STUDIES if re.search(r"-(table|figure)\d", name)]
+    rows = [
+        [f"`{name}`", tomllib.loads(path.read_text(encoding="utf-8"))["title"]]
+        for name, path in STUDIES.items()
+        if name not in replicas
+    ]
+    return table(
+        ["Study", "What it measures"], [*rows, [codes(replicas), "That table or figure of the paper."]]
+    )
 
 
 def _unwrapped(function: Any) -> Any:

@@ -22,13 +22,13 @@ def commands() -> str:
     parts, described = [], []
     for name, command in typer.main.get_command(app.app).commands.items():
         arguments = [_argument(p) for p in command.params if p.param_type_name == "argument"]
-        rows = [[_name(p), _default(p), prose(p.help)] for p in command.params if not p.hidden]
+        rows = [[_name(p), f"{prose(p.help)} {_default(p)}"] for p in command.params if not p.hidden]
         shared = [row[0] for row in rows if row in described and row[0].startswith("`--")]
         own = [row for row in rows if row[0] not in shared]
         parts += [
             f"## {name}",
             f"`{' '.join(['spikeproof', name, *arguments])}`: {prose(command.help)}",
-            table(["Argument", "Default", "Meaning"], own) if own else None,
+            table(["Argument", "Meaning"], own) if own else None,
             f"As above: {', '.join(shared)}." if shared else None,
         ]
         described += rows
@@ -93,9 +93,11 @@ def _name(parameter: Any) -> str:
 
 def _default(parameter: Any) -> str:
     if parameter.required:
-        return "required"
+        return "Required." if parameter.param_type_name == "option" else ""
     given = parameter.default
-    return f"`{given}`" if isinstance(given, str | int | float | Path) and given is not False else ""
+    return (
+        f"Default: `{given}`." if isinstance(given, str | int | float | Path) and given is not False else ""
+    )
 
 
 def _parameters(function: Any) -> str:
