@@ -38,7 +38,7 @@ def test_whatever_a_user_can_set_is_described():
 
 def test_each_check_in_the_source_has_its_meaning():
     source = "".join(path.read_text("utf-8") for path in (ROOT / "src/spikeproof").rglob("*.py"))
-    made = set(re.findall(r'(?:Check|make_check)\(\s*(?:name=)?"([\w-]+)"', source))
+    made = set(re.findall(r'(?:Check\(\s*name=|make_check\(\s*|\nNAME = )"([\w-]+)"', source))
     assert "state" in made and made <= CHECKS.keys()
 
 

@@ -49,7 +49,10 @@ CHECKS = {
         UNTRUSTED,
     ),
     "classes": CheckMeaning(
-        "The model has several outputs for each class, which predict the labels better in groups.", UNTRUSTED
+        "The model's outputs predict the labels better in groups, or under other numbers.", UNTRUSTED
+    ),
+    "scale": CheckMeaning(
+        "The inputs were divided by 255, and the model is clearly more accurate without that.", UNTRUSTED
     ),
     "spiking-layers": CheckMeaning("The backward pass of a spiking layer cannot be swapped.", UNTRUSTED),
     "certificate": CheckMeaning(
