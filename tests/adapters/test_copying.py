@@ -11,7 +11,7 @@ import spikeproof
 from spikeproof import seeds
 from spikeproof.adapters.foreign.adapter import COPIED
 from spikeproof.adapters.foreign.copying.running import Copy
-from spikeproof.adapters.foreign.copying.scheduling import Call
+from spikeproof.adapters.foreign.copying.scheduling import LayerCall
 from spikeproof.nn.gradients import GradientRun
 from tests.adapters.hand_made import bound_at_import as fire
 from tests.adapters.kit import Unrolled, adapted, assert_copied, assert_same_gradient, images, through
@@ -117,7 +117,7 @@ def test_a_constant_input_passes_its_layer_once_and_other_steps_share_a_call():
     with adapted(Dense(steps=9)) as adapter:
         copy = only_copy(adapter)
     forward, backward = (
-        [(stage.results[0].steps, stage.results[0].width) for stage in stages if isinstance(stage, Call)]
+        [(stage.results[0].steps, stage.results[0].width) for stage in stages if isinstance(stage, LayerCall)]
         for stages in (copy.forward, copy.backward)
     )
     assert forward == [(1, 600), (9, 4)] and backward == [(9, 600), (1, 36)]

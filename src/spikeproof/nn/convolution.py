@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from spikeproof.nn.backend import kernel_takes
 from spikeproof.nn.kernels import winograd
-from spikeproof.nn.kernels.winograd_forms import Form, form_for
+from spikeproof.nn.kernels.winograd_forms import WinogradForm, form_for
 from spikeproof.nn.modes import unobserved
 
 
@@ -20,7 +20,7 @@ class FastConvolutions:
     """Lets convolutions in eval mode take their faster form. No weight may change while one of these lives."""
 
     def __init__(self) -> None:
-        self._transformed: dict[tuple[nn.Conv2d, Form], Tensor] = {}
+        self._transformed: dict[tuple[nn.Conv2d, WinogradForm], Tensor] = {}
 
     @property
     def used(self) -> bool:
@@ -35,7 +35,7 @@ class FastConvolutions:
         finally:
             _allowing.reset(token)
 
-    def transformed(self, conv: nn.Conv2d, form: Form) -> Tensor:
+    def transformed(self, conv: nn.Conv2d, form: WinogradForm) -> Tensor:
         if (conv, form) not in self._transformed:
             self._transformed[conv, form] = winograd.transform_weight(conv.weight, form)
         return self._transformed[conv, form]
@@ -59,7 +59,7 @@ def fast_convolution(layer: object, images: Tensor) -> Tensor | None:
     return out if layer.bias is None else out + layer.bias[:, None, None]
 
 
-def faster_form(images: Tensor, weight: Tensor) -> Form | None:
+def faster_form(images: Tensor, weight: Tensor) -> WinogradForm | None:
     """The form, if any, that speeds up a 3×3 convolution of these with a stride and a border of 1."""
     if not _on_numba(images, weight) or weight.shape[1:] != (images.shape[1], 3, 3):
         return None

@@ -6,6 +6,7 @@
 2. `calling/` finds out how to call it.
 3. `probe` finds its spikes with `detection/`, and tests how far a gradient gets.
 4. `passes` then runs it: untouched for a score, or through `backward/` for an attack.
+5. `copying/` may give the attacks a faster copy of that pass.
 
 `intercept` shows those parts each operation of a pass. `libraries` and `backends` hold what is known about
 particular libraries. `recording` reads off the firing for `spikeproof diagnose`.

@@ -12,17 +12,17 @@ from torch import Tensor
 from torch.nn.grad import conv2d_input, conv2d_weight
 
 from spikeproof.nn.kernels.layout import channels_last
-from spikeproof.nn.kernels.winograd_forms import Form, Matrix, Transform
+from spikeproof.nn.kernels.winograd_forms import Matrix, Transform, WinogradForm
 
 TILES_PER_SLAB = 256
 
 
-def convolve(images: Tensor, weight: Tensor, form: Form, transformed: Tensor | None = None) -> Tensor:
+def convolve(images: Tensor, weight: Tensor, form: WinogradForm, transformed: Tensor | None = None) -> Tensor:
     """`conv2d(images, weight, padding=1)`, channels-last. `transformed` spares `transform_weight` its work."""
     return _Convolve.apply(channels_last(images), weight, form, transformed)
 
 
-def transform_weight(weight: Tensor, form: Form) -> Tensor:
+def transform_weight(weight: Tensor, form: WinogradForm) -> Tensor:
     """[outputs, inputs, 3, 3] -> [positions, outputs, inputs]."""
     return (_both_axes(form.weights) @ weight.detach().reshape(-1, 9).T).view(-1, *weight.shape[:2])
 
@@ -34,13 +34,13 @@ def _both_axes(matrix: Matrix) -> Tensor:
     return torch.kron(one, one).float()
 
 
-def _slabs(form: Form, *batches: Tensor) -> list[tuple[Tensor, ...]]:
+def _slabs(form: WinogradForm, *batches: Tensor) -> list[tuple[Tensor, ...]]:
     count, _, height, width = batches[0].shape
     slabs = min(count, max(1, round(count * form.tiles(height, width) / TILES_PER_SLAB)))
     return list(zip(*(batch.tensor_split(slabs) for batch in batches), strict=True))
 
 
-def _positions_of(images: Tensor, form: Form, transform: Transform) -> Tensor:
+def _positions_of(images: Tensor, form: WinogradForm, transform: Transform) -> Tensor:
     """[N, C, H, W] -> [positions, N·tiles, C]."""
     count, channels, height, width = images.shape
     positions = images.new_empty(form.positions, count * form.tiles(height, width), channels)
@@ -56,7 +56,9 @@ def _transform_tiles(transform: Transform, images: Tensor, positions: Tensor) ->
 
 class _Convolve(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, images: Tensor, weight: Tensor, form: Form, transformed: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, images: Tensor, weight: Tensor, form: WinogradForm, transformed: Tensor | None
+    ) -> Tensor:
         ctx.save_for_backward(images if ctx.needs_input_grad[1] else None, weight)
         ctx.form, ctx.transformed, ctx.shape = form, transformed, images.shape
         transformed = transform_weight(weight, form) if transformed is None else transformed
@@ -96,7 +98,7 @@ class _Convolve(torch.autograd.Function):
         return of_images if wants_images else None, of_weight, None, None
 
 
-def _weight_gradient(total: Tensor, form: Form) -> Tensor:
+def _weight_gradient(total: Tensor, form: WinogradForm) -> Tensor:
     """The transpose of `transform_weight`. MKL is twice as fast with the long axis last."""
     return (_both_axes(form.weights).T @ total.flatten(1)).T.contiguous().view(*total.shape[1:], 3, 3)
 

@@ -36,7 +36,7 @@ class Transform(NamedTuple):
         return Transform(tuple(zip(*self.matrix, strict=True)), self.tile, not self.to_positions)
 
 
-class Form(NamedTuple):
+class WinogradForm(NamedTuple):
     inputs: Matrix
     weights: Matrix
     outputs: Matrix
@@ -60,7 +60,7 @@ class Form(NamedTuple):
 
 
 # F(4, 3) of Lavin and Gray (2016), which interpolates at 0, ±1, ±2 and infinity.
-FOUR_BY_FOUR = Form(
+FOUR_BY_FOUR = WinogradForm(
     inputs=(
         (4, 0, -5, 0, 1, 0),
         (0, -4, -4, 1, 1, 0),
@@ -80,7 +80,7 @@ FOUR_BY_FOUR = Form(
     outputs=((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1)),
 )
 # A whole 2×2 image. The padding leaves y₀ = w₁x₀ + w₂x₁ and y₁ = w₀x₀ + w₁x₁, which share w₁(x₀ + x₁).
-TWO_BY_TWO = Form(
+TWO_BY_TWO = WinogradForm(
     inputs=((1, 1), (0, 1), (1, 0)),
     weights=((0, 1, 0), (0, -1, 1), (1, -1, 0)),
     outputs=((1, 1, 0), (1, 0, 1)),
@@ -88,7 +88,7 @@ TWO_BY_TWO = Form(
 FORMS = (FOUR_BY_FOUR, TWO_BY_TWO)
 
 
-def form_for(images: int, inputs: int, outputs: int, height: int, width: int) -> Form | None:
+def form_for(images: int, inputs: int, outputs: int, height: int, width: int) -> WinogradForm | None:
     """The form that beats the direct sum, if one does. The shape alone decides, so a seed gives one result."""
     form = TWO_BY_TWO if max(height, width) <= 2 else FOUR_BY_FOUR
     tiles = form.tiles(height, width)

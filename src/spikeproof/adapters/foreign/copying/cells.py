@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spikeproof.adapters.foreign.copying.graph import Graph, Kind, Node, Uncopyable
+from spikeproof.adapters.foreign.copying.graph import CopyGraph, CopyNode, Kind, Uncopyable
 
 SAMPLES = 2  # In a traced batch. A cell is even for the first and odd for the second.
 ZERO, UNKNOWN = 0, -1  # The cells of elements that do not depend on the input.
@@ -25,17 +25,17 @@ MIXED = "it mixes samples with other axes"
 class _Contents:
     """Of one storage: nodes from end to end, or any cells, or something that cannot be copied."""
 
-    nodes: list[Node] | None = None
+    nodes: list[CopyNode] | None = None
     cells: Tensor | None = None
     fault: str | None = None
 
 
 class Cells:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: CopyGraph) -> None:
         self._graph = graph
         self._contents: WeakKeyDictionary[torch.UntypedStorage, _Contents] = WeakKeyDictionary()
-        self._numbered: list[Node] = []
-        self._starts, self._start_of = [1], dict[Node, int]()
+        self._numbered: list[CopyNode] = []
+        self._starts, self._start_of = [1], dict[CopyNode, int]()
 
     def varies(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() in self._contents
@@ -44,7 +44,7 @@ class Cells:
         """It matters only if the outputs need this tensor. A count of all spikes, say, is often unused."""
         self._contents[tensor.untyped_storage()] = _Contents(fault=fault)
 
-    def whole(self, tensor: Tensor) -> list[Node] | None:
+    def whole(self, tensor: Tensor) -> list[CopyNode] | None:
         """The tensor's nodes, where they are known without a look at its cells."""
         contents = self._contents.get(tensor.untyped_storage())
         if not (contents and contents.nodes and tensor.is_contiguous()):
@@ -56,7 +56,7 @@ class Cells:
         )
         return None if before or after else contents.nodes[first : first + count]
 
-    def read(self, tensor: Tensor) -> list[Node] | None:
+    def read(self, tensor: Tensor) -> list[CopyNode] | None:
         """The tensor's nodes, or None if it does not depend on the input."""
         if not self.varies(tensor):
             return None
@@ -75,7 +75,7 @@ class Cells:
             raise Uncopyable(MIXED)
         return [self._node_at(row) for row in first // SAMPLES]
 
-    def write(self, tensor: Tensor, nodes: list[Node]) -> None:
+    def write(self, tensor: Tensor, nodes: list[CopyNode]) -> None:
         storage = tensor.untyped_storage()
         if tensor.is_contiguous() and tensor.nbytes == storage.nbytes():
             self._contents[storage] = _Contents(nodes)
@@ -100,7 +100,7 @@ class Cells:
         self.of(tensor).copy_(cells)
         self._contents[tensor.untyped_storage()].nodes = None
 
-    def _numbers(self, nodes: list[Node]) -> Tensor:
+    def _numbers(self, nodes: list[CopyNode]) -> Tensor:
         for node in nodes:
             if node not in self._start_of:
                 self._start_of[node] = self._starts[-1]
@@ -111,7 +111,7 @@ class Cells:
         cells[[node.kind == Kind.CONSTANT and node.detail == 0 for node in nodes]] = ZERO
         return torch.from_numpy(cells.ravel())
 
-    def _node_at(self, row: np.ndarray) -> Node:
+    def _node_at(self, row: np.ndarray) -> CopyNode:
         """The node for one sample's cells: stretches of other nodes, joined and, if need be, shuffled."""
         parts, index, width = [], np.empty_like(row), 0
         left = np.ones(len(row), bool)

@@ -28,11 +28,11 @@ class Kind(IntEnum):
     CONSTANT = 7  # `detail` is a float, or the bytes of a row.
     GIVEN = 8  # A part of the input, or of the gradient that comes from the loss.
     JOIN = 9  # Its parents side by side.
-    LAYER = 10  # `detail` is a `Layer`, and `position` says which of its results this is.
+    LAYER = 10  # `detail` is a `CopyLayer`, and `position` says which of its results this is.
 
 
 @dataclass(eq=False)
-class Layer:
+class CopyLayer:
     """A call of PyTorch that treats all samples alike, so that one call can serve many steps."""
 
     function: Callable  # From a tensor [rows, width] for each parent, to one for each result.
@@ -42,47 +42,51 @@ class Layer:
 
 
 @dataclass(eq=False, slots=True)
-class Node:
+class CopyNode:
     number: int  # A parent's is lower.
     kind: Kind
-    parents: tuple["Node", ...]
+    parents: tuple["CopyNode", ...]
     width: int
     detail: Hashable = None
     position: int = 0
     backward: bool = False  # It depends on the gradient from the loss, and so is linear in that.
 
 
-class Graph:
+class CopyGraph:
     def __init__(self) -> None:
-        self.nodes: list[Node] = []
-        self._known: dict[Hashable, Node] = {}
-        self._shuffles: dict[tuple[int, bytes], Layer] = {}
+        self.nodes: list[CopyNode] = []
+        self._known: dict[Hashable, CopyNode] = {}
+        self._shuffles: dict[tuple[int, bytes], CopyLayer] = {}
 
-    def fresh(self, kind: Kind, parents: tuple[Node, ...], width: int, detail: Hashable = None) -> Node:
+    def fresh(
+        self, kind: Kind, parents: tuple[CopyNode, ...], width: int, detail: Hashable = None
+    ) -> CopyNode:
         """A node that is equal to no other."""
-        node = Node(len(self.nodes), kind, parents, width, detail, 0, any(each.backward for each in parents))
+        node = CopyNode(
+            len(self.nodes), kind, parents, width, detail, 0, any(each.backward for each in parents)
+        )
         self.nodes.append(node)
         return node
 
-    def constant(self, values: float | np.ndarray, width: int) -> Node:
+    def constant(self, values: float | np.ndarray, width: int) -> CopyNode:
         if isinstance(values, np.ndarray) and (values != values[0]).any():
             return self._node(Kind.CONSTANT, (), width, values.astype(np.float32).tobytes())
         number = values[0] if isinstance(values, np.ndarray) else values
         return self._node(Kind.CONSTANT, (), width, float(number))
 
-    def part(self, node: Node, start: int, width: int) -> Node:
+    def part(self, node: CopyNode, start: int, width: int) -> CopyNode:
         if node.kind == Kind.CONSTANT:
             return self.shuffled(node, np.arange(start, start + width))
         return node if width == node.width else self._node(Kind.COPY, (node,), width, start)
 
-    def joined(self, parts: Sequence[Node]) -> Node:
+    def joined(self, parts: Sequence[CopyNode]) -> CopyNode:
         width = sum(part.width for part in parts)
         return parts[0] if len(parts) == 1 else self._node(Kind.JOIN, tuple(parts), width)
 
-    def results(self, layer: Layer, parents: tuple[Node, ...]) -> list[Node]:
+    def results(self, layer: CopyLayer, parents: tuple[CopyNode, ...]) -> list[CopyNode]:
         return [self._node(Kind.LAYER, parents, size, layer, at) for at, size in enumerate(layer.widths)]
 
-    def shuffled(self, node: Node, order: np.ndarray) -> Node:
+    def shuffled(self, node: CopyNode, order: np.ndarray) -> CopyNode:
         """The elements of `node` at the places `order`. Two permutations in a row become one, or none."""
         if node.kind == Kind.CONSTANT:
             row = node.detail
@@ -94,14 +98,14 @@ class Graph:
             return node
         if (key := (node.width, order.tobytes())) not in self._shuffles:
             index, permutes = torch.from_numpy(order), np.array_equal(np.sort(order), everywhere)
-            self._shuffles[key] = Layer(
+            self._shuffles[key] = CopyLayer(
                 lambda rows: [rows.gather(1, index.expand(len(rows), -1))],
                 (len(order),),
                 order=order if permutes else None,
             )
         return self.results(self._shuffles[key], (node,))[0]
 
-    def elementwise(self, make: Callable[..., Node], *operands: Node) -> Node:
+    def elementwise(self, make: Callable[..., CopyNode], *operands: CopyNode) -> CopyNode:
         """`make(*operands)`, with a permutation put off until after it, where the next may undo it."""
         if (order := next((found for found in map(_order_of, operands) if found is not None), None)) is None:
             return make(*operands)
@@ -109,10 +113,10 @@ class Graph:
         back[order] = np.arange(len(order))
         return self.shuffled(make(*(self.shuffled(operand, back) for operand in operands)), order)
 
-    def arithmetic(self, kind: Kind, a: Node, b: Node, depth: int = 0) -> Node:
+    def arithmetic(self, kind: Kind, a: CopyNode, b: CopyNode, depth: int = 0) -> CopyNode:
         return self.elementwise(partial(self._simplified, kind, depth=depth), a, b)
 
-    def _simplified(self, kind: Kind, a: Node, b: Node, depth: int) -> Node:
+    def _simplified(self, kind: Kind, a: CopyNode, b: CopyNode, depth: int) -> CopyNode:
         if kind in (Kind.ADD, Kind.MULTIPLY) and a.kind == Kind.CONSTANT:
             a, b = b, a
         if b.kind == Kind.CONSTANT:
@@ -125,7 +129,7 @@ class Graph:
             return factored
         return self._node(kind, (a, b), a.width)
 
-    def _factored(self, a: Node, b: Node, depth: int) -> Node | None:
+    def _factored(self, a: CopyNode, b: CopyNode, depth: int) -> CopyNode | None:
         """f(g) + f(h) as f(g + h), where f is a part of the backward pass."""
         alike = (a.kind, a.detail, a.position) == (b.kind, b.detail, b.position)
         if not (alike and a.backward and a.kind in (Kind.LAYER, Kind.MULTIPLY, Kind.DIVIDE)):
@@ -135,13 +139,18 @@ class Graph:
         if others or (before, after) != (b.parents[:at], b.parents[at + 1 :]):
             return None
         parents = (*before, self.arithmetic(Kind.ADD, a.parents[at], b.parents[at], depth + 1), *after)
-        if isinstance(a.detail, Layer):
+        if isinstance(a.detail, CopyLayer):
             return self.results(a.detail, parents)[a.position]
         return self._node(a.kind, parents, a.width)
 
     def _node(
-        self, kind: Kind, parents: tuple[Node, ...], width: int, detail: Hashable = None, position: int = 0
-    ) -> Node:
+        self,
+        kind: Kind,
+        parents: tuple[CopyNode, ...],
+        width: int,
+        detail: Hashable = None,
+        position: int = 0,
+    ) -> CopyNode:
         key = kind, parents, width, detail, position
         if (node := self._known.get(key)) is None:
             node = self._known[key] = self.fresh(kind, parents, width, detail)
@@ -149,5 +158,5 @@ class Graph:
         return node
 
 
-def _order_of(node: Node) -> np.ndarray | None:
-    return node.detail.order if isinstance(node.detail, Layer) else None
+def _order_of(node: CopyNode) -> np.ndarray | None:
+    return node.detail.order if isinstance(node.detail, CopyLayer) else None

@@ -1,4 +1,4 @@
-"""The calls that a copy leaves to PyTorch. Those with equal weights and settings are calls of one `Layer`."""
+"""The calls that a copy leaves to PyTorch. Those with equal weights and settings are calls of one `CopyLayer`."""
 
 from collections.abc import Hashable, Sequence
 from functools import partial
@@ -8,21 +8,21 @@ import numpy as np
 from torch import Tensor
 
 from spikeproof.adapters.foreign.copying.cells import SAMPLES, Cells
-from spikeproof.adapters.foreign.copying.graph import Graph, Layer, Node, Uncopyable
+from spikeproof.adapters.foreign.copying.graph import CopyGraph, CopyLayer, CopyNode, Uncopyable
 from spikeproof.adapters.foreign.intercept import mapped, tensors_in
 
 ON_IMAGES = ("convolution", "pool2d", "batch_norm")
 
 
 class Operand(NamedTuple):
-    nodes: list[Node]  # One for each step.
+    nodes: list[CopyNode]  # One for each step.
     shape: Sequence[int]  # In which the operator takes it, after a first axis of any length.
 
 
 class Layers:
-    def __init__(self, graph: Graph, cells: Cells) -> None:
+    def __init__(self, graph: CopyGraph, cells: Cells) -> None:
         self._graph, self._cells = graph, cells
-        self._known: dict[str, Layer] = {}
+        self._known: dict[str, CopyLayer] = {}
         self._constants: dict[Hashable, list[Tensor]] = {}
 
     def along_first_axis(self, operator: Any, args: tuple, kwargs: dict, results: list[Tensor]) -> None:
@@ -64,10 +64,10 @@ class Layers:
         key = repr((operator, slots, widths, mapped(self._identity, (fixed, kwargs))))
         if key not in self._known:
             replay = partial(_replay, operator, fixed, kwargs, slots, list(results), turned)
-            self._known[key] = Layer(replay, widths)
+            self._known[key] = CopyLayer(replay, widths)
         graph, layer = self._graph, self._known[key]
 
-        def made(parents: Sequence[Node]) -> list[Node]:
+        def made(parents: Sequence[CopyNode]) -> list[CopyNode]:
             if pointwise:
                 return [graph.elementwise(lambda *each: graph.results(layer, each)[0], *parents)]
             if not turned:
@@ -79,7 +79,7 @@ class Layers:
         for result, nodes in zip(results.values(), zip(*map(made, steps), strict=True), strict=True):
             self._cells.write(result, list(nodes))
 
-    def _turned(self, node: Node, shape: Sequence[int], back: bool = False) -> Node:
+    def _turned(self, node: CopyNode, shape: Sequence[int], back: bool = False) -> CopyNode:
         """A row of images [C, H, W] as images [H, W, C], or the other way."""
         if len(shape) != 3:
             return node

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from spikeproof.adapters.foreign.copying import sweeps
-from spikeproof.adapters.foreign.copying.graph import Kind, Node
-from spikeproof.adapters.foreign.copying.scheduling import Buffer, Call, Place, Schedule, Sweep
+from spikeproof.adapters.foreign.copying.graph import CopyNode, Kind
+from spikeproof.adapters.foreign.copying.scheduling import Buffer, LayerCall, Place, Schedule, Sweep
 from spikeproof.adapters.foreign.copying.sweeps import BLOCK, REGISTERS, SCALARS
-from spikeproof.adapters.foreign.copying.tracing import Trace
+from spikeproof.adapters.foreign.copying.tracing import TracedPass
 from spikeproof.nn.adaptive import assg_scale
 from spikeproof.nn.gradients import ARCTAN, ASSG, GradientRun
 from spikeproof.nn.kernels.cpu import CHUNK, compiled
@@ -36,7 +36,7 @@ class _Code(NamedTuple):
 class Copy:
     """`copy(x, run)` gives the traced outputs. `run` gives the spikes' slopes, if the trace left them open."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: TracedPass) -> None:
         self._x, self._outputs = trace.x.shape, trace.outputs.shape
         self.output_steps, schedule = len(trace.outputs.nodes), Schedule(trace)
         self._ends = schedule.x, schedule.outputs, schedule.upstream, schedule.gradient
@@ -66,7 +66,7 @@ class Copy:
         self._run(self.backward, memory, None)
         return _at(memory, self._ends[3]).view(self._x)
 
-    def _run(self, stages: list[_Code | Call], memory: Memory, run: GradientRun | None) -> None:
+    def _run(self, stages: list[_Code | LayerCall], memory: Memory, run: GradientRun | None) -> None:
         samples = next(iter(memory.values())).shape[1]
         for stage in stages:
             if isinstance(stage, _Code):
@@ -110,12 +110,12 @@ class _Pass(torch.autograd.Function):
 class _Assembler:
     """Turns sweeps into instructions. A node gets memory only if something beyond its own sweep needs it."""
 
-    def __init__(self, homes: dict[Node, Place], stages: list[Sweep | Call]) -> None:
-        self._homes, self._shared = homes, set[Node]()
+    def __init__(self, homes: dict[CopyNode, Place], stages: list[Sweep | LayerCall]) -> None:
+        self._homes, self._shared = homes, set[CopyNode]()
         self._offsets: dict[Any, int] = {}
         self._constants: tuple[list[np.ndarray], ...] = ([], [])
         self._sizes = [0, 0]
-        for sweep in (stage for stage in stages if not isinstance(stage, Call)):
+        for sweep in (stage for stage in stages if not isinstance(stage, LayerCall)):
             self._shared |= {parent for node in sweep for parent in node.parents} - set(sweep)
 
     def constants(self) -> list[Tensor]:
@@ -123,18 +123,20 @@ class _Assembler:
             torch.from_numpy(np.concatenate([*rows, np.zeros(1, np.float32)])) for rows in self._constants
         ]
 
-    def assembled(self, sweep: Sweep | Call) -> _Code | Call:
-        if isinstance(sweep, Call):
+    def assembled(self, sweep: Sweep | LayerCall) -> _Code | LayerCall:
+        if isinstance(sweep, LayerCall):
             return sweep
         kept = [node for node in sweep if node in self._shared and node not in self._homes]
         buffer = Buffer(len(kept), sweep[0].width)
         self._homes.update({node: Place(buffer, step) for step, node in enumerate(kept)})
-        numbers, registers = dict[Buffer, int](), dict[Node, int]()
+        numbers, registers = dict[Buffer, int](), dict[CopyNode, int]()
         instructions = np.array(list(self._instructions(sweep, numbers, registers)), np.int64)
         return _Code(instructions, buffer.width, max(registers.values(), default=0) + 1, list(numbers))
 
-    def _instructions(self, sweep: Sweep, numbers: dict[Buffer, int], registers: dict[Node, int]) -> Iterator:
-        def operand(node: Node, start: int = 0) -> tuple[int, int, int, int]:
+    def _instructions(
+        self, sweep: Sweep, numbers: dict[Buffer, int], registers: dict[CopyNode, int]
+    ) -> Iterator:
+        def operand(node: CopyNode, start: int = 0) -> tuple[int, int, int, int]:
             if node in registers:
                 return REGISTERS, 0, registers[node] * BLOCK, 0
             if node.kind == Kind.CONSTANT:
@@ -191,7 +193,7 @@ def _launch(kernel: Callable, job_type: np.dtype, rows: int, width: int, work: i
     run_on_threads(compiled(kernel, job_type).address, job.ctypes.data, threads)
 
 
-def _buffers_of(call: Call) -> list[Buffer]:
+def _buffers_of(call: LayerCall) -> list[Buffer]:
     return [*(place.buffer for place in call.operands), *call.results]
 
 

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from spikeproof.adapters.foreign.copying.graph import Graph, Kind, Layer, Node
-from spikeproof.adapters.foreign.copying.tracing import Trace
+from spikeproof.adapters.foreign.copying.graph import CopyGraph, CopyLayer, CopyNode, Kind
+from spikeproof.adapters.foreign.copying.tracing import TracedPass
 
 
 @dataclass(eq=False)
@@ -26,44 +26,44 @@ class Place(NamedTuple):
     start: int = 0
 
 
-class Call(NamedTuple):
-    layer: Layer
+class LayerCall(NamedTuple):
+    layer: CopyLayer
     operands: list[Place]
     results: list[Buffer]
 
 
-Sweep = list[Node]  # Elementwise nodes of one width, parents first.
+Sweep = list[CopyNode]  # Elementwise nodes of one width, parents first.
 
 
 class Schedule:
     """`forward` gives the outputs. `slopes` does what else precedes `backward`, which may then run many times."""
 
-    def __init__(self, trace: Trace) -> None:
-        self._graph: Graph = trace.graph
-        self._done: set[Node] = set()
-        self._stages: list[Sweep | Call] = []
-        self.homes: dict[Node, Place] = {}  # Where the nodes lie that have to be in a certain order.
+    def __init__(self, trace: TracedPass) -> None:
+        self._graph: CopyGraph = trace.graph
+        self._done: set[CopyNode] = set()
+        self._stages: list[Sweep | LayerCall] = []
+        self.homes: dict[CopyNode, Place] = {}  # Where the nodes lie that have to be in a certain order.
         self.x, self.upstream = (self._house(ports.nodes) for ports in (trace.x, trace.upstream))
         self.forward, self.outputs = self._phase(trace.outputs.nodes, gathered=True)
         needed = _ancestors(trace.gradient.nodes, self._done)
         self.slopes, _ = self._phase([node for node in needed if getattr(node.detail, "is_slope", False)])
         self.backward, self.gradient = self._phase(trace.gradient.nodes, gathered=True)
 
-    def _phase(self, wanted: list[Node], gathered: bool = False) -> tuple[list[Sweep | Call], Place]:
+    def _phase(self, wanted: list[CopyNode], gathered: bool = False) -> tuple[list[Sweep | LayerCall], Place]:
         """Of the layers that are ready, the one with the most others after it runs next."""
         self._stages = []
         pending = _ancestors(wanted, self._done)
-        users, heights = defaultdict[Node, list[Node]](list), dict.fromkeys(pending, 0)
+        users, heights = defaultdict[CopyNode, list[CopyNode]](list), dict.fromkeys(pending, 0)
         waiting = dict.fromkeys(pending, 0)
         for node in reversed(pending):
             for parent in filter(heights.__contains__, node.parents):
                 users[parent].append(node)
                 waiting[node] += 1
                 heights[parent] = max(heights[parent], heights[node] + (node.kind > Kind.COPY))
-        ready, tallest = defaultdict[Hashable, list[Node]](list), defaultdict[Hashable, int](int)
+        ready, tallest = defaultdict[Hashable, list[CopyNode]](list), defaultdict[Hashable, int](int)
         free = [node for node in pending if not waiting[node]]
 
-        def release(node: Node) -> None:
+        def release(node: CopyNode) -> None:
             for user in users[node]:
                 waiting[user] -= 1
                 if not waiting[user]:
@@ -84,22 +84,22 @@ class Schedule:
         self._sweep(nodes)
         return self._stages, place
 
-    def _run(self, group: list[Node]) -> None:
+    def _run(self, group: list[CopyNode]) -> None:
         group = sorted({node.parents: node for node in group}.values(), key=self._order)
-        if not isinstance(layer := group[0].detail, Layer):
+        if not isinstance(layer := group[0].detail, CopyLayer):
             self._join(group)
             return
         columns = [self._side_by_side(column) for column in zip(*(n.parents for n in group), strict=True)]
         self._sweep(node for nodes, _ in columns for node in nodes)
         results = zip(*(self._graph.results(layer, node.parents) for node in group), strict=True)
         buffers = [self._house(nodes).buffer for nodes in results]
-        self._stages.append(Call(layer, [place for _, place in columns], buffers))
+        self._stages.append(LayerCall(layer, [place for _, place in columns], buffers))
 
-    def _order(self, node: Node) -> tuple:
+    def _order(self, node: CopyNode) -> tuple:
         """The backward pass meets the steps in reverse, and need not copy what lies in the order of time."""
         return *(self.homes[parent].step for parent in node.parents if parent in self.homes), node.number
 
-    def _join(self, group: list[Node]) -> None:
+    def _join(self, group: list[CopyNode]) -> None:
         buffer, copies = Buffer(len(group), group[0].width), []
         for step, node in enumerate(group):
             start = 0
@@ -111,7 +111,7 @@ class Schedule:
         self._sweep(copies)
         self._done.update(group)
 
-    def _side_by_side(self, nodes: Sequence[Node]) -> tuple[list[Node], Place]:
+    def _side_by_side(self, nodes: Sequence[CopyNode]) -> tuple[list[CopyNode], Place]:
         """One place for all the nodes, and what must be computed to fill it."""
         if (first := self.homes.get(nodes[0])) and all(
             self.homes.get(node) == Place(first.buffer, first.step + step) for step, node in enumerate(nodes)
@@ -123,16 +123,16 @@ class Schedule:
             self.homes[placed[-1]] = Place(buffer, step)
         return placed, Place(buffer, steps=len(nodes))
 
-    def _house(self, nodes: Sequence[Node]) -> Place:
+    def _house(self, nodes: Sequence[CopyNode]) -> Place:
         buffer = Buffer(len(nodes), nodes[0].width)
         self.homes.update({node: Place(buffer, step) for step, node in enumerate(nodes)})
         self._done.update(nodes)
         return Place(buffer, steps=len(nodes))
 
-    def _copy(self, node: Node) -> Node:
+    def _copy(self, node: CopyNode) -> CopyNode:
         return self._graph.fresh(Kind.COPY, (node,), node.width, 0)
 
-    def _sweep(self, wanted: Iterable[Node]) -> None:
+    def _sweep(self, wanted: Iterable[CopyNode]) -> None:
         """Wider sweeps go first, since a node may be a part of a wider one."""
         sweeps = defaultdict[int, Sweep](list)
         for node in _ancestors(wanted, self._done):
@@ -141,7 +141,7 @@ class Schedule:
         self._stages += [sweeps[width] for width in sorted(sweeps, reverse=True)]
 
 
-def _ancestors(nodes: Iterable[Node], done: set[Node]) -> list[Node]:
+def _ancestors(nodes: Iterable[CopyNode], done: set[CopyNode]) -> list[CopyNode]:
     """The nodes and all that they need, as far as those are yet to be computed. Parents come first."""
     found, stack = set(), list(nodes)
     while stack:

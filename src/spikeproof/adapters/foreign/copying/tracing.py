@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from spikeproof.adapters.foreign.copying.cells import MIXED, SAMPLES, ZERO, Cells
-from spikeproof.adapters.foreign.copying.graph import Graph, Kind, Layer, Node, Uncopyable
+from spikeproof.adapters.foreign.copying.graph import CopyGraph, CopyLayer, CopyNode, Kind, Uncopyable
 from spikeproof.adapters.foreign.copying.layers import Layers, Operand
 from spikeproof.adapters.foreign.intercept import mapped, tensors_in
 from spikeproof.nn.gradients import ARCTAN, GradientRun
@@ -37,19 +37,19 @@ EXACT = (torch.float32, torch.bool, torch.int64, torch.int32, torch.uint8)  # As
 class Ports(NamedTuple):
     """The nodes of a tensor that enters or leaves the pass, and its shape with -1 where the batch size counts."""
 
-    nodes: list[Node]
+    nodes: list[CopyNode]
     shape: tuple[int, ...]
 
 
-class Trace(NamedTuple):
-    graph: Graph
+class TracedPass(NamedTuple):
+    graph: CopyGraph
     x: Ports
     outputs: Ports
     upstream: Ports
     gradient: Ports
 
 
-def trace(forward: Callable[[Tensor, GradientRun], Tensor], x: Tensor, steps: int) -> Trace:
+def trace(forward: Callable[[Tensor, GradientRun], Tensor], x: Tensor, steps: int) -> TracedPass:
     """Record `forward(x, run)` and its backward pass. x is [2, ...], or [steps, 2, ...] if `steps` is above 1."""
     tracer = _Tracer()
     x = x.detach().clone(memory_format=torch.contiguous_format).requires_grad_()
@@ -65,7 +65,7 @@ def trace(forward: Callable[[Tensor, GradientRun], Tensor], x: Tensor, steps: in
     received = tracer.given(upstream, len(results.nodes), backward=True)
     with tracer:
         (gradient,) = torch.autograd.grad(outputs, x, upstream)
-    return Trace(tracer.graph, given, results, received, tracer.ports(gradient))
+    return TracedPass(tracer.graph, given, results, received, tracer.ports(gradient))
 
 
 class _Slopes(GradientRun):
@@ -73,14 +73,14 @@ class _Slopes(GradientRun):
 
     def __init__(self, tracer: "_Tracer") -> None:
         super().__init__(ARCTAN())
-        self._tracer, self._layers = tracer, dict[Hashable, Layer]()
+        self._tracer, self._layers = tracer, dict[Hashable, CopyLayer]()
 
     def slope(self, layer_key: Hashable, distance: Tensor, sample_axis: int) -> Tensor:
         slopes, cells, graph = torch.ones(distance.shape), self._tracer.cells, self._tracer.graph
         with torch._C._DisableTorchDispatch():
             if (nodes := cells.read(distance)) is None:
                 raise Uncopyable("one of its spikes does not depend on the input")
-            layer = self._layers.setdefault(layer_key, Layer(list, (nodes[0].width,), is_slope=True))
+            layer = self._layers.setdefault(layer_key, CopyLayer(list, (nodes[0].width,), is_slope=True))
             cells.write(
                 slopes,
                 [graph.elementwise(lambda each: graph.results(layer, (each,))[0], node) for node in nodes],
@@ -91,7 +91,7 @@ class _Slopes(GradientRun):
 class _Tracer(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.graph = Graph()
+        self.graph = CopyGraph()
         self.cells = Cells(self.graph)
         self._layers = Layers(self.graph, self.cells)
 
@@ -201,7 +201,7 @@ class _Tracer(TorchDispatchMode):
         if any(nodes and len(nodes) != len(like) for nodes in read.values()):
             raise Uncopyable(MIXED)
 
-        def column(place: int) -> list[Node]:
+        def column(place: int) -> list[CopyNode]:
             return read.get(place) or self._constant(args[place], shape, like)
 
         plain = len(args) == 2 and not kwargs
@@ -212,7 +212,7 @@ class _Tracer(TorchDispatchMode):
             operands = {at: Operand(column(at), (like[0].width,)) for at in read if args[at].ndim}
             self._layers.enter(operator, args, kwargs, operands, {0: result}, pointwise=True)
 
-    def _constant(self, value: Tensor | float, shape: torch.Size, like: list[Node]) -> list[Node]:
+    def _constant(self, value: Tensor | float, shape: torch.Size, like: list[CopyNode]) -> list[CopyNode]:
         width, value = like[0].width, value.detach() if isinstance(value, Tensor) else value
         if not isinstance(value, Tensor) or value.numel() == 1:
             return [self.graph.constant(float(value), width)] * len(like)
@@ -250,6 +250,6 @@ def _other_generators() -> tuple:
     return random.getstate(), np.asarray(key).tobytes(), position
 
 
-def _sample_axis(tensor: Tensor, nodes: list[Node]) -> int:
+def _sample_axis(tensor: Tensor, nodes: list[CopyNode]) -> int:
     """The first axis that reaches from one sample to the other."""
     return next(axis for axis in range(tensor.ndim) if math.prod(tensor.shape[: axis + 1]) > len(nodes))
