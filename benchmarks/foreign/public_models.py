@@ -79,8 +79,8 @@ TRANSFORMER = (
 )
 
 
-def architecture(title, source, command, steps, updates, own_loop=plain_call) -> Public:
-    return Public(title, source, f"{command} --eps 8/255 --samples 10", steps, GARMENTS, own_loop, updates)
+def architecture(title, source, command, steps, updates, own_loop=plain_call, eps="8/255") -> Public:
+    return Public(title, source, f"{command} --eps {eps} --samples 10", steps, GARMENTS, own_loop, updates)
 
 
 MODELS = {
@@ -89,7 +89,7 @@ MODELS = {
         TUTORIAL,
         "spikingjelly.activation_based.examples.lif_fc_mnist:SNN --arg tau=2.0 "
         "--weights logs/T100_b64_adam_lr0.001/checkpoint_max.pth --encoder poisson --loop audit --steps 100 "
-        "--eps 0.05 --samples 20",
+        "--eps 0.05 --samples 100",
         100,
         MNIST,
         poisson_loop,
@@ -173,6 +173,7 @@ MODELS = {
         f"model.py:QKFormer {TRANSFORMER} --arg depths=3",
         2,
         100,
+        eps="0.3",
     ),
     "psn": architecture(
         "Parallel spiking neuron",
@@ -192,7 +193,7 @@ MODELS = {
         200,
     ),
     "ms-resnet": architecture(
-        "MS-ResNet-18", "Ariande1/MS-ResNet@7c5f006", "models/MS_ResNet.py:resnet18", 6, 25
+        "MS-ResNet-18", "Ariande1/MS-ResNet@7c5f006", "models/MS_ResNet.py:resnet18", 6, 25, eps="0.3"
     ),
 }
 

@@ -2,8 +2,9 @@
 
     python -m benchmarks.foreign.staircases [NEURON ...]
 
-The attack by hand puts an arctan slope on each of the neuron's known thresholds. It runs once for each sharpness
-and once with the neuron's own gradient, and a sample falls if any step of any run fools the network.
+The attack by hand puts an arctan slope on each of the neuron's known thresholds, and detaches the reset. It
+runs once for each sharpness and once with the neuron's own gradient, and a sample falls if any step of any run
+fools the network.
 """
 
 import sys
@@ -77,11 +78,12 @@ class MultiSpike(Neuron):
 
         super().__init__(torch.floor, 1.0, 1.0, 8, steps=2)
         self.layer = IAFSqueeze(num_timesteps=self.steps)
-        self.own = self.layer.surrogate_grad_fn
+        self.own, self.reset_fn = self.layer.surrogate_grad_fn, self.layer.reset_fn
 
     def forward(self, currents: Tensor) -> Tensor:
         self.layer.v_mem = torch.zeros(0)
         self.layer.surrogate_grad_fn = (lambda v, _: self.slope(v)) if self.sharpness else self.own
+        self.layer.reset_fn = lambda s, *state: self.reset_fn(s.detach() if self.sharpness else s, *state)
         return self.layer(currents)
 
 
