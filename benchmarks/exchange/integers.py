@@ -1,7 +1,7 @@
 """What integer weights and a portable file cost: `python -m benchmarks.exchange.integers RUN PORTABLE FOLDER`.
 
 RUN is a run of the recipe `certified`, and PORTABLE one of `certified-portable` that started from it. The runs that
-are fine-tuned to fewer bits are kept in the folder.
+are fine-tuned to fewer bits are kept in the folder. Given only RUN, of other data, it measures that at 8 bits.
 """
 
 import sys
@@ -12,6 +12,7 @@ import torch
 import spikeproof
 from benchmarks import results
 from benchmarks.exchange.readers import trial
+from spikeproof.data.sampling import balanced_indices
 from spikeproof.runs.run import Run
 
 FINE_TUNING = {"epochs": 2, "learning_rate": 0.001, "ibp": {"rates": 0, "warmup": 0}}
@@ -23,6 +24,15 @@ def scores(run: Run, bits: int | None, x: torch.Tensor, y: torch.Tensor) -> dict
     correct = torch.cat([model(batch).argmax(1) for batch in x.split(100)]) == y
     proved = spikeproof.certify(model, x, y, run.recipe.eps)
     return {"bits": bits, "clean": int(correct.sum()) / len(y), "certified": int(proved.sum()) / len(y)}
+
+
+def other_data(folder: str) -> None:
+    run = Run(folder)
+    test = run.dataset().test
+    chosen = balanced_indices(test.labels, 1000, 0)
+    rows = [scores(run, bits, test.take(chosen), test.labels[chosen]) for bits in (None, 8)]
+    found = {"data": run.facts.data, "eps": run.recipe.eps, "samples": len(chosen), "rounded": rows}
+    results.update("exchange/integers", {"other_data": found})
 
 
 def main(folder: str, portable_folder: str, work: str) -> None:
@@ -46,8 +56,8 @@ def main(folder: str, portable_folder: str, work: str) -> None:
         "portable": [scores(portable, bits, x, y) for bits in (None, 8)],
         "portable_file": trial(portable.load(bits=8), x, Path(work, "portable.nir")),
     }
-    results.write("exchange/integers", record)
+    results.update("exchange/integers", record)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    (other_data if len(sys.argv) == 2 else main)(*sys.argv[1:])

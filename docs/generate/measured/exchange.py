@@ -2,6 +2,7 @@
 
 from benchmarks import results
 from docs.generate.markdown import paragraphs, percent, table
+from docs.generate.reference.fields import value
 from spikeproof.exchange.readings import READINGS
 
 LIBRARIES = {"snntorch": "snnTorch", "spikingjelly": "SpikingJelly", "norse": "Norse", "sinabs": "Sinabs"}
@@ -25,10 +26,15 @@ def integers() -> str:
         for row in record[key]
     )
     agreeing = (f"{alike[name]:,} in {LIBRARIES[name]}" for name in record["portable_file"]["promised"])
+    other = record["other_data"]
+    before, after = other["rounded"]
     return paragraphs(
         f"One seed, on {record['samples']:,} test images of `{record['data']}` at ε = {record['eps']:g}.",
         table(["Network", "Weights", "Clean", "Certified"], rows),
         f"The NIR file of the last row gives our prediction on {' and on '.join(agreeing)}.",
+        f"On {other['samples']:,} test images of {other['data']} at ε = {value(other['eps'])}, 8 bits take clean "
+        f"accuracy from {percent(before['clean'])} to {percent(after['clean'])}, and certified accuracy from "
+        f"{percent(before['certified'])} to {percent(after['certified'])}.",
     )
 
 
