@@ -6,8 +6,12 @@ from benchmarks import results
 from docs.generate.markdown import paragraphs, percent, table
 from docs.generate.measured import robust, studies
 
-# Certified and clean accuracy that the recipe set out to reach.
-GOALS = {"fashion-mini": "76, 83", "fashion-mnist": "79.5", "cifar10": "32, 46"}
+# What the recipe set out to reach, in percent.
+GOALS = {
+    "fashion-mini": {"certified": 76, "clean": 83},
+    "fashion-mnist": {"certified": 79.5},
+    "cifar10": {"certified": 32, "clean": 46},
+}
 
 
 def runs(data: str) -> list[dict]:
@@ -22,14 +26,14 @@ def proofs() -> str:
         [
             found[0]["data"],
             *(_over_seeds([run[key] for run in found]) for key in ("certified", "clean")),
-            goal,
+            "; ".join(_against(goal[key], [run[key] for run in found]) for key in goal),
             f"{mean(run['processor_minutes'] for run in found):.0f}",
             _flags(found[0]["settings"]),
         ]
         for data, goal in GOALS.items()
         if (found := runs(data))
     ]
-    return table(["Data", "Certified", "Clean", "Goal", "Training, processor-minutes", "Flags"], rows)
+    return table(["Data", "Certified", "Clean", "Goals", "Training, processor-minutes", "Flags"], rows)
 
 
 def beside_robust() -> str:
@@ -71,6 +75,11 @@ def cost() -> str:
 
 def _over_seeds(shares: list[float]) -> str:
     return percent(mean(shares)) + (f" ± {percent(stdev(shares))}" if len(shares) > 1 else "")
+
+
+def _against(goal: float, shares: list[float]) -> str:
+    short = round(goal - 100 * mean(shares), 1)
+    return f"{goal:g}, missed by {short:g}" if short > 0 else f"{goal:g}, met"
 
 
 def _flags(settings: dict) -> str:
