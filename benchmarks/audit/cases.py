@@ -22,6 +22,7 @@ from benchmarks.attacks.recipes import CIFAR, FASHION, NETWORKS
 from spikeproof.data.sampling import balanced_indices
 from spikeproof.data.sources import load
 
+BRIEF = {**FASHION, "model": "spiking-convnet", "epochs": 2, "at": {"steps": 2}}
 RUNS = {
     **NETWORKS,
     "hard-reset": {
@@ -30,8 +31,8 @@ RUNS = {
         "epochs": 3,
         "neuron": {"tau": 2.0, "reset": "hard"},
     },
-    # Channels in multiples of 16, as at the default width.
-    "spiking": {**FASHION, "model": "spiking-convnet", "width": 0.5, "epochs": 2, "at": {"steps": 2}},
+    "spiking": {**BRIEF, "width": 0.5},
+    "spiking-wide": {**BRIEF, "width": 1},
     "robust-twin": {"recipe": "robust-twin", "data": "fashion-mini", "width": 0.25, "epochs": 4},
     "robust": {"recipe": "robust", "data": "fashion-mini", "width": 0.25, "init": "robust-twin"},
     "ctrw": {**FASHION, "model": "convnet", "defense": "ctrw,at", "epochs": 3},
@@ -117,6 +118,7 @@ class Case(NamedTuple):
 
 CASES = {
     "spiking": Case(partial(run, "spiking"), 256),
+    "spiking-wide": Case(partial(run, "spiking-wide"), 200),
     "spikingjelly": Case(spikingjelly_convnet, 256),
     "snntorch": Case(snntorch_mlp, 256),
     "robust": Case(partial(run, "robust"), 64),
@@ -127,7 +129,7 @@ CASES = {
     "cifar-relu": Case(partial(run, "cifar-relu"), 200, CIFAR),
     "cifar-converted": Case(partial(run, "cifar-converted"), 200, CIFAR),
 }
-TIMED = list(CASES)[:5]
+TIMED = list(CASES)[:6]
 
 
 def measure(work: Path, name: str) -> dict:

@@ -6,6 +6,32 @@ from benchmarks import results
 from docs.generate.markdown import percent, table
 
 
+def release() -> str:
+    def row(name: str, found: dict) -> list:
+        old, new = found["release"], found["now"]
+        audited = (
+            percent(side["audited"]) + ("" if side["trusted"] else ", not trusted") for side in (old, new)
+        )
+        times = ["", ""]
+        if new["seconds"]:
+            before, now = min(old["seconds"]), min(new["seconds"])
+            times = [f"{before:.0f}, {now:.0f}", f"**{before / now:.1f}×**"]
+        fewer = f"{old['passes'] / new['passes']:.1f}×"
+        return [name, found["samples"], percent(new["clean"]), *audited, fewer, *times]
+
+    head = [
+        "Network",
+        "Images",
+        "Clean",
+        "Release",
+        "Now",
+        "Fewer passes",
+        "Seconds, release and now",
+        "Faster",
+    ]
+    return table(head, (row(*case) for case in sorted(results.read("audit/release").items())))
+
+
 def standard() -> str:
     networks = _networks("standard")
     rows = [
@@ -26,15 +52,6 @@ def standard() -> str:
     return table(["Network", "Images", *accuracies, "Broken only by rivals", *costs], rows)
 
 
-def singles() -> str:
-    networks = {name: found["singles"] for name, found in _networks("standard").items() if found["singles"]}
-    rows = (
-        [f"`{name}`", *(cell for found in networks.values() for cell in _timed(found[name]))]
-        for name in _names(networks.values())
-    )
-    return table(["Attack", *(head for name in networks for head in (name, "Seconds"))], rows)
-
-
 def gains() -> str:
     def cells(attack: dict | None) -> list[str]:
         return [percent(attack["accuracy"]), attack["after_opener"]["broken"]] if attack else ["", ""]
@@ -45,15 +62,6 @@ def gains() -> str:
         for name in _names(networks.values())
     )
     return table(["Attack", *(head for name in networks for head in (name, "Adds"))], rows)
-
-
-def order() -> str:
-    rows = (
-        ["" if place else name, f"`{step['attack']}`", step["broken"], f"{step['passes']:,}", step["seconds"]]
-        for name, network in _networks("order").items()
-        for place, step in enumerate(network["order"])
-    )
-    return table(["Network", "Attack", "Breaks", "Passes", "Seconds"], rows)
 
 
 def peer() -> str:

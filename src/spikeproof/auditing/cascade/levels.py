@@ -159,6 +159,7 @@ STANDARD = Level(
         _transfer("twin", 20, 0.15),
         _race(340, 0.13, 1),
         _race(140, 0.06, 1, SHARPER, restarts=3),
+        _race(200, 0.04, 1, SOFTER, restarts=1),
     ),
     sparse_stages=(
         _SHORT_SPIKEFOOL,

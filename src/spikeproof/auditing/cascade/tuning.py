@@ -58,6 +58,16 @@ class _Trials:
     def best(self, rule: Rule) -> Route:
         return max((route for route in self.outcomes if route.rule is rule), key=self.merit)
 
+    def peak_near(self, route: Route) -> Route:
+        """The top of the parabola through an arctan's merit and its neighbours'. It evens out the trials' noise."""
+        sides = route.sharpened(1 / COARSE_FACTOR), route.sharpened(COARSE_FACTOR)
+        if route.rule is not ARCTAN or not all(side in self.outcomes for side in sides):
+            return route
+        below, above = (self.merit(route) - self.merit(side) for side in sides)
+        if min(below, above) < 0 or not below + above > 0:
+            return route
+        return route.sharpened(COARSE_FACTOR ** ((below - above) / (below + above) / 2))
+
     def close(self) -> list[Route]:
         """Enter the trials, and rank the routes. Of equals, the later one tried comes first."""
         credit = ARCTAN_CREDIT * self._cascade.level.frugal
@@ -102,7 +112,7 @@ def tune(cascade: Cascade) -> None:
     kinds: dict[tuple[Rule | None, bool], Route] = {}
     for route in trials.close():
         kinds.setdefault((route.rule, route.straight_through), route)
-    cascade.use_routes(*kinds.values())
+    cascade.use_routes(*(map(trials.peak_near, kinds.values()) if level.frugal else kinds.values()))
 
 
 def tune_again(cascade: Cascade) -> None:
