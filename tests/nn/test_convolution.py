@@ -37,12 +37,32 @@ def with_gradients(convolve, images, weight):
         (TWO_BY_TWO, 601, 2, 2),
     ],
 )
-def test_each_form_gives_the_exact_convolution_and_its_gradients(form, count, height, width):
+@pytest.mark.parametrize("widest_narrow", [0, 16 * 48], ids=["slabs", "blocks"])
+def test_each_form_gives_the_exact_convolution_and_its_gradients(
+    form, count, height, width, widest_narrow, monkeypatch
+):
+    monkeypatch.setattr(winograd, "WIDEST_NARROW_LAYER", widest_narrow)
     images, weight = noise(count, 16, height, width), noise(48, 16, 3, 3, seed=1)
     found = with_gradients(lambda x, w: winograd.convolve(x, w, form), images, weight)
     exact = with_gradients(lambda x, w: torch.conv2d(x, w, padding=1), images.double(), weight.double())
     for ours, theirs in zip(found, exact, strict=True):
         assert (ours - theirs).abs().max() < 1e-4 * theirs.std()
+
+
+@pytest.mark.parametrize("outputs", [32, 1040], ids=["blocks", "slabs"])
+def test_each_gradient_is_the_same_alone_and_on_several_threads(outputs):
+    images, weight, upstream = noise(37, 16, 9, 6), noise(outputs, 16, 3, 3, seed=1), noise(37, outputs, 9, 6)
+    exact = torch.nn.grad.conv2d_input(images.shape, weight, upstream, padding=1)
+    exact = exact, torch.nn.grad.conv2d_weight(images, weight.shape, upstream, padding=1)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        for wanted in range(2):
+            leaves = [t.clone().requires_grad_(at == wanted) for at, t in enumerate((images, weight))]
+            (found,) = torch.autograd.grad(winograd.convolve(*leaves, FOUR_BY_FOUR), leaves[wanted], upstream)
+            assert (found - exact[wanted]).abs().max() < 1e-4 * exact[wanted].std()
+    finally:
+        torch.set_num_threads(threads)
 
 
 def test_second_derivatives_pass_through():

@@ -20,7 +20,7 @@ class FastConvolutions:
     """Lets convolutions in eval mode take their faster form. No weight may change while one of these lives."""
 
     def __init__(self) -> None:
-        self._transformed: dict[tuple[nn.Conv2d, WinogradForm], Tensor] = {}
+        self._transformed: dict[tuple[nn.Conv2d, WinogradForm], winograd.WeightPositions] = {}
 
     @property
     def used(self) -> bool:
@@ -35,7 +35,7 @@ class FastConvolutions:
         finally:
             _allowing.reset(token)
 
-    def transformed(self, conv: nn.Conv2d, form: WinogradForm) -> Tensor:
+    def transformed(self, conv: nn.Conv2d, form: WinogradForm) -> winograd.WeightPositions:
         if (conv, form) not in self._transformed:
             self._transformed[conv, form] = winograd.transform_weight(conv.weight, form)
         return self._transformed[conv, form]

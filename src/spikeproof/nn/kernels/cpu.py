@@ -4,7 +4,7 @@ import ctypes
 import functools
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spikeproof.nn.kernels import count_sweeps, sweeps, winograd_sweeps
+from spikeproof.nn.kernels import count_sweeps, sweeps, winograd_blocks, winograd_sweeps
 from spikeproof.nn.kernels.affine import scale_and_shift
 from spikeproof.nn.kernels.dynamics import Dynamics
 from spikeproof.nn.kernels.lanes import WIDTH
@@ -33,6 +33,7 @@ def compiled(sweep: Callable, job_type: np.dtype) -> Any:
     names = (
         "sweeps",
         "count_sweeps",
+        "winograd_blocks",
         "winograd_sweeps",
         "winograd_forms",
         "lanes",
@@ -242,3 +243,35 @@ def transform_tiles(transform: Transform, images: Tensor, positions: Tensor) -> 
     job = np.array((*addresses, count, height, width, channels), winograd_sweeps.JOB_TYPE)
     sweep = compiled(winograd_sweeps.sweep_for(transform), winograd_sweeps.JOB_TYPE)
     run_on_threads(sweep.address, job.ctypes.data, torch.get_num_threads())
+
+
+def convolve_blocks(images: Tensor, results: Tensor, weights: Tensor) -> None:
+    _launch_blocks(winograd_blocks.forward, images.shape, results, images=images, weights=weights)
+
+
+def convolve_blocks_backward(
+    upstream: Tensor, images: Tensor | None, of_images: Tensor | None, weights: Tensor
+) -> Tensor | None:
+    """Fill `of_images` if it is given. With the `images`, return the gradient of the weights' positions."""
+    count, _, height, width = upstream.shape
+    # Each chunk has a total of its own, so that the result does not depend on which thread took it.
+    chunks = min(count, torch.get_num_threads() * (8 if images is None else 2))
+    totals = None if images is None else weights.new_empty(chunks, *weights.shape)
+    tensors = {"images": images, "of_images": of_images, "weights": weights, "totals": totals}
+    shape = count, weights.shape[2], height, width
+    _launch_blocks(winograd_blocks.backward, shape, upstream, chunks, **tensors)
+    return None if totals is None else totals.sum(0)
+
+
+def _launch_blocks(
+    sweep: Callable, shape: Sequence[int], results: Tensor, chunks: int = 0, **tensors: Tensor | None
+) -> None:
+    (count, inputs, height, width), outputs, threads = shape, results.shape[1], torch.get_num_threads()
+    scratch = results.new_empty(threads * winograd_blocks.scratch_size(inputs, outputs), dtype=torch.uint8)
+    next_thread, next_chunk = ctypes.c_int64(0), ctypes.c_int64(0)
+    tensors |= {"results": results, "scratch": scratch}
+    given = (tensors.get(name) for name in winograd_blocks.TENSORS)
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in given]
+    addresses += map(ctypes.addressof, (next_thread, next_chunk))
+    job = np.array((*addresses, chunks, count, height, width, inputs, outputs), winograd_blocks.JOB_TYPE)
+    run_on_threads(compiled(sweep, winograd_blocks.JOB_TYPE).address, job.ctypes.data, threads)

@@ -95,5 +95,5 @@ def form_for(images: int, inputs: int, outputs: int, height: int, width: int) ->
     whole_lines = inputs % CHANNEL_GROUP == outputs % CHANNEL_GROUP == 0
     mostly_inside = 2 * height * width >= tiles * form.tile**2
     # The weights' transform and the calls around the kernels cost the same for any number of tiles.
-    pays = images * tiles >= 64 and images * height * width * inputs * outputs >= 2**21
+    pays = images * tiles >= 32 and images * height * width * inputs * outputs >= 2**19
     return form if whole_lines and mostly_inside and pays else None

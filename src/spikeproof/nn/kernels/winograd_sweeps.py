@@ -14,14 +14,14 @@ from numba import types
 
 from spikeproof.nn.kernels.lanes import intrinsic
 from spikeproof.nn.kernels.memory import take_ticket
-from spikeproof.nn.kernels.sweeps import Job
+from spikeproof.nn.kernels.sweeps import Job, inlined
 from spikeproof.nn.kernels.winograd_forms import CHANNEL_GROUP, FORMS, Transform
 
 # `outside` holds one pixel of zeros for each image, which stands for all that lie beyond its edges.
 _ADDRESSES = ("images", "positions", "outside", "next_image")
 JOB_TYPE = np.dtype([(name, np.int64) for name in (*_ADDRESSES, "count", "height", "width", "channels")])
-_TRANSFORMS = [transform for form in FORMS for transform in form.transforms()]
-_LINE = ir.VectorType(ir.FloatType(), CHANNEL_GROUP)
+TRANSFORMS = [transform for form in FORMS for transform in form.transforms()]
+LINE = ir.VectorType(ir.FloatType(), CHANNEL_GROUP)
 
 
 def _combine(builder: Any, factors: tuple[float, ...], values: list[Any]) -> Any:
@@ -29,17 +29,17 @@ def _combine(builder: Any, factors: tuple[float, ...], values: list[Any]) -> Any
     total = None
     for factor, value in sorted(zip(factors, values, strict=True), key=lambda term: term[0] != 1):
         if factor:
-            term = value if factor == 1 else builder.fmul(value, _LINE(float(factor)), flags=["contract"])
+            term = value if factor == 1 else builder.fmul(value, LINE(float(factor)), flags=["contract"])
             total = term if total is None else builder.fadd(total, term, flags=["contract"])
     return total
 
 
 @intrinsic
-def _transform(_: Any, number: Any, sources: Any, targets: Any, offset: Any) -> Any:
-    """`_TRANSFORMS[number]`, on the lines that lie `offset` bytes past the addresses in two square tables."""
+def transform_line(_: Any, number: Any, sources: Any, targets: Any, offset: Any) -> Any:
+    """`TRANSFORMS[number]`, on the lines that lie `offset` bytes past the addresses in two square tables."""
     if not isinstance(number, types.IntegerLiteral):
         return None
-    transform = _TRANSFORMS[number.literal_value]
+    transform = TRANSFORMS[number.literal_value]
     matrix = transform.matrix
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -47,7 +47,7 @@ def _transform(_: Any, number: Any, sources: Any, targets: Any, offset: Any) -> 
 
         def line(table: Any, entry: int) -> Any:
             address = builder.load(builder.gep(table, [ir.IntType(64)(entry)]))
-            return builder.inttoptr(builder.add(address, offset), _LINE.as_pointer())
+            return builder.inttoptr(builder.add(address, offset), LINE.as_pointer())
 
         size, halfway = len(matrix[0]), []
         for row in range(size):
@@ -65,7 +65,7 @@ def _transform(_: Any, number: Any, sources: Any, targets: Any, offset: Any) -> 
 
 
 @intrinsic
-def _address_table(_: Any) -> Any:
+def address_table(_: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         with builder.goto_entry_block():
             return builder.alloca(ir.IntType(64), max(form.positions for form in FORMS))
@@ -73,33 +73,44 @@ def _address_table(_: Any) -> Any:
     return types.CPointer(types.int64)(), generate
 
 
+@inlined
+def locate_pixels(
+    table: Any, job: Job, images: int, outside: int, channels: int, number: int, tile: int, side: int
+) -> None:
+    """The addresses of the side² pixels around the batch's tile `number`. Any beyond an edge is `outside`."""
+    line, column = divmod(number, (job.width + tile - 1) // tile)
+    image, row = divmod(line, (job.height + tile - 1) // tile)
+    top, left = row * tile - (side - tile) // 2, column * tile - (side - tile) // 2
+    for down in range(side):
+        for across in range(side):
+            y, x = top + down, left + across
+            inside = (y >= 0) & (y < job.height) & (x >= 0) & (x < job.width)
+            pixel = images + 4 * ((image * job.height + y) * job.width + x) * channels
+            table[down * side + across] = pixel if inside else outside
+
+
 @functools.cache
 def sweep_for(transform: Transform) -> Callable[[Job], None]:
     # Numba finds its cached code again only if the closure holds plain values.
-    number, to_positions, tile = _TRANSFORMS.index(transform), transform.to_positions, transform.tile
-    side, margin, places = transform.side, (transform.side - tile) // 2, transform.positions
+    number, to_positions, tile = TRANSFORMS.index(transform), transform.to_positions, transform.tile
+    side, places = transform.side, transform.positions
 
     def sweep(job: Job) -> None:
-        pixels, positions, size = _address_table(), _address_table(), 4 * job.channels
-        across = (job.width + tile - 1) // tile
-        tiles = (job.height + tile - 1) // tile * across
+        pixels, positions, size = address_table(), address_table(), 4 * job.channels
+        tiles = (job.height + tile - 1) // tile * ((job.width + tile - 1) // tile)
         image = take_ticket(job.next_image)
         while image < job.count:
-            for at in range(tiles):
-                top, left = at // across * tile - margin, at % across * tile - margin
-                for row in range(side):
-                    for column in range(side):
-                        y, x = top + row, left + column
-                        inside = (y >= 0) & (y < job.height) & (x >= 0) & (x < job.width)
-                        pixel = job.images + ((image * job.height + y) * job.width + x) * size
-                        pixels[row * side + column] = pixel if inside else job.outside + image * size
+            for at in range(image * tiles, (image + 1) * tiles):
+                locate_pixels(
+                    pixels, job, job.images, job.outside + image * size, job.channels, at, tile, side
+                )
                 for place in range(places):
-                    positions[place] = job.positions + ((place * job.count + image) * tiles + at) * size
+                    positions[place] = job.positions + (place * job.count * tiles + at) * size
                 for offset in range(0, size, 4 * CHANNEL_GROUP):
                     if to_positions:
-                        _transform(number, pixels, positions, offset)
+                        transform_line(number, pixels, positions, offset)
                     else:
-                        _transform(number, positions, pixels, offset)
+                        transform_line(number, positions, pixels, offset)
             image = take_ticket(job.next_image)
 
     sweep.__name__ = f"winograd{number}"
