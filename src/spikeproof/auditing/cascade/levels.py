@@ -19,9 +19,10 @@ class Tuned(Enum):
     FIXED = auto()  # The best that needs no steps to adapt, for short runs.
     SHARPER = auto()  # Without spikes, this and the next are one more random start.
     SOFTER = auto()
+    SHARPEST = auto()  # For long runs of small steps. Without spikes the stage is left out.
 
 
-BEST, SECOND, FIXED, SHARPER, SOFTER = Tuned
+BEST, SECOND, FIXED, SHARPER, SOFTER, SHARPEST = Tuned
 OWN = None
 MAIN, RACE = "main", "race"
 # Under l0 no stage takes the main attack.
@@ -128,7 +129,13 @@ _LONG_RUNS = (
 )
 
 QUICK = Level(
-    stages=(_opening(10), _race(30, 0.7, 2), _transfer("source", 20), _race(80, 0.25, 1)),
+    stages=(
+        _opening(10),
+        _race(30, 0.7, 2),
+        _transfer("source", 20),
+        _race(80, 0.25, 1),
+        _polish(120, 0.4, SHARPEST, 0.3),
+    ),
     sparse_stages=(
         _SHORT_SPIKEFOOL,
         Stage("sda", {"queries": 1000}),
@@ -158,7 +165,9 @@ STANDARD = Level(
         Stage("apgd-ce", {"steps": 50}, 0.15, spikeless=True),
         _transfer("twin", 20, 0.15),
         _race(340, 0.13, 1),
+        _polish(300, 0.55, SHARPEST, 0.35),
         _race(140, 0.06, 1, SHARPER, restarts=3),
+        _polish(400, 0.15, SHARPEST, 0.25),
         _race(200, 0.04, 1, SOFTER, restarts=1),
     ),
     sparse_stages=(

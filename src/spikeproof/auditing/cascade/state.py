@@ -21,7 +21,7 @@ from spikeproof.auditing.setup.preflight import Findings
 from spikeproof.nn.gradients import ASSG
 from spikeproof.records.audit import Accuracy, Check, DrawsPoint, Role
 
-SHARPENING = {Tuned.BEST: 1.0, Tuned.SHARPER: 1.3, Tuned.SOFTER: 1 / 1.3}
+SHARPENING = {Tuned.BEST: 1.0, Tuned.SHARPER: 1.3, Tuned.SOFTER: 1 / 1.3, Tuned.SHARPEST: 3.0}
 
 
 class CountedAttack(NamedTuple):
@@ -179,6 +179,8 @@ class Cascade:
             return min(self.routes[:2], key=lambda route: route.rule is ASSG)
         if wanted is Tuned.SECOND:
             return self.routes[1] if len(self.routes) > 1 else None
+        if wanted is Tuned.SHARPEST and not self.findings.layers.swapped:
+            return None
         if isinstance(wanted, Tuned):
             return best.sharpened(SHARPENING[wanted])
         route = best._replace(gradient=wanted)
