@@ -27,10 +27,8 @@ PARTS = {
     "scaling": ("levers", False),
     "profile": ("levers", False),
     "levers": ("levers", False),
-    "silence": ("levers", False),
-    "bounds": ("levers", False),
 }
-ROUNDS = {"spiking-convnet": 15, "spiking-vgg11": 7}
+ROUNDS = {"spiking-convnet": 9, "spiking-vgg11": 5}
 ALLOCATORS = ["tuned", "default"]
 
 

@@ -18,18 +18,12 @@ Step = Callable[[], object]
 SHORT_MS = 400
 
 
-def training_step(
-    model: nn.Module, x: Tensor, y: Tensor, *, bfloat16: bool = False, fused: bool = False
-) -> Step:
+def training_step(model: nn.Module, x: Tensor, y: Tensor) -> Step:
     """Forward, backward and SGD. At rate zero the update costs the same, and the weights stay equal."""
-    optimizer = torch.optim.SGD(
-        model.train().parameters(), 0.0, 0.9, weight_decay=5e-4, foreach=not fused, fused=fused
-    )
+    optimizer = torch.optim.SGD(model.train().parameters(), 0.0, 0.9, weight_decay=5e-4, foreach=True)
 
     def step() -> None:
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=bfloat16):
-            loss = F.cross_entropy(model(x), y)
-        loss.backward()
+        F.cross_entropy(model(x), y).backward()
         optimizer.step()
         optimizer.zero_grad()
 

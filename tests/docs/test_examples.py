@@ -29,7 +29,7 @@ def narrow(monkeypatch):
 @pytest.mark.parametrize(
     ("page", "block", "written"),
     [
-        ("../README.md", 1, "audits/robust/report.html"),
+        ("../README.md", 1, "certified.nir"),
         ("getting-started.md", None, "audits/first/report.html"),
         ("guides/robust-recipe.md", None, "runs/fast/model.safetensors"),
         ("guides/data.md", None, "sheet.png"),

@@ -59,8 +59,6 @@ def beside_robust() -> str:
 
 
 def cost() -> str:
-    if not results.path("certified/cost").exists():
-        return "It has no record yet."
     record = results.read("certified/cost")
     steps = "; ".join(
         f"for `{name}`, {ms['spikes'] / ms['plain']:.1f}×, or {ms['rates'] / ms['plain']:.1f}× on rates"

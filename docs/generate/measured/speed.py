@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 NETWORKS = ("spiking-convnet", "spiking-vgg11")
 SIDES = {
     "spikeproof": "spikeproof",
-    "floor": "Floor",
+    "floor": "Direct convolutions alone",
     "spikingjelly-compiled": "SpikingJelly, compiled",
     "spikingjelly": "SpikingJelly, eager",
     "snntorch": "snnTorch",
@@ -21,7 +21,7 @@ SIDES = {
 }
 GPU_SIDES = {
     "spikeproof": "spikeproof",
-    "floor": "Floor, CUDA graph",
+    "floor": "Convolutions alone, CUDA graph",
     "spikingjelly-compiled-graph": "SpikingJelly, compiled and CUDA graph",
     "spikingjelly-graph": "SpikingJelly, CUDA graph",
     "spikeproof-launched": "spikeproof, no graph",
@@ -47,34 +47,17 @@ def peers() -> str:
     return paragraphs(table(["", *SIDES.values()], rows), f"Measured on {'. '.join(machines)}.")
 
 
-def scaling() -> str:
-    record, rows = _tuned("scaling", NETWORKS[0]), []
-    for size in record["ms"]:
-        steps, samples = map(int, size.split("×"))
-        cells = _beside(record["ms"], size, "ms", "4×64"), _beside(record["mib"], size, "MiB", "4×64")
-        rows.append([steps, samples, *cells])
-    return table(["T", "Samples", "Time", "Peak memory"], rows)
-
-
-def profile() -> str:
-    shares = {f"{n}, {step}": _tuned("profile", n)[step] for n in NETWORKS for step in ("training", "attack")}
-    rows = ([case, *(f"{share:.0f}%" for share in row.values())] for case, row in shares.items())
-    return table(["", *map(str.capitalize, next(iter(shares.values())))], rows)
-
-
 def levers() -> str:
     times = [_tuned("levers", network)["ms"] for network in NETWORKS]
     rows = ([lever, *(_beside(ms, lever, "ms", "as shipped") for ms in times)] for lever in times[0])
     return table(["Training step", *NETWORKS], rows)
 
 
-def silence() -> str:
-    found = {network: _tuned("silence", network) for network in NETWORKS}
-    rows = (
-        [network, f"{record['active']:.0%}", *(_beside(record["ms"], w, "ms", "dense") for w in record["ms"])]
-        for network, record in found.items()
-    )
-    return table(["", "Active inputs", "Dense", "Sparse", "Sparse, thinned to 5%"], rows)
+def busy() -> str:
+    seconds = results.read("speed/busy")["seconds"]
+    names = {"sleeping": "Sleep, as the command has them", "spinning": "Spin, as by default"}
+    rows = ([names[name], *(_beside(s, load, "s", "alone") for load in s)] for name, s in seconds.items())
+    return table(["Idle threads", "An epoch alone", "Beside a busy core"], rows)
 
 
 def gpu() -> str:

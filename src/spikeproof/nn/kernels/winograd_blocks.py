@@ -35,7 +35,7 @@ _INTO, _OUT_OF, _BACK_INTO, _BACK_OUT_OF = map(TRANSFORMS.index, FOUR_BY_FOUR.tr
 
 @intrinsic
 def _multiply_panel(_: Any, out: Any, a: Any, b: Any, strides: Any, depth: Any, adding: Any) -> Any:
-    """`_ROWS` lines of out = a·b, or out += a·b. The strides are in bytes: a's two, and the rows' of b and out."""
+    """`_ROWS` lines of out = a·b, or out += a·b. The strides, in bytes, are a's two and that of the others' rows."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         out, a, b, strides, depth, adding = arguments
