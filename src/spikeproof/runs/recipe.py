@@ -70,6 +70,10 @@ class Recipe(ModelSettings):
     """Whether SGD uses Nesterov's momentum."""
     weight_decay: float = Field(5e-4, ge=0, le=LARGEST)
     """The optimizer's weight decay."""
+    muon_rate: float | None = Field(None, gt=0, lt=1)
+    """Train the convolutions with Muon, and only the rest with `optimizer`. A step moves each weight by this
+    share of its norm, which never changes, so batch norm should follow. 0.03 suits a short run.
+    """
     schedule: Literal["cosine", "linear", "steps", "constant"] = "cosine"
     """How the rate falls. It is set at every step. `steps` divides it by ten at each milestone."""
     milestones: list[Annotated[Number, Field(gt=0, lt=1)]] = Field(default_factory=lambda: [0.5, 0.75])

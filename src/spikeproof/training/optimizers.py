@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from spikeproof.defenses.base import Defense
+from spikeproof.errors import InputError
 from spikeproof.runs.recipe import Recipe
+from spikeproof.training.muon import Muon, convolution_weights
 
 
 def make_optimizer(recipe: Recipe, parameters: Iterable[Tensor], **changes: float) -> Optimizer:
@@ -24,11 +26,18 @@ def make_optimizer(recipe: Recipe, parameters: Iterable[Tensor], **changes: floa
 
 
 def all_optimizers(recipe: Recipe, model: nn.Module, defenses: Iterable[Defense]) -> list[Optimizer]:
-    """The defenses' optimizers, and the main one for every parameter that they left."""
+    """The defenses' optimizers, Muon if the recipe asks for it, and the main one for every parameter that they left."""
     make = partial(make_optimizer, recipe)
     optimizers = [optimizer for defense in defenses for optimizer in defense.optimizers(model, make)]
     claimed = {id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
-    if rest := [p for p in model.parameters() if p.requires_grad and id(p) not in claimed]:
+    rest = [p for p in model.parameters() if p.requires_grad and id(p) not in claimed]
+    if recipe.muon_rate is not None:
+        convolutions = convolution_weights(model)
+        if not (weights := [p for p in rest if id(p) in convolutions]):
+            raise InputError("muon_rate trains convolutions, and this model has none to train. Leave it out.")
+        optimizers.append(Muon(weights, recipe.muon_rate))
+        rest = [p for p in rest if id(p) not in convolutions]
+    if rest:
         optimizers.append(make(rest))
     for optimizer in optimizers:
         for group in optimizer.param_groups:
