@@ -111,7 +111,7 @@ def test_the_headline_is_tables_1_and_2_on_cifar10_and_shares_their_runs(tmp_pat
         assert len(tables) == (3 if scale == "medium" else 8)
 
 
-@pytest.mark.parametrize(("name", "rows"), [("stod-headline", 3), ("stod-authors", 3), ("ctrw-table1", 2)])
+@pytest.mark.parametrize(("name", "rows"), [("stod-headline", 3), ("stod-authors", 2), ("ctrw-table1", 2)])
 def test_the_medium_scale_has_all_the_data_and_a_standard_audit(tmp_path, name, rows):
     home, found = StudyFolder(tmp_path, load_or_stand_in), cells(read_definition(name, "medium"))
     assert len(found) == rows

@@ -3,7 +3,7 @@
 import re
 
 from benchmarks import results
-from docs.generate.markdown import paragraphs, table
+from docs.generate.markdown import paragraphs, percent, table
 from spikeproof.records.study import Measured, RowRecord, StudyRecord, TableRecord, read_study
 from spikeproof.reporting.document.tables import MISSING, plain_rows
 from spikeproof.reporting.formats.markdown import escape
@@ -17,6 +17,45 @@ def study(name: str, scale: str) -> str:
     record = read(name, scale)
     parts = [part for each in record.tables for part in (_caption(record, each), _table(record, each))]
     return paragraphs(*parts, escape(" ".join(note for note in record.notes if note not in SAID_ONCE)))
+
+
+def scales(name: str, *small: str) -> str:
+    """Each row of a study at the medium scale, between that row in the `small` studies and the paper's figures."""
+    medium = read(name, "medium")
+    earlier = {row.name: row for each in small for row in read(each, "small").tables[0].rows}
+    lines, sizes = [], {}
+    for row in medium.tables[0].rows:
+        for scale, at_scale in (("small", earlier.get(row.name)), ("medium", row)):
+            if at_scale:
+                (found,) = measured(at_scale)
+                sizes[scale] = f"At the {scale} scale: {found.model}, audited at `{found.level}` on {found.samples}."
+                lines.append([row.series, scale, *map(percent, found.columns), _audited(found), _gtc(found)])
+        lines.append([row.series, "published", *map(percent, row.published), MISSING, MISSING])
+    head = ["Method", "Scale", *medium.columns, "Audited", "GTC"]
+    if all(line[-1] == MISSING for line in lines):
+        head, *lines = (line[:-1] for line in (head, *lines))
+    return paragraphs(table(head, lines), " ".join([*sizes.values(), *map(escape, medium.notes)]))
+
+
+def clipping(*names: str) -> str:
+    """The STOD authors' attacks on normalized, clipped images, beside the published figures."""
+    lines = []
+    for name in names:
+        for row in read(name, "medium").tables[0].rows:
+            (found,) = measured(row)
+            figures = [found.clean.accuracy, *found.clipped.values(), *row.published[1:]]
+            lines.append([f"`{name}`", row.name, *map(percent, figures)])
+    clipped = [f"{attack}, clipped" for attack in found.clipped]
+    return table(["Study", "Method", "Clean", *clipped, "FGSM, published", "PGD, published"], lines)
+
+
+def _audited(found: Measured) -> str:
+    figure = f"{percent(found.audited.accuracy)} ({percent(found.audited.low)}–{percent(found.audited.high)})"
+    return figure if found.trusted else f"{figure}, not trusted"
+
+
+def _gtc(found: Measured) -> str:
+    return f"{found.gtc[-1]:.2f}" if found.gtc else MISSING
 
 
 def read(name: str, scale: str) -> StudyRecord:
