@@ -28,7 +28,9 @@ def scales(name: str, *small: str) -> str:
         for scale, at_scale in (("small", earlier.get(row.name)), ("medium", row)):
             if at_scale:
                 (found,) = measured(at_scale)
-                sizes[scale] = f"At the {scale} scale: {found.model}, audited at `{found.level}` on {found.samples}."
+                sizes[scale] = (
+                    f"At the {scale} scale: {found.model}, audited at `{found.level}` on {found.samples} images."
+                )
                 lines.append([row.series, scale, *map(percent, found.columns), _audited(found), _gtc(found)])
         lines.append([row.series, "published", *map(percent, row.published), MISSING, MISSING])
     head = ["Method", "Scale", *medium.columns, "Audited", "GTC"]
