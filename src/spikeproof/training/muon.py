@@ -33,9 +33,7 @@ class Muon(Optimizer):
                 momentum.mul_(MOMENTUM).add_(weight.grad)
                 direction = orthogonalized(weight.grad.add(momentum, alpha=MOMENTUM).flatten(1))
                 norm = weight.norm()
-                weight.sub_(
-                    nn.functional.normalize(direction, dim=(0, 1)).view(weight.shape) * (group["lr"] * norm)
-                )
+                weight.sub_(_unit(direction).view(weight.shape) * (group["lr"] * norm))
                 weight.mul_(norm / weight.norm())
 
 
@@ -43,11 +41,15 @@ def orthogonalized(matrix: Tensor) -> Tensor:
     """UVᵀ for the matrix USVᵀ. It comes from the smaller Gram matrix, which is far cheaper than an SVD."""
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalized(matrix.T).T.contiguous()
-    matrix = nn.functional.normalize(matrix, dim=(0, 1), eps=1e-30)
+    matrix = _unit(matrix)
     # Not every device has `eigh`. NaN must pass on to the weights, where the loop reports it.
     squares, vectors = torch.linalg.eigh((matrix @ matrix.T).cpu().nan_to_num())
     scales = (squares.clamp(min=0) + FLOOR * squares[-1].clamp(min=1e-30)).rsqrt()
     return ((vectors * scales) @ vectors.T).to(matrix.device) @ matrix
+
+
+def _unit(tensor: Tensor) -> Tensor:
+    return tensor / tensor.norm().clamp(min=1e-30)
 
 
 def convolution_weights(model: nn.Module) -> set[int]:
