@@ -3,7 +3,6 @@
 python -m benchmarks.speed.busy
 """
 
-import json
 import os
 import statistics
 import subprocess
@@ -13,7 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks import results
-from spikeproof.records.run import METRICS
+from spikeproof.records.run import read_metrics
 
 ROUNDS = 2
 # The command lets idle threads sleep unless the user has chosen. This is the default of GNU's OpenMP.
@@ -32,7 +31,7 @@ def epoch_seconds(environment: dict[str, str], busy: bool) -> float:
         subprocess.run(
             [*command, f"--out={run}"], env=os.environ | environment, check=True, capture_output=True
         )
-        return json.loads((run / METRICS).read_text(encoding="utf-8").splitlines()[-1])["seconds"]
+        return read_metrics(run)[-1].seconds
 
 
 if __name__ == "__main__":

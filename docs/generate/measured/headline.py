@@ -27,9 +27,9 @@ def _certified() -> str:
 
 
 def _audit() -> str:
-    timed = [case for case in results.read("audit/release").values() if case["now"]["seconds"]]
-    gains = sorted(min(case["release"]["seconds"]) / min(case["now"]["seconds"]) for case in timed)
     cases = results.read("audit/release").values()
+    timed = [case for case in cases if case["now"]["seconds"]]
+    gains = sorted(min(case["release"]["seconds"]) / min(case["now"]["seconds"]) for case in timed)
     most = max(case["now"]["audited"] - case["release"]["audited"] for case in cases)
     return (
         f"**A whole audit** is [{gains[0]:.1f} to {gains[-1]:.1f} times as fast]({PAGES}/attacks.md) as the first "

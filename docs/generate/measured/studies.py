@@ -5,7 +5,8 @@ import re
 from benchmarks import results
 from docs.generate.markdown import paragraphs, percent, table
 from spikeproof.records.study import Measured, RowRecord, StudyRecord, TableRecord, read_study
-from spikeproof.reporting.document.tables import MISSING, plain_rows
+from spikeproof.reporting.audits import comparison
+from spikeproof.reporting.document.tables import MISSING, cell_text, plain_rows, uncertainty_text
 from spikeproof.reporting.formats.markdown import escape
 from spikeproof.reporting.study import NOT_AVAILABLE, study_table
 
@@ -52,7 +53,8 @@ def clipping(*names: str) -> str:
 
 
 def _audited(found: Measured) -> str:
-    figure = f"{percent(found.audited.accuracy)} ({percent(found.audited.low)}–{percent(found.audited.high)})"
+    cell = comparison.percent(found.audited)
+    figure = f"{cell_text(cell)} {uncertainty_text(cell)}"
     return figure if found.trusted else f"{figure}, not trusted"
 
 

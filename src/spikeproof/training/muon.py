@@ -29,8 +29,9 @@ class Muon(Optimizer):
             for weight in group["params"]:
                 if weight.grad is None:
                     continue
-                momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
-                momentum.mul_(MOMENTUM).add_(weight.grad)
+                if not (state := self.state[weight]):
+                    state["momentum"] = torch.zeros_like(weight)
+                momentum = state["momentum"].mul_(MOMENTUM).add_(weight.grad)
                 direction = orthogonalized(weight.grad.add(momentum, alpha=MOMENTUM).flatten(1))
                 norm = weight.norm()
                 weight.sub_(_unit(direction).view(weight.shape) * (group["lr"] * norm))
