@@ -5,9 +5,9 @@ PIP := $(BIN)/python -m pip install --quiet -c constraints.txt
 UV_PIP := $(BIN)/uv pip install --quiet --python
 WORKERS ?= -n auto --maxprocesses 4 --dist loadfile
 # The tests that lean on PyTorch's internals, on the command line or on a reader of files.
-VERSION_TESTS ?= tests/adapters tests/auditing/test_history.py tests/bounds/test_proof.py tests/models/test_graph.py \
+VERSION_TESTS ?= tests/adapters tests/auditing/test_history.py tests/graph/bounds/test_proof.py tests/graph/test_tracing.py \
 	tests/nn/test_convolution.py tests/nn/kernels/test_operators.py tests/cli/test_app.py tests/cli/test_status.py \
-	tests/data/formats tests/data/named tests/data/storage tests/exchange/test_nir_file.py tests/released
+	tests/data/formats tests/data/named tests/data/storage tests/graph/exchange/test_nir_file.py tests/released
 
 .PHONY: demo docs test test-gpu test-versions test-highest test-lowest-direct lint install
 

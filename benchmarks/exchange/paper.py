@@ -12,8 +12,8 @@ import torch
 
 from benchmarks import results
 from spikeproof.data.formats.nmnist import read_nmnist
-from spikeproof.exchange.network import load_nir
-from tests.exchange.graphs import in_library
+from spikeproof.graph.nir.network import load_nir
+from tests.graph.exchange.graphs import in_library
 
 DT = 1e-4
 BRAILLE = "03_rnn/braille_noDelay_bias_zero.nir", "03_rnn/braille_noDelay_noBias_subtract.nir"

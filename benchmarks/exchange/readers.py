@@ -14,10 +14,10 @@ import torch
 import spikeproof
 from benchmarks import results
 from spikeproof.errors import InputError
-from spikeproof.exchange.export import export_nir
-from spikeproof.exchange.network import load_nir
-from spikeproof.exchange.readings import LIBRARIES
-from tests.exchange.graphs import in_library
+from spikeproof.graph.export import export_nir
+from spikeproof.graph.nir.network import load_nir
+from spikeproof.graph.nir.readings import LIBRARIES
+from tests.graph.exchange.graphs import in_library
 
 SAMPLES = 64
 BRIEFLY = {"epochs": 1, "width": 0.125, "train_samples": 1000, "batch_size": 32, "gtc_batches": 1}

@@ -67,7 +67,7 @@ def snntorch_loop(model, x):
 
 
 def in_sinabs(file, x):
-    from tests.exchange.graphs import in_library
+    from tests.graph.exchange.graphs import in_library
 
     return in_library("sinabs", file, x.transpose(0, 1)).mean(0)
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from spikeproof import nn
     from spikeproof.auditing.api import audit
-    from spikeproof.bounds.proof import certify
     from spikeproof.data.sources import load_data
     from spikeproof.defenses.base import Defense
     from spikeproof.errors import InputError
+    from spikeproof.graph.bounds.proof import certify
     from spikeproof.models.catalog import build
     from spikeproof.runs.run import load
     from spikeproof.training.api import train
@@ -23,7 +23,7 @@ _HOMES = {
     "InputError": "spikeproof.errors",
     "audit": "spikeproof.auditing.api",
     "build": "spikeproof.models.catalog",
-    "certify": "spikeproof.bounds.proof",
+    "certify": "spikeproof.graph.bounds.proof",
     "load": "spikeproof.runs.run",
     "load_data": "spikeproof.data.sources",
     "train": "spikeproof.training.api",

@@ -22,7 +22,7 @@ from spikeproof.diagnostics.measure import as_diagnosis, measure_accuracy, measu
 from spikeproof.diagnostics.operations import count_operations
 from spikeproof.diagnostics.subset import Subset
 from spikeproof.errors import InputError
-from spikeproof.exchange.integer_network import IntegerNetwork
+from spikeproof.graph.integer.network import IntegerNetwork
 from spikeproof.hashing import model_hash
 from spikeproof.nn.backend import reference_kernels
 from spikeproof.records.diagnosis import (

@@ -12,7 +12,7 @@ from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import Threat
 from spikeproof.auditing.running.graphs import GraphedAdapter
 from spikeproof.defenses.dither import Dither
-from spikeproof.exchange.integer_network import integer_network
+from spikeproof.graph.integer.network import integer_network
 from spikeproof.nn.ctrw import RandomWeight
 from spikeproof.nn.gradients import ARCTAN, ASSG, RGA
 from tests.attacks import bench

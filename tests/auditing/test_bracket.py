@@ -6,7 +6,7 @@ import torch
 
 import spikeproof
 from spikeproof.auditing.cascade import certificates
-from spikeproof.bounds.proof import Proof
+from spikeproof.graph.bounds.proof import Proof
 from tests.auditing.toys import Tricked, blobs, check, exactly_robust, linear, trained
 
 MODEL, X, Y = linear(samples=80)

@@ -3,7 +3,7 @@
 from benchmarks import results
 from docs.generate.markdown import paragraphs, percent, table
 from docs.generate.reference.fields import value
-from spikeproof.exchange.readings import READINGS
+from spikeproof.graph.nir.readings import READINGS
 
 LIBRARIES = {"snntorch": "snnTorch", "spikingjelly": "SpikingJelly", "norse": "Norse", "sinabs": "Sinabs"}
 

@@ -25,8 +25,8 @@ from spikeproof.adapters.foreign.adapter import ForeignAdapter
 from spikeproof.adapters.foreign.options import ForeignOptions
 from spikeproof.adapters.nir import NirAdapter
 from spikeproof.errors import InputError
-from spikeproof.exchange.integer_network import IntegerNetwork
-from spikeproof.exchange.network import NirNetwork
+from spikeproof.graph.integer.network import IntegerNetwork
+from spikeproof.graph.nir.network import NirNetwork
 from spikeproof.models.classifier import Classifier
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from spikeproof.adapters.comparing import checked_logits
 from spikeproof.adapters.squashing import Unsquash
-from spikeproof.exchange.neurons import Neurons
+from spikeproof.graph.nir.neurons import Neurons
 from spikeproof.nn.backend import kernel_name
 from spikeproof.nn.gradients import GradientRun, swap_gradient
 from spikeproof.nn.modes import evaluating, frozen

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from spikeproof.adapters.adapter import Adapter
 from spikeproof.errors import InputError
-from spikeproof.exchange.network import NirNetwork
+from spikeproof.graph.nir.network import NirNetwork
 
 
 def is_nir(target: str | Path) -> bool:

@@ -10,7 +10,7 @@ from spikeproof.cli.options import Assignments, Code, Json
 from spikeproof.cli.output import columns, emit
 
 if TYPE_CHECKING:
-    from spikeproof.exchange.export import Export
+    from spikeproof.graph.export import Export
 
 
 def command(
@@ -25,7 +25,7 @@ def command(
 ) -> None:
     """Write a spiking run as a NIR file, with float weights or, with --set bits=8, integer ones."""
     from spikeproof.data.sampling import balanced_indices
-    from spikeproof.exchange.export import export_nir, require_free
+    from spikeproof.graph.export import export_nir, require_free
     from spikeproof.records.text import parse_assignments
     from spikeproof.runs.obstacles import naming_keys
     from spikeproof.runs.own_code import UserCode

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from spikeproof.attacks.threat import Threat
-from spikeproof.bounds.inputs import require_bounded
-from spikeproof.bounds.margins import Margins
-from spikeproof.bounds.proportional import with_proportional_steps
-from spikeproof.bounds.training import training_margins
 from spikeproof.defenses.base import Defense, Descend, MakeOptimizer, Preparation, Step
 from spikeproof.errors import InputError
-from spikeproof.models.graph import Graph, NotUnderstood, walk
+from spikeproof.graph import Graph, NotUnderstood, walk
+from spikeproof.graph.bounds.inputs import require_bounded
+from spikeproof.graph.bounds.margins import Margins
+from spikeproof.graph.bounds.proportional import with_proportional_steps
+from spikeproof.graph.bounds.training import training_margins
 from spikeproof.nn.modes import batch_norms
 from spikeproof.records.settings import LARGEST, Number
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from spikeproof.defenses.base import Defense
-from spikeproof.exchange.folding import fold
-from spikeproof.exchange.integer_network import trial_inputs
+from spikeproof.graph import NotUnderstood, walk
+from spikeproof.graph.folding import fold
+from spikeproof.graph.integer.network import trial_inputs
 from spikeproof.models.catalog import MODELS
-from spikeproof.models.graph import NotUnderstood, walk
 from spikeproof.runs.assembly import apply_defenses, bare_model, make_defenses
 from spikeproof.runs.own_code import UserCode
 from spikeproof.runs.recipe import Recipe

@@ -14,7 +14,7 @@ from spikeproof.data import sources
 from spikeproof.data.dataset import Dataset
 from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError
-from spikeproof.exchange.integer_network import integer_network
+from spikeproof.graph.integer.network import integer_network
 from spikeproof.records import run as files
 from spikeproof.records.weights import load_weights, read_tensors
 from spikeproof.runs.assembly import apply_defenses, bare_model, make_defenses

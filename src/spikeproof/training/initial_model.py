@@ -12,7 +12,7 @@ from spikeproof import seeds
 from spikeproof.data.dataset import Split
 from spikeproof.defenses.base import Defense
 from spikeproof.errors import InputError
-from spikeproof.exchange.fine_tuning import WeightRounding
+from spikeproof.graph.integer.fine_tuning import WeightRounding
 from spikeproof.models.catalog import MODELS
 from spikeproof.models.classifier import Classifier, Normalize
 from spikeproof.models.conversion import converted_weights

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from spikeproof import seeds
 from spikeproof.defenses.base import Defense, Descend, Step
-from spikeproof.exchange.fine_tuning import ROUNDING_START, WeightRounding
+from spikeproof.graph.integer.fine_tuning import ROUNDING_START, WeightRounding
 from spikeproof.models.classifier import Classifier
 from spikeproof.ranks import average_buffers, ranks
 from spikeproof.runs.recipe import Recipe

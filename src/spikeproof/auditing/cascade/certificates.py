@@ -8,7 +8,7 @@ from torch import Tensor
 from spikeproof import progress
 from spikeproof.adapters.adapter import Adapter
 from spikeproof.auditing.cascade.state import Cascade
-from spikeproof.bounds.proof import Proof, prove
+from spikeproof.graph.bounds.proof import Proof, prove
 from spikeproof.ranks import on_first_rank
 from spikeproof.records.audit import Check
 

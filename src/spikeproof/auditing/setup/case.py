@@ -21,7 +21,7 @@ from spikeproof.data.arrays import Form
 from spikeproof.data.dataset import Dataset
 from spikeproof.data.sampling import balanced_indices
 from spikeproof.errors import InputError, look_up, unknown
-from spikeproof.exchange.integer_network import IntegerNetwork
+from spikeproof.graph.integer.network import IntegerNetwork
 from spikeproof.hashing import code_hash, digest, model_hash
 from spikeproof.records.audit import Subject
 

@@ -16,7 +16,7 @@ from spikeproof.data import sources
 from spikeproof.data.dataset import Dataset
 from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError, unknown
-from spikeproof.exchange.network import load_nir
+from spikeproof.graph.nir.network import load_nir
 from spikeproof.hashing import code_hash
 from spikeproof.records.run import is_run
 from spikeproof.records.settings import validate

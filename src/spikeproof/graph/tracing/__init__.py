@@ -1,0 +1,1 @@
+"""From a model to its graph, by watching it run."""

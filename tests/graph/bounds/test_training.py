@@ -1,0 +1,110 @@
+import contextlib
+import math
+
+import pytest
+import torch
+
+import spikeproof
+from spikeproof.attacks.threat import Threat
+from spikeproof.defenses.base import Step
+from spikeproof.defenses.ibp import IntervalTraining
+from spikeproof.graph import walk
+from spikeproof.graph.bounds.arithmetic import EXACT
+from spikeproof.graph.bounds.proportional import with_proportional_steps
+from spikeproof.graph.bounds.training import training_margins
+from spikeproof.nn.backend import reference_kernels
+from spikeproof.nn.convolution import faster_form
+from spikeproof.nn.kernels import cpu
+from tests.graph.bounds.networks import NEURONS, Stack, bounds
+from tests.training import tiny
+
+THREAT = Threat("linf", 0.003)
+
+
+def setting(name, frames, neuron):
+    shape = (*frames, 2, 8, 12)
+    model = spikeproof.build(name, shape=shape, classes=3, width=0.3, steps=3, neuron=NEURONS[neuron])
+    generator = torch.Generator().manual_seed(0)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d):
+            torch.nn.init.uniform_(layer.weight, -0.5, 0.5, generator=generator)
+    return model, torch.rand(5, *shape, generator=generator), torch.arange(5) % 3
+
+
+@pytest.mark.parametrize("rates", [False, True])
+@pytest.mark.parametrize(("frames", "neuron"), [((), "counting"), ((3,), "counting-scaled")])
+def test_the_kernel_matches_the_reference(frames, neuron, rates, monkeypatch):
+    model, x, y = setting("spiking-compact", frames, neuron)
+    graph, results = walk(model, x), []
+    for path in (contextlib.nullcontext, reference_kernels):
+        with path():
+            found = training_margins(graph.current(), x, y, THREAT, rates).lowest
+        results.append((found, torch.autograd.grad(found.sin().sum(), [*model.parameters()])))
+        monkeypatch.setattr(cpu, "count", None)
+    assert all(gradient.any() for gradient in results[0][1])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("neuron", ["counting", "leaky"])
+def test_training_sees_the_bounds_of_the_model_that_it_leaves(neuron, monkeypatch):
+    monkeypatch.setattr("spikeproof.graph.bounds.training.MOMENTUM", 1.0)
+    model, x, y = setting("spiking-convnet", (), neuron)
+    trained_on = training_margins(walk(model, x).current(), x, y, THREAT).lowest
+    torch.testing.assert_close(trained_on, bounds(model.eval(), x, y, THREAT, EXACT).float())
+
+
+def test_winograds_form_gives_the_bounds_of_the_direct_one():
+    torch.manual_seed(0)
+    model = Stack(torch.nn.Conv2d(32, 64, 3, padding=1), torch.nn.AvgPool2d(14), torch.nn.Flatten(), steps=1)
+    x, y = torch.rand(64, 32, 14, 14), torch.arange(64)
+    if faster_form(x, weight := model.layers[0][0].weight) is None:
+        pytest.skip("needs Winograd's form")
+    graph, results = walk(model, x), []
+    for path in (contextlib.nullcontext, reference_kernels):
+        with path():
+            found = training_margins(graph.current(), x, y, THREAT).lowest
+        results.append((found, torch.autograd.grad(found.sin().mean(), weight)))
+    assert not torch.equal(results[0][0], results[1][0])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+def test_a_model_without_bounds_is_refused(tmp_path):
+    with pytest.raises(spikeproof.InputError, match=r"ibp needs bounds for every layer.*random at inference"):
+        tiny.train(tmp_path, defense="ibp", encoder="rate")
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"defense": "ibp", "norm": "l2"}, "and not l2"),
+        ({"defense": "ibp", "norm": "l0"}, "may take any count"),
+        ({"defense": "at", "norm": "l0"}, "no attack to train with"),
+        ({"defense": "hire", "norm": "shift"}, "adds noise"),
+        ({"defense": "ibp", "norm": "shift", "data": tiny.images()}, "holds none"),
+    ],
+)
+def test_a_threat_that_cannot_be_trained_against_is_refused(settings, reason, tmp_path):
+    with pytest.raises(spikeproof.InputError, match=reason):
+        tiny.train(tmp_path / "run", **{"data": tiny.frames(), "eps": 1, **settings})
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_step_grows_with_the_root_of_the_weights_share():
+    weight = torch.nn.Parameter(torch.tensor([[0.02, -1.98], [0.0, 0.0]]))
+    weight.grad = torch.ones(2, 2)
+    with_proportional_steps(torch.optim.SGD([weight], 0.1)).step()
+    expected = [[0.02 - 0.1 * 0.2, -1.98 - 0.1 * 2**0.5], [-0.1 * 0.02**0.5] * 2]
+    torch.testing.assert_close(weight.data, torch.tensor(expected))
+
+
+@pytest.mark.parametrize(("leniency", "worst"), [(0, math.log(4)), (0.5, 1.0), (1, 0.75)])
+def test_the_loss_of_a_known_case(leniency, worst):
+    """The two logits are equal at the centre, and the wrong one can lead by log 3."""
+    model, x, losses = Stack(torch.nn.Linear(1, 2), steps=1), torch.full((2, 1), 0.5), []
+    model.layers[0][0].load_state_dict(
+        {"weight": torch.tensor([[0.0], [4.0]]), "bias": torch.tensor([2.0, 0])}
+    )
+    step = Step(model, x, x, torch.tensor([0, 1]), Threat("linf", math.log(3) / 4), torch.Generator())
+    defense = IntervalTraining(warmup=0, leniency=leniency, central=0.3)
+    defense.update(step, lambda bounded: losses.append(bounded.task_loss(bounded.logits).item()))
+    assert losses == [pytest.approx(worst + 0.3 * math.log(2))]

@@ -1,0 +1,95 @@
+"""A run's way to a NIR file and back into an audit, on the command line."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import spikeproof
+from tests.graph.exchange.graphs import chain, full, integrate_and_fire, nir
+
+QUICKLY = ("--samples", 20, "--eps", 0.002, "--attacks", "fgsm", "--json")
+TINY = {"epochs": 1, "width": 0.125, "train_samples": 200, "batch_size": 16, "gtc_batches": 1}
+
+
+@pytest.fixture(autouse=True)
+def _elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_the_file_of_a_run_trained_with_bits_audits_as_that_run_does(cli):
+    run = spikeproof.train("run", "certified", bits=6, eps=0.002, **TINY)
+    assert run.load().bits == 6 and not hasattr(run.load(bits="none"), "bits")
+    export = cli("export", "run", "--out", "net.nir", "--samples", 8, "--json").json
+    assert export["bits"] == 6 and export["comparison"]["other_spikes"] == 0
+    assert "--overwrite" in cli("export", "run", "--out", "net.nir").err
+    whole = cli("audit", "run", *QUICKLY).json
+    read = cli("audit", "net.nir", "--data", "fashion-mini", *QUICKLY).json
+    assert whole["subject"]["bits"] == 6
+    assert 0 < whole["certified"]["accuracy"] <= whole["robust"]["accuracy"]
+    assert read["clean"] == whole["clean"] and read["robust"]["accuracy"] >= whole["certified"]["accuracy"]
+    assert read["subject"]["settings"] == {"reading": "nir", "dt": "0.0001"}
+    assert read["spiking_layers"]["swapped"] == 3
+    assert "--set bits=none" in cli("diagnose", "run").err
+
+
+@pytest.fixture
+def counter():
+    """Two neurons that each count one of two features. The class is the larger feature."""
+    nir.write("counter.nir", chain([2], nir.Affine(np.eye(2), full(0, 2)), integrate_and_fire(2)))
+    x = np.array([[0.9, 0.1], [0.1, 0.9], [0.52, 0.45], [0.45, 0.52]], dtype=np.float32)
+    np.savez("test.npz", x=np.tile(x, (2, 1)), y=np.array([0, 1] * 4))
+    return "audit", "counter.nir", "--data", "test.npz", "--eps", 0.1, "--attacks", "pgd"
+
+
+@pytest.mark.parametrize("flags", [("--dt", 1), ("--reading", "norse"), ("--reading", "sinabs")])
+def test_an_audit_breaks_the_samples_that_can_be_broken(cli, counter, flags):
+    record = cli(*counter, "--steps", 12, *flags, "--json").json
+    assert (record["clean"]["accuracy"], record["robust"]["accuracy"]) == (1, 0.5)
+    assert record["subject"]["model"].endswith(flags[1] if flags[0] == "--reading" else "nir")
+
+
+def test_a_silent_graph_is_named_and_not_trusted(cli, counter):
+    record = cli(*counter, "--steps", 12, "--json").json
+    assert any("'n1' never fires" in note for note in record["notes"]) and not record["trusted"]
+
+
+def test_an_encoder_may_come_before_the_graph(cli, counter):
+    record = cli(*counter, "--steps", 8, "--dt", 1, "--encoder", "poisson", "--draws", 1, "--json").json
+    assert record["randomized"] and record["spiking_layers"]["swapped"] == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ((), "Give --steps"),
+        (("--set", "bits=8"), "is for a run folder"),
+        (("--loop", "audit"), "Leave --loop out"),
+        (("--weights", "counter.nir"), "has its weights"),
+    ],
+)
+def test_flags_that_cannot_work_are_refused(cli, counter, flags, message):
+    outcome = cli(*counter, *flags)
+    assert outcome.status == 2 and message in outcome.err
+
+
+def test_a_reading_needs_a_nir_file(cli):
+    assert "is for a NIR file" in cli("audit", "model.py:build", "--reading", "norse").err
+
+
+@pytest.mark.parametrize(
+    ("settings", "keys"),
+    [
+        ({"defense": "dither,at"}, "--defense at."),
+        ({"encoder": "rate", "defense": "dlif"}, "--set encoder=direct --defense none."),
+        ({"model": "convnet"}, "--model spiking-convnet."),
+    ],
+)
+def test_a_refusal_names_the_keys_to_train_with(cli, settings, keys):
+    untrained = settings | {"epochs": 0, "width": 1 / 16, "train_samples": 40, "gtc_batches": 1}
+    spikeproof.train("run", **untrained)
+    for flags in ((), ("--set", "bits=8")):
+        assert cli("export", "run", "--out", "net.nir", *flags).err.strip().endswith(keys)
+    with pytest.raises(spikeproof.InputError, match=keys):
+        spikeproof.train("rounded", bits=8, **untrained)
+    assert [path.name for path in Path().iterdir()] == ["run"]
