@@ -162,6 +162,12 @@ def test_only_an_earlier_report_is_replaced_without_asking(tmp_path, cli, suffix
     assert cli("report", first, "--out", out, "--overwrite").status == 0
     assert cli("report", second, "--out", out, "--json").json["audits"][0]["label"] == "two"
     assert "two" in out.read_text(encoding="utf-8")
+    out.write_bytes(edited := out.read_bytes() + b"My remark.")
+    assert "is kept as" in cli("report", first, "--out", out).err
+    assert [kept.read_bytes() for kept in sorted(tmp_path.glob("*.bak"))] == [
+        b"model,data\nmy thesis",
+        edited,
+    ]
 
 
 @pytest.mark.parametrize(

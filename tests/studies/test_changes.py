@@ -8,7 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
+from spikeproof.records.audit import read_audit
 from spikeproof.studies.definition import read_definition
 
 STUDY = """
@@ -95,6 +97,39 @@ def test_another_study_of_the_same_name_is_refused(cli):
     assert "would be lost" in cli("study", "mine.toml", "--out", "out").err
     assert Path("out/mine-small.json").read_text() == before
     assert Path("out/mine-small.md").read_text() == "My own notes."
+
+
+@pytest.mark.parametrize("suffix", [".html", ".md", ".tex", ".csv"])
+def test_an_edited_table_is_kept(cli, suffix):
+    study(cli)
+    path = Path(f"out/mine-small{suffix}")
+    written = path.read_text(encoding="utf-8")
+    path.write_text(f"{written}My remark.", encoding="utf-8")
+    study(cli)
+    assert [kept.read_text(encoding="utf-8") for kept in Path("out").glob("*.bak")] == [
+        f"{written}My remark."
+    ]
+    assert path.read_text(encoding="utf-8") == written
+
+
+def test_seeds_are_checkpoints_that_share_their_samples(cli):
+    Path("linear.py").write_text(
+        "from torch import nn\ndef build(): return nn.Sequential(nn.Flatten(), nn.Linear(16, 3))"
+    )
+    for seed in range(3):
+        torch.save({"1.weight": torch.zeros(3, 16), "1.bias": torch.eye(3)[seed]}, f"seed{seed}.pt")
+    Path("seeds.toml").write_text(
+        'seeds = [0, 1, 2]\ndata = ["left/data.npz"]\naudit = { eps = 0.1, level = "quick", samples = 4 }\n'
+        'rows = [{ name = "One", target = "linear.py:build", audit.weights = "seed0.pt" },'
+        '{ name = "Three", target = "linear.py:build", audit.weights = "seed{seed}.pt" }]'
+    )
+    one, three = cli("study", "seeds.toml", "--out", "out", "--json").json["tables"][0]["rows"]
+    assert len(one["outcomes"]) == 1
+    audits = [read_audit(Path("out", outcome["audit"])) for outcome in three["outcomes"]]
+    assert len({tuple(audit.sample_ids) for audit in audits}) == 1
+    # Each checkpoint always answers its own class, so on shared samples their accuracies add up to 1.
+    assert sum(audit.clean.accuracy for audit in audits) == pytest.approx(1)
+    assert "±" not in Path("out/seeds-small.md").read_text(encoding="utf-8").split("| One")[1].split("\n")[0]
 
 
 def test_a_column_is_what_its_name_says():

@@ -98,10 +98,27 @@ def conclude(
         batch_size=findings.batch_size,
         ranks=ranks(),
         sample_ids=samples.places.tolist(),
+        **_per_sample(clean.correct, endings, findings.randomized),
     )
     arrays = (runner.worst.inputs.x, samples.y, samples.places, samples.x, prediction, clean.prediction)
     adversarial = Adversarial(*(tensor.numpy() for tensor in arrays))
     return record, adversarial.with_certified(None if proved[-1] is None else proved[-1].numpy())
+
+
+def _per_sample(clean: Tensor, endings: list[Ending], randomized: bool) -> dict[str, Any]:
+    """A randomized model's sample is broken once it is right on no more than half of the draws."""
+    final = endings[-1].correct
+    standing = [(0.0, clean)] + [
+        (ending.cascade.threat.eps, ending.correct if randomized else ending.correct.maximum(final))
+        for ending in endings
+    ]
+    smallest = torch.full((len(clean),), torch.inf, dtype=torch.float64)
+    for eps, correct in reversed(standing):
+        smallest[correct <= 0.5] = eps
+    *breaking, median = (e if e < torch.inf else None for e in [*smallest.tolist(), float(smallest.median())])
+    # As in `_curve`, a randomized model's figure is the lowest at any ε.
+    scored = min((ending.correct for ending in reversed(endings)), key=mean) if randomized else final
+    return {"correct": scored.tolist(), "breaking_eps": breaking, "median_breaking_eps": median}
 
 
 def _per_class(y: Tensor, clean: Tensor, robust: Tensor, certified: Tensor | None) -> list[ClassAccuracy]:

@@ -69,7 +69,6 @@ class AuditResult:
     def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Write audit.json, adversarial.npz and report.html. Another audit is replaced only on request."""
         from spikeproof.reporting.audits.page import write_report  # Loads matplotlib, which is slow.
-        from spikeproof.reporting.formats.files import is_report
 
         folder = Path(folder).expanduser()
         if holds_finished(folder, self.record.fingerprint, overwrite) and not self._same_as(
@@ -84,8 +83,6 @@ class AuditResult:
             # Killed from here on, the folder must not pair an old record with new inputs.
             (folder / AUDIT).unlink(missing_ok=True)
         write_json(folder / AUDIT, self.record.model_dump(mode="json"))
-        if (folder / REPORT).exists() and is_report(folder / REPORT):
-            (folder / REPORT).unlink()
         write_report([folder], folder / REPORT, overwrite=True)
         if self.record.complete:
             (folder / JOURNAL).unlink(missing_ok=True)

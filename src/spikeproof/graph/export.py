@@ -17,8 +17,7 @@ from spikeproof.graph.nir.file import FlatGraph, graph_bytes, kind, read_graph
 from spikeproof.graph.nir.network import METADATA_KEY, NirNetwork, Usage
 from spikeproof.graph.nir.readings import LIBRARIES, READINGS
 from spikeproof.graph.nir.writing import DT, nir_graph, spiking_node
-from spikeproof.records.atomic import write_bytes
-from spikeproof.records.folders import set_aside
+from spikeproof.records.outputs import write_output
 
 BATCH = 16
 # Folding changes a float network's rounding, and so a rare spike. A wrong graph changes a typical sample's.
@@ -76,9 +75,7 @@ def export_nir(model: nn.Module, x: Tensor, out: Path, overwrite: bool = False) 
         )
     libraries = {library: checker.objection(library, x[:BATCH]) for library in LIBRARIES}
     require_free(out, overwrite)
-    if out.is_file() and METADATA_KEY.encode() not in out.read_bytes():
-        set_aside(out)
-    write_bytes(out, content)
+    write_output(out, content)
     bits = model.bits if isinstance(model, IntegerNetwork) else None
     return Export(str(out), len(written.nodes), bits, written.metadata[METADATA_KEY], comparison, libraries)
 

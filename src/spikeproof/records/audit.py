@@ -286,6 +286,12 @@ class AuditRecord(BaseModel):
     """A hash of the model, the samples and every option that bears on the result."""
     sample_ids: list[int] = []
     """The samples' positions in the test set."""
+    correct: list[float] = []
+    """Each sample's part in `robust`: 1 or 0, or a randomized model's share of right answers."""
+    breaking_eps: list[float | None] = []
+    """For each sample, the smallest audited ε that broke it: 0 if it is wrong unattacked, and null if none did."""
+    median_breaking_eps: float | None = None
+    """The smallest audited ε that broke half of the samples, or null if none did."""
 
 
 class _Arrays(NamedTuple):

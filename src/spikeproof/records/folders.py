@@ -3,12 +3,10 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from spikeproof import progress
 from spikeproof.errors import InputError
 from spikeproof.records.atomic import PARTIAL_PATTERN
 
@@ -46,13 +44,6 @@ def guard_folder(
         if os.path.lexists(path) and not (present and path.is_file()):
             raise _would_be_lost(path)
     return bool(present)
-
-
-def set_aside(path: Path) -> None:
-    """Keep somebody else's file under a free name, where the user has asked for its own name with `--overwrite`."""
-    names = (path.with_name(f"{path.name}.{number}.bak") for number in count(1))
-    kept = path.rename(next(name for name in names if not os.path.lexists(name)))
-    progress.say(f"{path} was not written by spikeproof, and is kept as {kept}.")
 
 
 def _would_be_lost(path: Path) -> InputError:

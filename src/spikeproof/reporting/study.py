@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 from statistics import mean, stdev
 
-from spikeproof.records.atomic import write_text
 from spikeproof.records.audit import Accuracy
+from spikeproof.records.outputs import write_output
 from spikeproof.records.study import Measured, RowRecord, StudyRecord, TableRecord
 from spikeproof.reporting.document.blocks import Block, Document, Plot, Plots, Section
 from spikeproof.reporting.document.plots import Series, line_plot
@@ -67,7 +67,7 @@ def _write(stem: Path, page: Document, text: Document, flat: Table) -> list[Path
     html, markdown, latex, csv = study_files(stem)
     for document, path in ((page, html), (text, markdown), (text, latex)):
         write_document(document, path)
-    write_text(csv, spreadsheet.table(flat))
+    write_output(csv, spreadsheet.table(flat).encode())
     return [html, markdown, latex, csv]
 
 

@@ -129,7 +129,9 @@ class StudyDefinition(Choices):
     notes: list[str] = Field(default_factory=list)
     """Sentences below each table."""
     seeds: list[Annotated[int, Field(ge=0)]] = Field(default_factory=lambda: [0], min_length=1)
-    """Each row is trained and audited once for each seed."""
+    """Each row is trained once for each seed, and all are audited on the same samples. `{seed}` may stand in
+    `target`, `audit.weights` and `train.init`. A `target` without it is one model.
+    """
     plot: Literal["accuracy", "gtc", "spikes"] | None = None
     """Draw accuracy against the last varied key (a number), GTC by epoch, or audited accuracy against spikes.
     """

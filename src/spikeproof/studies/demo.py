@@ -8,6 +8,7 @@ from spikeproof import progress
 from spikeproof.auditing.from_disk import audit_run
 from spikeproof.records.audit import REPORT
 from spikeproof.records.folders import HoldsOtherWork, guard_folder
+from spikeproof.records.outputs import remove_output
 from spikeproof.reporting.audits.entries import Entry
 from spikeproof.reporting.audits.page import write_report
 from spikeproof.reporting.formats.files import is_report
@@ -34,7 +35,7 @@ def run_demo(out: Path, device: str | None = None, overwrite: bool = False) -> l
     if guard_folder(out, {REPORT: is_report}) and overwrite:
         for name in NETWORKS:
             remove_results(out / "runs" / name)
-        (out / REPORT).unlink()
+        remove_output(out / REPORT)
     for number, (name, (label, settings)) in enumerate(NETWORKS.items(), 1):
         progress.say(f"[{number}/{len(NETWORKS)}] {label}: training, then auditing {SAMPLES} test images")
         run, audit = out / "runs" / name, out / "audits" / name

@@ -55,7 +55,7 @@ class StudyFolder:
                 Path(cell.audit.get("weights", "")),
             ]
             subject = [cell.target, cell.location, *(file_digest(path) for path in files if path.is_file())]
-        return self.path / "audits" / _digest(subject, substitute, cell.seed, cell.audit)
+        return self.path / "audits" / _digest(subject, substitute, cell.audit_seed, cell.audit)
 
     def _dataset(self, location: str, options: DataOptions) -> Dataset:
         key = (location, options.model_dump_json())

@@ -15,6 +15,7 @@ from spikeproof.studies.definition import MAX_CELLS, DataDefinition, RowDefiniti
 
 # A substitute model must not share its target's starting weights or batch order.
 SUBSTITUTE_SEED_OFFSET = 1000
+SEED = "{seed}"
 STUDY_KEYS = {
     "train.seed": "seeds = [0, 1]",
     "train.data": 'data = ["fashion-mini"]',
@@ -32,6 +33,7 @@ class StudyCell:
     x: float | None
     x_label: str
     seed: int
+    audit_seed: int  # One for the whole study, so that every cell is audited on the same samples.
     target: str | None
     train: Mapping[str, Any]
     substitute: Mapping[str, Any] | None  # the recipe of the black-box attacks' source model
@@ -93,8 +95,10 @@ def _expand(study: StudyDefinition, data: DataDefinition, row: RowDefinition) ->
         both = merged(*(part.model_dump(include={"train", "audit"}) for part in (study, data, row)), point)
         for key in STUDY_KEYS.keys() & flattened(both).keys():
             raise InputError(f"{row.name} sets {key}, which the study decides. Use {STUDY_KEYS[key]}.")
-        for seed in study.seeds:
-            train = {**both["train"], "seed": seed}
+        # One checkpoint is one model, however many seeds the study has.
+        seeded = row.target is None or SEED in row.target or SEED in str(both["audit"].get("weights"))
+        for seed in study.seeds if seeded else [min(study.seeds)]:
+            train = {**_with_seed(both["train"], "init", seed), "seed": seed}
             yield StudyCell(
                 data,
                 row=", ".join(labels),
@@ -102,11 +106,17 @@ def _expand(study: StudyDefinition, data: DataDefinition, row: RowDefinition) ->
                 x=_number(x),
                 x_label=x_key.rpartition(".")[2],
                 seed=seed,
-                target=row.target,
+                audit_seed=min(study.seeds),
+                target=row.target and row.target.replace(SEED, str(seed)),
                 train=train,
                 substitute=_substitute(train, study.substitute) if black_box else None,
-                audit={"level": "standard", **both["audit"], "attacks": attacks},
+                audit={"level": "standard", **_with_seed(both["audit"], "weights", seed), "attacks": attacks},
             )
+
+
+def _with_seed(options: Mapping[str, Any], key: str, seed: int) -> Mapping[str, Any]:
+    path = options.get(key)
+    return {**options, key: path.replace(SEED, str(seed))} if isinstance(path, str) else options
 
 
 def _substitute(train: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

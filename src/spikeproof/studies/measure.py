@@ -54,7 +54,7 @@ def measure(
         return train_request(request, home.run_folder(request), device, False, home.run_folder, deadline)
 
     check_audit(cell, home)
-    options = {"seed": cell.seed, **cell.audit, "data": cell.location, "device": str(device)}
+    options = {"seed": cell.audit_seed, **cell.audit, "data": cell.location, "device": str(device)}
     settings = options["settings"] = flattened(options.pop("set", {}))
     if weights := options.get("weights"):
         options["weights"] = Path(weights)

@@ -1,5 +1,6 @@
 """A picture of some samples of each class, as the model will get them."""
 
+import io
 import math
 import warnings
 from pathlib import Path
@@ -13,8 +14,7 @@ from spikeproof.data.arrays import Form
 from spikeproof.data.dataset import Dataset
 from spikeproof.data.storage.workers import thinned
 from spikeproof.progress import printable
-from spikeproof.records.atomic import replacing
-from spikeproof.records.folders import set_aside
+from spikeproof.records.outputs import write_output
 
 MAX_CLASSES = 20
 TILES_PER_ROW = 12
@@ -24,8 +24,6 @@ INCHES_PER_TILE = 0.7
 POLARITY_COLOURS = np.array([(0.2, 0.55, 1.0), (1.0, 0.6, 0.1)])
 
 Rows = list[tuple[str, Tensor]]
-# In the file's metadata, so that a later sheet knows what it may replace.
-MARK = "Drawn by spikeproof"
 
 
 def sample_rows(dataset: Dataset) -> Rows:
@@ -58,15 +56,11 @@ def draw_contact_sheet(title: str, rows: Rows, form: Form, out: Path) -> None:
         panel.set_ylabel(printable(name)[:30], rotation=0, ha="right", va="center", parse_math=False)
     legend = "\nFrames run left to right. ON is orange, OFF is blue." if form.kind == "frames" else ""
     panels[0].set_title(printable(title) + legend, loc="left", fontsize=10, parse_math=False)
-    with replacing(out) as scratch, warnings.catch_warnings():
+    picture = io.BytesIO()
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently")  # A script that the font lacks.
-        kind = out.suffix[1:].lower()
-        mark = (
-            {"pil_kwargs": {"comment": MARK}} if kind in ("jpg", "jpeg") else {"metadata": {"Creator": MARK}}
-        )
-        figure.savefig(scratch, format=kind, bbox_inches="tight", **mark)  # type: ignore[arg-type]
-        if out.is_file() and MARK.encode() not in out.read_bytes():
-            set_aside(out)
+        figure.savefig(picture, format=out.suffix[1:].lower(), bbox_inches="tight")
+    write_output(out, picture.getvalue())
 
 
 def _is_pictured(form: Form, shape: tuple[int, ...]) -> bool:

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from spikeproof.errors import InputError
-from spikeproof.records.atomic import write_text
-from spikeproof.records.folders import set_aside
+from spikeproof.records.outputs import write_output
 from spikeproof.reporting.document.blocks import Document
 from spikeproof.reporting.document.tables import Table
 from spikeproof.reporting.formats import html, latex, markdown, spreadsheet
@@ -50,12 +49,10 @@ def is_report(path: Path, csv_start: str = "") -> bool:
 
 
 def _write(out: Path, text: str, overwrite: bool) -> None:
-    """`overwrite` frees the name that somebody else's file has, and keeps that file under another."""
-    if out.exists() and not is_report(out, spreadsheet.signature(text)):
-        if not overwrite:
-            raise InputError(
-                f"{out} exists and is not a report of this kind that spikeproof wrote. "
-                "Choose another name, or pass --overwrite to set it aside."
-            )
-        set_aside(out)
-    write_text(out, text)
+    """Only an earlier report gives up its name unasked. Whatever was edited, or is no report, is kept."""
+    if out.exists() and not (overwrite or is_report(out, spreadsheet.signature(text))):
+        raise InputError(
+            f"{out} exists and is not a report of this kind that spikeproof wrote. "
+            "Choose another name, or pass --overwrite to set it aside."
+        )
+    write_output(out, text.encode())
