@@ -7,11 +7,13 @@ from typing import Any, ClassVar, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from spikeproof.errors import InputError
 from spikeproof.nn.kernels.layout import channels_last
 from spikeproof.nn.orthogonal import turn_patches
-from spikeproof.nn.step import Neuron, spike_train
+from spikeproof.nn.rates import with_gradient_of
+from spikeproof.nn.step import Neuron, NeuronState, Number, neuron_step
 
 Pair = tuple[int, int]
 
@@ -34,13 +36,28 @@ class Layer:
     def per_step(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def advance(self, *inputs: Tensor, state: Any = None) -> tuple[Tensor, Any]:
+        """The output for some steps that follow those which left `state`, and the state after them."""
+        return self(*inputs), None
+
     def settings(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        """This layer with `change` applied to each of its floating-point tensors."""
-        tensors = {name: value for name, value in self.settings().items() if isinstance(value, Tensor)}
-        return replace(self, **{name: change(t) for name, t in tensors.items() if t.is_floating_point()})
+    def tensors(self) -> list[Tensor]:
+        return [leaf for leaf in tree_leaves(self.settings()) if isinstance(leaf, Tensor)]
+
+    def map(self, change: Callable[[Tensor], Tensor], every: bool = False) -> Self:
+        """This layer with `change` applied to its floating-point tensors, or to `every` one."""
+        if not self.tensors():
+            return self
+        settings = tree_map_only(
+            Tensor, lambda t: change(t) if every or t.is_floating_point() else t, self.settings()
+        )
+        return replace(self, **settings)
+
+    def outline(self) -> str:
+        """Its kind and its settings, with each tensor as its shape."""
+        return f"{type(self).__name__}{tree_map_only(Tensor, lambda t: list(t.shape), self.settings())}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,31 +224,113 @@ class Add(Layer):
 
 
 @dataclass(frozen=True, eq=False)
-class Fire(Layer):
-    """A layer of plain `LIF` neurons. A constant input is their current at each of the `steps`."""
+class Round(Layer):
+    """The whole number nearest to scale·x, in float64. The gradient passes straight through."""
 
+    whole_numbers: ClassVar[bool] = True  # Every sum after this layer is exact.
+    scale: float
+
+    def per_step(self, x: Tensor) -> Tensor:
+        scaled = x.double() * self.scale
+        return with_gradient_of(scaled.round(), scaled) if x.requires_grad else scaled.round()
+
+
+@dataclass(frozen=True, eq=False)
+class Delay(Layer):
+    """Each entry of the input, so many `steps` later, and `initial` until then.
+
+    It alone may read a later node, which closes a cycle. Its `steps` are then at least 1.
+    """
+
+    steps: Tensor | int
+    initial: Number = 0.0
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return self.advance(*inputs)[0]
+
+    def advance(self, *inputs: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        (x,) = inputs
+        if not (longest := int(torch.as_tensor(self.steps).max())):
+            return x, None
+        past = x if state is None else torch.cat([state, x])
+        now = torch.arange(len(past) - len(x), len(past), device=x.device).view(-1, *[1] * (x.ndim - 1))
+        then = (now - self.steps).expand(x.shape)
+        return torch.where(then >= 0, past.gather(0, then.clamp(min=0)), self.initial), past[-longest:]
+
+
+@dataclass(frozen=True, eq=False)
+class NeuronLayer(Layer):
+    """A constant input is the neurons' current at each of the `steps`."""
+
+    puts_out: ClassVar[str]  # a field of `NeuronStep`
     neuron: Neuron
     steps: int
 
     def __call__(self, *inputs: Tensor) -> Tensor:
-        return spike_train(inputs[0].expand(self.steps, *inputs[0].shape[1:]), self.neuron)
+        return self.advance(inputs[0].expand(self.steps, *inputs[0].shape[1:]))[0]
+
+    def advance(self, *inputs: Tensor, state: NeuronState | None = None, **firing: Any) -> tuple[Tensor, Any]:
+        """`firing` goes to `neuron_step`."""
+        outputs = []
+        for current in inputs[0].unbind():
+            step = neuron_step(self.neuron, state, current, **firing)
+            state = step.state
+            outputs.append(getattr(step, self.puts_out))
+        return torch.stack(outputs), state
 
 
 @dataclass(frozen=True, eq=False)
-class Total(Layer):
-    """The sum over the `steps`, or their mean. The result is constant in time."""
+class Fire(NeuronLayer):
+    """Neurons that put out their spikes."""
+
+    puts_out = "spikes"
+
+
+@dataclass(frozen=True, eq=False)
+class Integrate(NeuronLayer):
+    """Neurons that put out their membrane. Most never fire."""
+
+    puts_out = "membrane"
+
+
+@dataclass(frozen=True, eq=False)
+class Readout(Layer):
+    """One value for all the `steps`, which is constant in time."""
 
     steps: int
+
+    def each_step(self, x: Tensor) -> Tensor:
+        return x.expand(self.steps, *x.shape[1:]) if len(x) == 1 else x
+
+
+@dataclass(frozen=True, eq=False)
+class Total(Readout):
+    """The sum over the steps, or their mean."""
+
     mean: bool
 
     def __call__(self, *inputs: Tensor) -> Tensor:
-        x = inputs[0].expand(self.steps, *inputs[0].shape[1:])
+        x = self.each_step(inputs[0])
         return x.mean(0, keepdim=True) if self.mean else x.sum(0, keepdim=True)
+
+
+@dataclass(frozen=True, eq=False)
+class LastStep(Readout):
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return inputs[0][-1:]
+
+
+@dataclass(frozen=True, eq=False)
+class Peak(Readout):
+    """The largest value of any step."""
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return inputs[0].amax(0, keepdim=True)
 
 
 @dataclass(frozen=True)
 class Node:
-    """A layer in its place. `name` is the module that ran it, and `inputs` are numbers of earlier nodes."""
+    """A layer in its place. `name` is the module that ran it, and `inputs` are the numbers of its sources."""
 
     name: str
     layer: Layer
@@ -253,14 +352,18 @@ class Graph:
 
     def __call__(self, x: Tensor) -> Tensor:
         """The logits [N, classes] for a batch in the model's own layout."""
-        values = [self.nodes[0].layer(x)]
-        for node in self.nodes[1:]:
-            values.append(node.layer(*(values[number] for number in node.inputs)))
-        return values[-1][0]
+        from spikeproof.graph.run import run
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Graph":
-        """This graph with `change` applied to every floating-point tensor of its layers."""
-        return Graph(tuple(replace(node, layer=node.layer.map(change)) for node in self.nodes))
+        return run(self, x)[-1][0]
+
+    @property
+    def whole_numbers(self) -> bool:
+        """Whether it rounds its input, and computes exactly from there on."""
+        return any(node.layer.whole_numbers for node in self.nodes)
+
+    def map(self, change: Callable[[Tensor], Tensor], every: bool = False) -> "Graph":
+        """This graph with `change` applied to its layers' floating-point tensors, or to `every` one."""
+        return Graph(tuple(replace(node, layer=node.layer.map(change, every)) for node in self.nodes))
 
     def current(self) -> "Graph":
         """The graph for the model's present weights, differentiable with respect to them."""
@@ -279,6 +382,5 @@ def same_layer(first: Layer, second: Layer, same: Callable[[Tensor, Tensor], boo
             return same(a, b) if a.is_floating_point() else torch.equal(a, b)
         return not isinstance(a, Tensor) and not isinstance(b, Tensor) and a == b
 
-    return type(first) is type(second) and all(
-        map(equal, first.settings().values(), second.settings().values())
-    )
+    ours, theirs = (tree_leaves(layer.settings()) for layer in (first, second))
+    return type(first) is type(second) and len(ours) == len(theirs) and all(map(equal, ours, theirs))

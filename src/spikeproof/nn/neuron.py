@@ -13,7 +13,7 @@ from spikeproof.nn.backend import kernel_takes
 from spikeproof.nn.gradients import BPTR, HART, RGA, TRIANGLE, GradientRun, SpikeGradient, SpikingLayer
 from spikeproof.nn.kernels import fused
 from spikeproof.nn.kernels.planning import neuron_plan
-from spikeproof.nn.step import Neuron, lif_step
+from spikeproof.nn.step import Neuron, NeuronState, neuron_step
 from spikeproof.nn.surrogates import spike
 
 # The rule for a pass that only scores, which must not move an attack's statistics.
@@ -160,18 +160,18 @@ class LIF(SpikingLayer):
         threshold: Tensor | float = self.threshold
         steps = []
         for number, current in enumerate(currents.unbind()):
-            step = lif_step(
-                carried,
+            step = neuron_step(
+                Neuron(self.leak_at(number), hard_reset=self.reset == "hard"),
+                NeuronState(carried),
                 current,
-                self.leak_at(number),
-                partial(self._threshold, number, threshold),
-                self.reset == "hard",
+                adapt=partial(self._threshold, number, threshold),
                 fire=lambda distance: spike(distance, run.surrogate(self, distance, sample_axis=0)),
                 detach_reset=self.detach_reset,
                 jitter=None if number else jitter,
             )
             cut = self.detach_membrane or run.gradient.rate_based
-            carried, threshold = step.carried.detach() if cut else step.carried, step.threshold
+            carried, threshold = step.state.carried, step.threshold
+            carried = carried.detach() if cut and isinstance(carried, Tensor) else carried
             steps.append(Trace(step.spikes, step.membrane, step.distance))
         return steps
 

@@ -57,7 +57,7 @@ def test_neurons_truncate_and_saturate_as_integers_do(neuron):
     generator = torch.Generator().manual_seed(0)
     reach = torch.tensor([2 * neuron.threshold, 50_000]).repeat(200)
     currents = (torch.rand(12, 1, 400, generator=generator, dtype=torch.float64) * 2 - 1).mul(reach).round()
-    expected = [in_python(map(int, column), *neuron) for column in currents[:, 0].T]
+    expected = [in_python(map(int, column), *neuron[:4]) for column in currents[:, 0].T]
     assert IntegerFire(neuron, 12)(currents)[:, 0].T.tolist() == expected
     assert IntegerNeurons(neuron)(currents.requires_grad_())[0][:, 0].T.tolist() == expected
 

@@ -132,7 +132,7 @@ def bound_spikes(
     layer: layers.Fire, arithmetic: Arithmetic, x: Interval, *, fire: Firing = heaviside
 ) -> Interval:
     neuron, steps = layer.neuron, layer.steps
-    if not (neuron.threshold > 0 and 0 <= neuron.leak <= 1):
+    if not (neuron.plain and neuron.threshold > 0 and 0 <= neuron.leak <= 1):
         raise NotUnderstood(
             "A neuron's threshold is not positive, or its leak factor is not between 0 and 1."
         )

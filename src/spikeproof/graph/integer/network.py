@@ -20,7 +20,7 @@ from spikeproof.graph.integer.rounding import Rounded, rounded
 from spikeproof.graph.nir.neurons import Neurons
 from spikeproof.graph.nir.readings import Equations, Filter, FiringRule
 from spikeproof.nn.rates import with_gradient_of
-from spikeproof.nn.step import Neuron, NeuronStep, lif_step
+from spikeproof.nn.step import Neuron, NeuronStep, neuron_step
 
 
 class IntegerNeurons(Neurons):
@@ -32,11 +32,11 @@ class IntegerNeurons(Neurons):
         self.neuron = neuron
 
     def step(self, carried: Tensor, current: Tensor, **firing: Any) -> NeuronStep:
-        leak, threshold, hard_reset, _ = self.neuron
+        leak, threshold, hard_reset, _ = self.neuron[:4]
         membrane = charged(carried.double(), current, leak).clamp(LOWEST, HIGHEST)
         if current.requires_grad:
             membrane = with_gradient_of(membrane, carried * leak + current)
-        return lif_step(0.0, membrane, 1.0, threshold, hard_reset, **firing)
+        return neuron_step(Neuron(1.0, threshold, hard_reset), None, membrane, **firing)
 
 
 class IntegerNetwork(GraphNetwork):

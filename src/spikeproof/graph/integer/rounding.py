@@ -84,7 +84,7 @@ def _weighted_block(block: Block, largest: int, constant: bool) -> tuple[Block, 
         factor *= 2
     unit = factor * largest / peak
     if isinstance(layer, layers.Fire):
-        leak, _, hard_reset, initial = layer.neuron
+        leak, _, hard_reset, initial = layer.neuron[:4]
         whole = min(whole, MOST_THRESHOLD_IF_CONSTANT if constant else MOST_THRESHOLD)
         unit = whole / threshold
         neuron = Neuron(round(leak * LEAK_UNIT) / LEAK_UNIT, whole, hard_reset, math.floor(initial * unit))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from spikeproof.graph.nir.readings import Equations, Filter, Values
 from spikeproof.nn import rates
 from spikeproof.nn.gradients import BPTR, HART, RGA, GradientRun, SpikingLayer
-from spikeproof.nn.step import NeuronStep, lif_step
+from spikeproof.nn.step import Neuron, NeuronState, NeuronStep, neuron_step
 from spikeproof.nn.surrogates import spike
 
 
@@ -98,15 +98,14 @@ class Neurons(SpikingLayer):
         return spikes, (current, carried)
 
     def step(self, carried: Tensor, current: Tensor, **firing: Any) -> NeuronStep:
-        return lif_step(
-            carried, current, self.membrane.leak, self.threshold, self.reset is not None, **firing
-        )
+        neuron = Neuron(self.membrane.leak, self.threshold, self.reset is not None)
+        return neuron_step(neuron, NeuronState(carried), current, **firing)
 
     def _integrate(self, currents: Tensor, carried: Tensor) -> tuple[Tensor, Tensor]:
         fire, spikes = partial(self._fire, self.gradient_run()), []
         for current in currents.unbind():
             step = self.step(carried, current, fire=fire, detach_reset=self.detach_reset)
-            carried = step.carried
+            carried = step.state.carried
             if self.reset is not None:
                 carried = carried + self.reset * (step.spikes.detach() if self.detach_reset else step.spikes)
             if self.floor is not None:

@@ -93,7 +93,7 @@ class _Writer:
         return nir.Conv1d(shape[1], weight, layer.stride[0], padding, layer.dilation[0], 1, offsets)
 
     def _neurons(self, number: int, neuron: Neuron, whole: bool, sources: list[str]) -> list[str]:
-        nir, (leak, threshold, hard_reset, initial) = self.nir, neuron
+        nir, (leak, threshold, hard_reset, initial) = self.nir, neuron[:4]
 
         def each(value: Any) -> np.ndarray:
             return np.full(self.blocks[number].shape, value, dtype=np.float32)
@@ -121,7 +121,7 @@ class _Writer:
 
 def _neuron(layer: layers.Fire | IntegerFire) -> Neuron:
     """The simplest neuron with the same spikes. Without a second step or a memory, the reset has no effect."""
-    leak, threshold, hard_reset, initial = layer.neuron
+    leak, threshold, hard_reset, initial = layer.neuron[:4]
     if layer.steps == 1:
         start = int(leak * initial) if isinstance(layer, IntegerFire) else leak * initial
         return Neuron(1.0, threshold - start, True, 0.0)

@@ -24,9 +24,9 @@ def neuron_plan(
     gradient = run.gradient
     shape, setting = SHAPES.get(gradient.name, TRIANGLE), gradient.setting or 1.0
     dynamics = Dynamics(
-        leak=neuron.leak,
-        threshold=neuron.threshold,
-        start=neuron.leak * neuron.initial,
+        leak=float(neuron.leak),
+        threshold=float(neuron.threshold),
+        start=float(neuron.leak * neuron.initial),
         hard_reset=neuron.hard_reset,
         detach_reset=detach_reset,
         detach_membrane=detach_membrane or gradient.rate_based,
