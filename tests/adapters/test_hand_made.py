@@ -291,11 +291,6 @@ def test_an_audit_with_spikes_out_of_reach_is_not_trusted_until_they_are_named()
         assert check.passed == bool(name) and (name or not result.trusted)
 
 
-def test_rate_based_rules_are_refused_for_hand_made_neurons():
-    with adapted(Unrolled(SPIKES["idiom"])) as adapter, pytest.raises(InputError, match="Use a surrogate"):
-        through(adapter, X, "rga")
-
-
 def test_a_torch_that_defeats_the_interception_is_named(monkeypatch):
     assert watcher.interception_fault() is None
     monkeypatch.setattr(watcher, "_put_back", lambda histories: None)

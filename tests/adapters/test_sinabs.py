@@ -36,7 +36,7 @@ lif = partial(
 class TestLaws(Laws):
     @pytest.fixture
     def case(self):
-        return Case(lambda: Sequence(lif), SAMPLES_FIRST, detach_reset=True)
+        return Case(lambda: Sequence(lif), SAMPLES_FIRST, True, ("bptr", "rga"))
 
 
 class CountingByHand(Layers):

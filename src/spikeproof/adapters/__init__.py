@@ -24,6 +24,7 @@ from spikeproof.adapters.adapter import Adapter
 from spikeproof.adapters.foreign.adapter import ForeignAdapter
 from spikeproof.adapters.foreign.options import ForeignOptions
 from spikeproof.adapters.nir import NirAdapter
+from spikeproof.adapters.state import is_stock
 from spikeproof.errors import InputError
 from spikeproof.graph.integer.network import IntegerNetwork
 from spikeproof.graph.nir.network import NirNetwork
@@ -49,7 +50,5 @@ def adapter_for(model: nn.Module, options: ForeignOptions | None = None) -> Adap
 
 def _needs_watching(module: nn.Module) -> bool:
     """A hook, a replaced `forward` or a quantizer may add steps or state to a built-in model."""
-    is_plain = type(module).__module__.startswith(("spikeproof.", "torch.nn.")) and "forward" not in vars(
-        module
-    )
+    is_plain = is_stock(module) and "forward" not in vars(module)
     return not is_plain or any((module._forward_pre_hooks, module._forward_hooks))

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from spikeproof.adapters.comparing import checked_logits
 from spikeproof.adapters.squashing import Unsquash
+from spikeproof.errors import InputError
 from spikeproof.graph.nir.neurons import Neurons
 from spikeproof.nn.backend import kernel_name
-from spikeproof.nn.gradients import GradientRun, swap_gradient
+from spikeproof.nn.gradients import GradientRun, SpikeGradient, swapped_layers
 from spikeproof.nn.modes import evaluating, frozen
 from spikeproof.nn.neuron import LIF
 from spikeproof.nn.random import fixed_draws
@@ -86,7 +87,15 @@ class Adapter:
 
     def swapped(self, run: GradientRun) -> AbstractContextManager[object]:
         """Spikes take their backward pass from `run`. The caller calls `run.begin_pass` before `forward`."""
-        return swap_gradient(self.model, run)
+        return swapped_layers(self.model, run)
+
+    def refusal_of(self, gradient: SpikeGradient | None) -> str | None:
+        """Why the model's spikes cannot take this gradient, if they cannot."""
+        try:
+            with self.swapped(GradientRun(gradient)) if gradient else nullcontext():
+                return None
+        except InputError as refusal:
+            return str(refusal)
 
     def straight_through(self) -> AbstractContextManager[object]:
         """Gradients pass rounding, sampling and other flat steps. Entered around one `forward`."""

@@ -68,6 +68,42 @@ class FreshState:
 
 
 @contextmanager
+def on_copies(model: nn.Module) -> Iterator[None]:
+    """Passes start from the model's present state, and leave neither it nor the running statistics changed."""
+    attributes = _attributes(model.modules())
+    with _holding(attributes):
+        for module, (plain, buffers) in attributes.items():
+            for name, value in (plain | buffers).items():
+                for before, copy in zip(_tensors(value), _tensors(getattr(module, name)), strict=True):
+                    if before.requires_grad and copy is not before and not copy.requires_grad:
+                        # No leaf, so that the model may write to it.
+                        copy.add_(copy.new_zeros(()).requires_grad_())
+        yield
+
+
+def state_pattern(model: nn.Module) -> tuple:
+    """Each module's mode, and whether its state has a gradient. A call takes the same course while this stays."""
+    return tuple(
+        (module.training, any(t.requires_grad for t in _tensors([*plain.values(), *buffers.values()])))
+        for module, (plain, buffers) in _attributes(model.modules()).items()
+    )
+
+
+def is_stock(module: nn.Module) -> bool:
+    """Whether its class is spikeproof's or PyTorch's, and its code in plain sight."""
+    return _is_from(module, "spikeproof.", "torch.nn.")
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return [leaf for leaf in _leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _leaves(value: Any) -> list[Any]:
+    items = value.values() if type(value) is dict else value if type(value) in _SEQUENCES else None
+    return [value] if items is None else [leaf for item in items for leaf in _leaves(item)]
+
+
+@contextmanager
 def _holding(attributes: Attributes) -> Iterator[None]:
     """The modules work on copies of `attributes`, and then get their own back."""
     own = _attributes(attributes)
@@ -131,12 +167,8 @@ class _Identity:
 
 
 def _fingerprint(module: nn.Module) -> set[tuple[str, _Identity]]:
-    def leaves(value: Any) -> list[Any]:
-        items = value.values() if type(value) is dict else value if type(value) in _SEQUENCES else None
-        return [value] if items is None else [leaf for item in items for leaf in leaves(item)]
-
     values = _state_of(module) | dict(module._buffers.items())
-    return {(name, _Identity(leaf)) for name, value in values.items() for leaf in leaves(value)}
+    return {(name, _Identity(leaf)) for name, value in values.items() for leaf in _leaves(value)}
 
 
 def _reset(module: nn.Module) -> bool:

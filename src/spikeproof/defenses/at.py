@@ -16,7 +16,7 @@ from spikeproof.defenses.base import Defense, Step, Traits
 from spikeproof.errors import InputError
 from spikeproof.models.classifier import is_spiking
 from spikeproof.nn.convolution import FastConvolutions
-from spikeproof.nn.gradients import GradientRun, parse_gradient, swap_gradient
+from spikeproof.nn.gradients import GradientRun, parse_gradient, swapped_layers
 from spikeproof.nn.modes import evaluating, frozen
 from spikeproof.nn.random import seeded_draws
 from spikeproof.records.settings import LARGEST, Number
@@ -102,7 +102,7 @@ class InnerAttack(Traits):
             stack.enter_context(FastConvolutions().allowed())
             stack.enter_context(seeded_draws(step.model, step.seed, hold=self.draws == "fixed"))
             if gradients:
-                stack.enter_context(swap_gradient(step.model, gradients))
+                stack.enter_context(swapped_layers(step.model, gradients))
             return perturb(
                 loss_at,
                 step.x,

@@ -12,10 +12,12 @@ A layer takes a whole sequence [T, N, ...] and keeps no state between calls.
 - `modes` changes a model's mode for the length of a block.
 """
 
+from importlib import import_module
+from typing import Any
+
 from spikeproof.nn.backend import reference_kernels
 from spikeproof.nn.ctrw import RandomWeight
 from spikeproof.nn.encoders import RateEncoder
-from spikeproof.nn.gradients import swap_gradient
 from spikeproof.nn.neuron import LIF
 from spikeproof.nn.orthogonal import OrthogonalKernels, RiemannianSGD
 from spikeproof.nn.random import reseed
@@ -30,3 +32,10 @@ __all__ = [
     "reseed",
     "swap_gradient",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # It reaches other libraries' spikes too, so it lives with the adapters, which build on this package.
+    if name == "swap_gradient":
+        return import_module("spikeproof.adapters.foreign.swapping").swap_gradient
+    raise AttributeError(f"module 'spikeproof.nn' has no attribute {name!r}")

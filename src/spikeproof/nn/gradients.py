@@ -208,7 +208,7 @@ class GradientRun:
 
 
 class SpikingLayer(nn.Module):
-    """A layer whose backward pass `swap_gradient` reaches."""
+    """A layer whose backward pass `swapped_layers` reaches."""
 
     def __init__(self, surrogate: str | SpikeGradient) -> None:
         super().__init__()
@@ -230,8 +230,8 @@ class SpikingLayer(nn.Module):
 
 
 @contextmanager
-def swap_gradient(model: nn.Module, gradient: str | SpikeGradient | GradientRun) -> Iterator[GradientRun]:
-    """Change the backward pass of every LIF in `model` for forward passes made within the block.
+def swapped_layers(model: nn.Module, gradient: str | SpikeGradient | GradientRun) -> Iterator[GradientRun]:
+    """Change the backward pass of every `SpikingLayer` in `model` for forward passes made within the block.
 
     The forward pass stays the same, bit for bit. Given a `GradientRun`, the caller begins each pass;
     otherwise each call of `model` is one pass, and the statistics last as long as the block.

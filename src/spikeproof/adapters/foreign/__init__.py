@@ -9,5 +9,6 @@
 5. `copying/` may give the attacks a faster copy of that pass.
 
 `intercept` shows those parts each operation of a pass. `libraries` and `backends` hold what is known about
-particular libraries. `recording` reads off the firing for `spikeproof diagnose`.
+particular libraries. `swapping` is for a model that the user calls.
+`recording` reads off the firing for `spikeproof diagnose`.
 """

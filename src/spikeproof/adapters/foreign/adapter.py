@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from spikeproof.adapters.adapter import Adapter
 from spikeproof.adapters.comparing import Misfit, checked_logits
 from spikeproof.adapters.foreign.backends import runnable_backends
-from spikeproof.adapters.foreign.backward.rates import rate_gradients, rate_neurons
+from spikeproof.adapters.foreign.backward.membranes import Membranes
+from spikeproof.adapters.foreign.backward.rates import Rates
 from spikeproof.adapters.foreign.backward.surrogates import Rewiring
+from spikeproof.adapters.foreign.calling.axes import FEWER
 from spikeproof.adapters.foreign.calling.fitting import Trial, fit_driver
 from spikeproof.adapters.foreign.calling.inputs import model_input
 from spikeproof.adapters.foreign.calling.suggesting import advice
@@ -62,7 +64,7 @@ class ForeignAdapter(Adapter):
                 flags = advice(trial, self._options, lambda way: probe(way, state, x, same_draw))
                 raise InputError(f"{misfit} {flags}") from misfit.__cause__
             self.probe = probe(driver, state, x, same_draw)
-            self._passes = self.probe.passes
+            self._passes, self._rates = self.probe.passes, self._rates_on(x[:FEWER])
             self.notes, self.carried = fallbacks + driver.notes + self.probe.notes, self.probe.carried
             self.fixed_batch = driver.fixed_batch
             with state.settle():
@@ -118,7 +120,7 @@ class ForeignAdapter(Adapter):
     @contextmanager
     def swapped(self, run: GradientRun) -> Iterator[None]:
         if run.gradient.rate_based:
-            rate_neurons(self.model, self.probe.spike_map, run.gradient)  # Refuses before any work is done.
+            self._rates.require(run.gradient)  # Refuses before any work is done.
         with super().swapped(run), replaced(vars(self), "_run", run):
             yield
 
@@ -174,9 +176,16 @@ class ForeignAdapter(Adapter):
         return self._copies[way]
 
     def _rewired(self, x: Tensor, run: GradientRun | None, way: _Way, encoded: bool = False) -> Tensor:
-        spike_map, cuts = self.probe.spike_map, self.probe.opens_cuts
-        rewiring = partial(Rewiring, spike_map, through=way.through, cuts=cuts, detach_resets=way.detached)
+        how = {"through": way.through, "cuts": self.probe.opens_cuts, "detach_resets": way.detached}
         if run is None or not run.gradient.rate_based:
-            return self._passes.rewired(x, rewiring(run), encoded)
-        with rate_gradients(rate_neurons(self.model, spike_map, run.gradient), run.gradient):
-            return self._passes.rewired(x, rewiring(None))
+            return self._passes.rewired(x, Rewiring(self.probe.spike_map, run, **how), encoded)
+        with self._rates.rewiring(run.gradient, **how) as rewiring:
+            return self._passes.rewired(x, rewiring)
+
+    def _rates_on(self, x: Tensor) -> Rates:
+        def run_pass(rewiring: Rewiring) -> None:
+            with self.draw(0):
+                self._passes.rewired(x.detach().clone().requires_grad_(), rewiring)
+
+        found = self.probe
+        return Rates(self.model, Membranes(found.spike_map, run_pass, found.passes_through, found.opens_cuts))

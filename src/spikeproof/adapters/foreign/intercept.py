@@ -79,7 +79,7 @@ class Watcher:
     """The base of whatever observes or changes a pass. It sees only its own thread, and not its own work."""
 
     def __init__(self) -> None:
-        self._counts: Counter[Hashable] = Counter()
+        self.counts: Counter[Hashable] = Counter()
 
     def heeds(self, name: str) -> bool:
         """Whether operations of this name go to `on_operation`, which costs more than most of them do."""
@@ -93,8 +93,8 @@ class Watcher:
         return call.run()
 
     def key(self, site: Hashable) -> Key:
-        self._counts[site] += 1
-        return site, self._counts[site] - 1
+        self.counts[site] += 1
+        return site, self.counts[site] - 1
 
     @contextmanager
     def watching(self, operations: bool = True) -> Iterator[None]:

@@ -41,13 +41,21 @@ class Passes:
 
     @contextmanager
     def _opened(self) -> Iterator[None]:
-        # Compiled code hides its operations. If the compiler has not been imported, there is none.
-        compiled = "torch._dynamo" in sys.modules
-        with (
-            self.state.one_pass(),
-            exposed(self.exposed_neurons),
-            summing_pools(self.driver.model),
-            diverting(self.named_steps),
-            torch.compiler.set_stance("force_eager") if compiled else nullcontext(),
-        ):
+        with self.state.one_pass(), opened(self.driver.model, self.exposed_neurons, self.named_steps):
             yield
+
+
+@contextmanager
+def opened(
+    model: nn.Module, neurons: list[nn.Module], named_steps: dict[str, list[Binding]]
+) -> Iterator[None]:
+    """The model computes what it did, but in operations that can be watched."""
+    # Compiled code hides its operations. If the compiler has not been imported, there is none.
+    compiled = "torch._dynamo" in sys.modules
+    with (
+        exposed(neurons),
+        summing_pools(model),
+        diverting(named_steps),
+        torch.compiler.set_stance("force_eager") if compiled else nullcontext(),
+    ):
+        yield

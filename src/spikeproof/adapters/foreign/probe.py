@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from spikeproof.adapters.foreign.backward.surrogates import DEFAULT_GRADIENT, Rewiring
-from spikeproof.adapters.foreign.calling.axes import FEWER, MORE
+from spikeproof.adapters.foreign.calling.axes import FEWER, MORE, find_sample_axis
 from spikeproof.adapters.foreign.calling.driver import Driver
 from spikeproof.adapters.foreign.calling.stepping import state_parameters
 from spikeproof.adapters.foreign.detection import named, time_loop
@@ -117,7 +117,9 @@ def _find_spikes(bench: _Bench, passes: Passes, gradient: bool) -> tuple[SpikeMa
     except Exception as error:
         return SpikeMap.blind(type(error).__name__, f"looking for spikes failed: {error}"), []
     time_loop.check_time_axis(model, fewer, more, options)
-    spike_map = map_spikes(model, fewer, more, passes.driver.fixed_batch)
+    spike_map = map_spikes(
+        model, fewer, more, partial(find_sample_axis, fixed_batch=passes.driver.fixed_batch)
+    )
     if (passes.state.needs_reset or state_parameters(model)) and not more.neuron_calls:
         time_loop.check_time_loop(spike_map, options)
     named.check_found(options.spike, {each.node.place for each in more.activations if each.step})

@@ -185,7 +185,7 @@ class Cascade:
             return best.sharpened(SHARPENING[wanted])
         route = best._replace(gradient=wanted)
         usable = self.findings.layers.swapped and route != best
-        return route if usable and route.rule not in self.findings.refused_rules else None
+        return route if usable and not self.model.refusal_of(route.spike_gradient) else None
 
 
 def _own(name: str, route: Route, **settings: Any) -> AttackSpec:

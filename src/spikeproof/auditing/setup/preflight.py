@@ -26,8 +26,7 @@ from spikeproof.auditing.setup.predictions import (
     tie_notes,
     tied,
 )
-from spikeproof.errors import InputError
-from spikeproof.nn.gradients import ASSG, RULES, GradientRun, Rule
+from spikeproof.nn.gradients import ASSG
 from spikeproof.records.audit import Check, SpikingLayers, Ties
 
 DEFAULT_GRADIENT = ASSG()
@@ -41,7 +40,6 @@ class Findings:
     holdable: bool  # Whether seeding fixes the model's draw.
     unsquash: Unsquash | None  # The repair for outputs that are not logits.
     layers: SpikingLayers
-    refused_rules: list[Rule]  # Spike gradients that its neurons cannot take.
     routes: list[Route]  # The plain route, and then straight-through if that changes the gradient.
     dead_share: float  # Of clean inputs without a gradient on the plain route.
     checks: list[Check]
@@ -60,9 +58,8 @@ def inspect_model(model: Adapter, x: Tensor, y: Tensor) -> Findings:
     outputs, unsquash = _check_outputs(model, x, logits, repeatable)
     classes, layers = logits.shape[1], model.spiking_layers()
     routes, dead = _find_routes(model.repaired(unsquash), x, y.clamp_max(classes - 1), randomized, repeatable)
-    refused = [rule for rule in RULES.values() if not _takes(model, rule)]
     checks = [state, outputs, _check_layers(layers)]
-    return Findings(classes, randomized, repeatable, unsquash, layers, refused, routes, dead, checks)
+    return Findings(classes, randomized, repeatable, unsquash, layers, routes, dead, checks)
 
 
 def inspect_predictions(
@@ -143,14 +140,6 @@ def _find_routes(
         dead.append(float(target.trace.dead_share().mean()))
     matters = differ(*gradients) if repeatable else dead[1] < dead[0]
     return [Route(rule), Route(rule, True)][: 1 + matters], dead[0]
-
-
-def _takes(model: Adapter, rule: Rule) -> bool:
-    try:
-        with model.swapped(GradientRun(rule())):
-            return True
-    except InputError:
-        return False
 
 
 def _check_layers(layers: SpikingLayers) -> Check:

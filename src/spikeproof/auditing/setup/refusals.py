@@ -22,11 +22,9 @@ def refuse_misfits(case: Case, findings: Findings, sources: Mapping[str, Finding
         if spec.source and spec.source not in sources:
             raise InputError(f"The attack {spec.label} {MISSING_SOURCE[spec.source]}")
         found = sources[spec.source] if spec.source else findings
-        if spec.route.rule in found.refused_rules:
-            raise InputError(
-                f"The attack {spec.label} uses {spec.route.gradient}, which needs all of a neuron's steps at "
-                "once, and this model's neurons do not offer that. Use a surrogate, pdsg or assg."
-            )
+        attacked = {None: case.adapter, "source": case.source}.get(spec.source)
+        if attacked and (refusal := attacked.refusal_of(spec.route.spike_gradient)):
+            raise InputError(f"The attack {spec.label} cannot run. {refusal}")
         if spec.held and not found.holdable:
             raise InputError(
                 f"The attack {spec.label} must hold one draw, but seeding does not fix this model's noise. "

@@ -7,5 +7,6 @@ compute its spikes and lends them the slope of the attack's spike gradient. It d
 - `straight_through` passes rounding, sampling and cuts of the graph that are no neurons.
 - `resets` cuts the path through a neuron's reset.
 
-`rates` stands apart. BPTR, RGA and HART need a whole neuron, so they hook the modules of known libraries.
+`rates` stands apart. BPTR, RGA and HART need a whole neuron, so they hook the modules of known libraries, and
+`membranes` measures the constants of any other neuron.
 """

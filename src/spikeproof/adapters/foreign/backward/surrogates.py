@@ -1,6 +1,7 @@
 """One forward pass with the model's own values and the attack's backward pass."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import reduce
 from typing import Any
 
@@ -47,9 +48,12 @@ class Rewiring(Watcher):
     def heeds(self, name: str) -> bool:
         return name in self._heeded or self._through is not None or self._lenders.in_use
 
-    def forward(self, model: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    def in_force(self) -> AbstractContextManager[None]:
         # Seeing every operation is slow, and is not needed where all spikes come from Functions.
-        with self.watching(operations=bool(self._through or self.resets or self._map.operations)):
+        return self.watching(operations=bool(self._through or self.resets or self._map.operations))
+
+    def forward(self, model: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        with self.in_force():
             outputs = model(x)
             return outputs if outputs.is_floating_point() else outputs.float()
 
@@ -143,15 +147,18 @@ class Rewiring(Watcher):
         return distance if distance.requires_grad and spike.fits(distance) else None
 
     def _with_slope(self, key: Key, spike: SpikeCall, values: Tensor, distance: Tensor) -> Tensor:
+        spikes = self._lent(spike, values, distance)
+        if self.resets:
+            self.resets.note(spikes, distance)
+        if self._on_spikes:
+            self._on_spikes(key, spikes, distance)
+        return spikes
+
+    def _lent(self, spike: SpikeCall, values: Tensor, distance: Tensor) -> Tensor:
         """`values`, with the sum of the rule's slopes at the thresholds as their derivative by `distance`."""
         run, slopes = self._run or GradientRun(DEFAULT_GRADIENT), []
         for slot, (edge, height) in enumerate(spike.step.edges(distance.detach())):
             slope = run.slope((spike.layer, slot), spike.axis.time_first(edge), sample_axis=1)
             slope = spike.axis.restored(slope, distance)
             slopes.append(slope * height if isinstance(height, Tensor) or height != 1 else slope)
-        spikes = lend(values, distance, reduce(torch.add, slopes))
-        if self.resets:
-            self.resets.note(spikes, distance)
-        if self._on_spikes:
-            self._on_spikes(key, spikes, distance)
-        return spikes
+        return lend(values, distance, reduce(torch.add, slopes))

@@ -2,14 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
-from spikeproof.adapters.foreign.calling.axes import SampleAxis, find_sample_axis
+from spikeproof.adapters.foreign.calling.axes import SampleAxis
 from spikeproof.adapters.foreign.detection.flats import Activation
 from spikeproof.adapters.foreign.detection.staircases import Staircase
 from spikeproof.adapters.foreign.detection.survey import Survey
@@ -95,7 +95,10 @@ class SpikeMap:
         )
 
 
-def map_spikes(model: nn.Module, fewer: Survey, more: Survey, fixed_batch: int | None) -> SpikeMap:
+def map_spikes(
+    model: nn.Module, fewer: Survey, more: Survey, find_axis: Callable[[Tensor, Tensor], SampleAxis | None]
+) -> SpikeMap:
+    """`find_axis` tells where the samples lie, from a tensor's values in the two surveys."""
     found = SpikeMap(without_gradient=more.without_gradient)
     in_fewer = {activation.key: activation for activation in fewer.activations}
     calls = [Counter(activation.key[0] for activation in survey.activations) for survey in (fewer, more)]
@@ -108,7 +111,7 @@ def map_spikes(model: nn.Module, fewer: Survey, more: Survey, fixed_batch: int |
             site, smaller = activation.key[0], in_fewer.get(activation.key)
             alike = site, activation.values.shape
             if smaller and not axes.get(alike):
-                axes[alike] = find_sample_axis(smaller.values, activation.values, fixed_batch)
+                axes[alike] = find_axis(smaller.values, activation.values)
             axis = axes.get(alike)
             # Without a sample axis it is a constant, unless the model makes one call for each sample.
             if axis or calls[1][site] > calls[0][site] > 0 or activation.kind == "opaque":

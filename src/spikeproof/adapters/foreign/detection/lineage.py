@@ -48,7 +48,9 @@ class Lineage:
         self._weight_bits: dict[Hashable, int] = {}
         self._latest = TensorOrigin(varies=True, analog=True)
         self.consumed = 0  # Activations that were fed to weights.
-        for tensor in (*model.parameters(), *model.buffers(), *_attributes(model)):
+        # State that has a history was left by an earlier call, and so depends on an input.
+        held = (tensor for tensor in (*model.buffers(), *_attributes(model)) if tensor.grad_fn is None)
+        for tensor in (*model.parameters(), *held):
             self.set(tensor, TensorOrigin())
         self.set(x, self._latest)
 
