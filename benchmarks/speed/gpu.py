@@ -30,7 +30,7 @@ from spikeproof.attacks.losses import margin
 from spikeproof.attacks.route import Route
 from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import Threat
-from spikeproof.auditing.running.graphs import GraphedAdapter
+from spikeproof.auditing.running.captured import CapturingAdapter
 from spikeproof.defenses import base
 from spikeproof.devices import repeatable_convolutions
 from spikeproof.nn.backend import kernel_name
@@ -91,7 +91,7 @@ def audits(network: str, release: str | None) -> dict:
     }
 
 
-def graphed(work: Step) -> Step:
+def capturing(work: Step) -> Step:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -112,7 +112,7 @@ def graphed_training_step(model: nn.Module, x: Tensor, y: Tensor) -> Step:
         optimizer.zero_grad()
         F.cross_entropy(model(x), y).backward()
 
-    replay = graphed(passes)
+    replay = capturing(passes)
     return lambda: (replay(), optimizer.step())
 
 
@@ -133,7 +133,7 @@ def measure(network: str, release: str | None) -> dict:
         attacker, peer = ours(), SpikingJelly(ours()).under(peer_run := GradientRun("assg"))
         gaps["attack"] = peers.attack_gap(attacker, run := GradientRun("assg"), peer, peer_run, x, y)
         with (plain := Adapter(ours())).prepared(x):
-            replaying = GraphedAdapter(plain, len(x), len(x))
+            replaying = CapturingAdapter(plain, len(x), len(x))
             attack = timed(
                 {
                     "spikeproof": as_audited(replaying, x, y),
@@ -150,7 +150,7 @@ def measure(network: str, release: str | None) -> dict:
     losses = [F.cross_entropy(m(x), y).detach().view(1, 1) for m in (SpikingJelly(ours()).compiled(), ours())]
     gaps["spikingjelly-compiled"] = {"loss": require_close("The compiled losses", *losses, 2e-2)}
     steps = {
-        "floor": graphed(networks.floor(ours(), x)),
+        "floor": capturing(networks.floor(ours(), x)),
         "spikeproof": as_trained(ours(), x, y),
         "spikeproof-launched": repeatable_convolutions()(training_step(ours(), x, y)),
         "spikingjelly-compiled-graph": graphed_training_step(SpikingJelly(ours()).compiled(), x, y),

@@ -27,10 +27,27 @@ def file_digest(path: Path) -> str:
 
 
 def model_hash(model: nn.Module) -> str:
+    """Of the weights, the layers' classes, and the settings that layers print which are not PyTorch's.
+
+    What PyTorch prints for its own layers differs between its versions.
+    """
+    layers = []
+    for name, layer in model.named_modules():
+        of_pytorch = type(layer).extra_repr.__module__.startswith("torch.")
+        layers.append((name, type(layer).__name__, "" if of_pytorch else layer.extra_repr()))
+    return _described_hash(model, repr(layers))
+
+
+def printed_hash(model: nn.Module) -> str:
+    """What the audits of spikeproof 0.1.0 know their model by."""
+    return _described_hash(model, repr(model))
+
+
+def _described_hash(model: nn.Module, description: str) -> str:
     tensors = {key: value for key, value in model.state_dict().items() if isinstance(value, Tensor)}
     weights = [digest(key, value.detach().to_dense().cpu().double()) for key, value in tensors.items()]
     # A function in a layer prints its memory address, which differs between runs.
-    return digest(re.sub(r"0x[0-9a-f]+", "", repr(model)), weights)
+    return digest(re.sub(r"0x[0-9a-f]+", "", description), weights)
 
 
 def code_hash(reference: str) -> str:

@@ -1,6 +1,5 @@
 """Progress on standard error: bars on a terminal, plain lines in a log, nothing unless asked for."""
 
-import math
 import os
 import sys
 import time
@@ -13,7 +12,6 @@ from rich.progress import BarColumn, Progress, Task, TextColumn, TimeRemainingCo
 from rich.text import Text
 
 SECONDS_BETWEEN_LOG_LINES = 15
-SECONDS_BEFORE_FIRST_ESTIMATE = 2
 
 _shown: ContextVar[bool] = ContextVar("shown", default=False)
 _bars: ContextVar[Progress | None] = ContextVar("bars", default=None)
@@ -40,55 +38,26 @@ def say(message: str) -> None:
 
 
 @contextmanager
-def track(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yield `advance(count)` for a piece of work of `total` units. Blocks may nest."""
+def track(title: str, total: int, even: bool = True) -> Iterator[Callable[[int], None]]:
+    """Yield `advance(count)` for a piece of work of `total` units. Blocks may nest.
+
+    The time that is left is shown only where the units are `even`.
+    """
     if not (_shown.get() and sys.stderr.isatty()):
         yield _log_lines(title, total)
         return
     with _open_bars() as bars:
-        task = bars.add_task(printable(title), total=total)
+        task = bars.add_task(printable(title), total=total, even=even)
         try:
             yield lambda count: bars.advance(task, count)
         finally:
             bars.remove_task(task)
 
 
-@contextmanager
-def overall(title: str) -> Iterator[Callable[[float, float], None]]:
-    """Yield `report(share done, seconds left)` for work whose size shows only on the way."""
-    next_line = time.monotonic() + SECONDS_BEFORE_FIRST_ESTIMATE
-
-    def log(share: float, seconds: float) -> None:
-        nonlocal next_line
-        if time.monotonic() >= next_line:
-            next_line = time.monotonic() + SECONDS_BETWEEN_LOG_LINES
-            say(f"{title}: {outlook(share, seconds)}")
-
-    if not (_shown.get() and sys.stderr.isatty()):
-        yield log
-        return
-    with _open_bars() as bars:
-        task = bars.add_task(printable(title), total=1, outlook="")
-        try:
-            yield lambda share, seconds: bars.update(task, completed=share, outlook=outlook(share, seconds))
-        finally:
-            bars.remove_task(task)
-
-
-def outlook(share: float, seconds: float) -> str:
-    """No finer than an estimate deserves."""
-    if seconds < 55:
-        left = f"{5 * math.ceil(seconds / 5)} s"
-    else:
-        left = f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
-    return f"{share:.0%} done, about {left} left"
-
-
 class _Status(TimeRemainingColumn):
     def render(self, task: Task) -> Text:
-        if "outlook" in task.fields:
-            return Text(task.fields["outlook"])
-        return Text(f"{task.completed:.0f}/{task.total:.0f} ").append_text(super().render(task))
+        count = Text(f"{task.completed:.0f}/{task.total:.0f} ")
+        return count.append_text(super().render(task)) if task.fields["even"] else count
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""`--minutes` and the estimate of the time left, on a clock that counts the model's calls."""
+"""`--minutes`, on a clock that counts the model's calls."""
 
 import re
 from dataclasses import replace
@@ -84,32 +84,12 @@ def test_a_randomized_model_gets_a_record_however_little_time_there_is(clock, tm
     assert result.robust.accuracy < 0.7
 
 
-def test_the_estimate_of_the_time_left_is_within_a_factor_of_three(clock, monkeypatch, capsys):
-    monkeypatch.setattr(progress, "SECONDS_BEFORE_FIRST_ESTIMATE", 0)
+def test_a_log_says_how_far_the_audit_has_come(monkeypatch, capsys):
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_LOG_LINES", 0)
-    monkeypatch.setattr(progress, "outlook", lambda share, left: f"<{share} {left} {clock.seconds}>")
     with progress.shown():
-        spikeproof.audit(Tricked(trained(), lambda x: clock(x).sin().asin()), X, Y, EPS, level="quick")
-    shares, left, now = np.array(re.findall(r"<(\S+) (\S+) (\S+)>", capsys.readouterr().err), float).T
-    middle = (now > 0.2 * now[-1]) & (now < 0.8 * now[-1])
-    assert np.all(np.abs(np.log(left[middle] / (now[-1] - now[middle]))) < np.log(3))
-    assert np.all(np.diff(shares) >= 0) and 0.9 < shares[-1] < 1
-    assert shares[0] < 3 * now[0] / now[-1] < 0.6
-
-
-def test_a_slow_first_pass_does_not_inflate_the_estimate(clock):
-    estimates = []
-    course = pace.Pace(None, lambda _, left: estimates.append(left + clock.seconds))
-    course.begin_task(1000 * pace.work_of(4, 4), 0)
-    for call in range(100):
-        course.before_pass(X[:4])
-        clock.seconds += 0.1 if call else 20
-    assert estimates == pytest.approx([120] * len(estimates), abs=1) and len(estimates) > 60
-
-
-@pytest.mark.parametrize(("seconds", "text"), [(11, "15 s"), (170, "3 min"), (9000, "2.5 h")])
-def test_the_time_left_is_rounded(seconds, text):
-    assert progress.outlook(0.25, seconds) == f"25% done, about {text} left"
+        spikeproof.audit(trained(), X, Y, EPS, attacks="fgsm")
+    steps = re.findall(r"Steps of the audit: (\d+)/(\d+)", capsys.readouterr().err)
+    assert [int(done) for done, _ in steps] == list(range(1, int(steps[0][1]) + 1))
 
 
 @pytest.mark.filterwarnings("ignore:Clean accuracy")

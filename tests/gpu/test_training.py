@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import spikeproof
-from spikeproof.training import cuda_graph, loop
+from spikeproof.training import captured, loop
 from tests.training import tiny
 from tests.training.cases import CASES, settings_of
 
@@ -29,9 +29,9 @@ def test_every_model_and_defense_resumes_bit_for_bit_and_can_be_audited(case, tm
     ],
 )
 def test_a_replayed_run_equals_a_launched_one(settings, tmp_path, monkeypatch):
-    replays, real = [], cuda_graph._Captured.__call__
+    replays, real = [], captured._Captured.__call__
     monkeypatch.setattr(
-        cuda_graph._Captured, "__call__", lambda *arguments: replays.append(1) or real(*arguments)
+        captured._Captured, "__call__", lambda *arguments: replays.append(1) or real(*arguments)
     )
     replayed = tiny.train(tmp_path / "replayed", "cuda", epochs=4, cuda_graph=True, **settings)
     assert len(replays) >= 3

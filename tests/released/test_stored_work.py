@@ -34,7 +34,7 @@ AUDITED = {
     "randomized": "runs/robust --eps 0.1 --attacks pgd --draws 2",
 }
 
-# An audit knows its model by the text that PyTorch prints for it, among other things.
+# These audits hold no logits, and know their model by the text that PyTorch prints for it.
 same_torch = pytest.mark.skipif(
     "bias" not in repr(torch.nn.BatchNorm2d(1)),
     reason="This torch prints batch norm otherwise than 2.13 did.",
@@ -96,8 +96,10 @@ def test_a_finished_audit_is_recognized(cli, name):
     ("name", "finished"),
     [pytest.param("unfinished", "finished", marks=same_torch), ("foreign-unfinished", "foreign")],
 )
-def test_an_unfinished_audit_resumes(cli, name, finished):
-    resumed = cli(*f"audit {AUDITED[finished]} --out audits/{name} --json".split()).json
+def test_an_unfinished_audit_starts_again(cli, name, finished):
+    done = cli(*f"audit {AUDITED[finished]} --out audits/{name} --json".split())
+    resumed = done.json
+    assert "starts again" in done.err
     whole = read_audit(Path("audits", finished))
     assert resumed["clean"]["accuracy"] == whole.clean.accuracy
     assert resumed["robust"]["accuracy"] <= whole.robust.accuracy

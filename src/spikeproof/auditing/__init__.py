@@ -4,7 +4,7 @@
 goes through the rest in this order:
 
 - `setup/` turns the request into a checked case, and looks at the model before any attack.
-- `replay` makes sure that what the folder already holds is still about this model.
+- `stored` makes sure that what the folder already holds is still about this model.
 - `schedule` lists the tasks at one ε. They are the strategy in `cascade/` and the self-checks in `checks/`.
 - `running/` carries out each attack that a task asks for, and keeps the worst case.
 - `record` writes down what was found, and `result` saves it.

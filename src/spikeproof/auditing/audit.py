@@ -13,9 +13,8 @@ from spikeproof.auditing.cascade.certificates import put_to_the_test
 from spikeproof.auditing.cascade.levels import level_under
 from spikeproof.auditing.cascade.state import Cascade
 from spikeproof.auditing.record import TIME_LIMIT, Ending, conclude
-from spikeproof.auditing.replay import open_journal, read_back, settled_batch_size, take_answers
 from spikeproof.auditing.result import AuditResult, holds_finished
-from spikeproof.auditing.running.graphs import with_graphs
+from spikeproof.auditing.running.captured import with_captures
 from spikeproof.auditing.running.pace import Pace
 from spikeproof.auditing.running.runner import CutShort, Runner
 from spikeproof.auditing.running.scoring import mean
@@ -25,6 +24,7 @@ from spikeproof.auditing.setup.case import Case
 from spikeproof.auditing.setup.history import after_attacks
 from spikeproof.auditing.setup.inspection import PREFLIGHT_SAMPLES, Sources, inspect_case
 from spikeproof.auditing.setup.preflight import Findings
+from spikeproof.auditing.stored import known_by, open_journal, read_back, settled_batch_size, take_answers
 from spikeproof.devices import repeatable_convolutions
 from spikeproof.hashing import model_hash
 from spikeproof.ranks import on_first_rank
@@ -34,16 +34,19 @@ from spikeproof.records.folders import working_in
 
 def conduct(case: Case, out: Path | None = None, overwrite: bool = False) -> AuditResult:
     """With `out`, the audit is saved there, resumes from there, and is not run again once it is finished."""
-    fingerprint, started = case.fingerprint(), time.perf_counter()
-    finished = out is not None and on_first_rank(lambda: holds_finished(out, fingerprint, overwrite))
+    known, started = case.fingerprints(), time.perf_counter()
+    fingerprint = known[0]
+    finished = out is not None and on_first_rank(
+        lambda: holds_finished(out, known_by(out, case, known), overwrite)
+    )
     batch_size = on_first_rank(lambda: settled_batch_size(out, fingerprint, case, finished))
     with repeatable_convolutions(full_precision=True), ExitStack() as lock:
         with torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
-            pace = Pace(case.plan.options.minutes, stack.enter_context(progress.overall("The whole audit")))
+            pace = Pace(case.plan.options.minutes)
             model, findings, sources = inspect_case(case, stack, batch_size)
-            worker = _worker(case, with_graphs(model, findings, stack), findings, sources)
+            worker = _worker(case, with_captures(model, findings, stack), findings, sources)
             if out is not None and finished:
-                return read_back(out, case, worker, findings)
+                return read_back(out, case, worker, findings, known)
             if out is not None:
                 on_first_rank(lambda: lock.enter_context(working_in(out)))
             journal = on_first_rank(lambda: open_journal(out, fingerprint, case, worker, findings, overwrite))
@@ -86,9 +89,8 @@ def _attack(case: Case, runner: Runner, findings: Findings, pace: Pace) -> list[
             f"Auditing {case.subject.model} at {threat.norm} ε = {threat.eps:.4g}: {clean:.1%} clean"
         )
         cascade = Cascade(runner, threat, level_under(plan.level, threat.norm), findings)
-        _work_through(
-            list(schedule(plan, cascade, endings[-1].cascade if endings else None)), cascade, pace, later
-        )
+        pace.begin_eps(1 + later)
+        _work_through(list(schedule(plan, cascade, endings[-1].cascade if endings else None)), cascade)
         if later and not findings.randomized:
             endings.append(Ending(cascade, worst.correct.clone()))
         else:
@@ -98,14 +100,12 @@ def _attack(case: Case, runner: Runner, findings: Findings, pace: Pace) -> list[
     return endings
 
 
-def _work_through(tasks: list[Task], cascade: Cascade, pace: Pace, later: int) -> None:
-    """`later` is the number of values of ε that come after this one."""
-    pace.begin_eps(1 + later)
+def _work_through(tasks: list[Task], cascade: Cascade) -> None:
     try:
-        for number, task in enumerate(tasks):
-            work = [each.work(cascade) for each in tasks]
-            pace.begin_task(work[number], sum(work[number + 1 :]) + later * sum(work) / 2)
-            task.run(cascade)
+        with progress.track("Steps of the audit", len(tasks), even=False) as advance:
+            for task in tasks:
+                task(cascade)
+                advance(1)
     except CutShort as cut:
         detail = f"The time ran out during {cut.label}, so the later attacks and checks did not run."
         remedy = "Give the same command with more --minutes, or with none, and the audit goes on from there."

@@ -85,7 +85,6 @@ def audit_run(
         supplied=read_supplied(adversarial, dataset.options) if adversarial else None,
         notes=opened.notes,
         run=run.folder if run else None,
-        built_in=not code and all(each.run for each in (opened, transfer_from) if each),
     )
     # A user's model may import its helpers only when it runs.
     with joined_ranks(where, LONGEST_WAIT), nullcontext() if run else usercode.search_path(str(target)):
@@ -107,7 +106,8 @@ def audit_run(
 def _conduct_in_own_folder(case: Case, target: str | Path, overwrite: bool) -> AuditResult:
     """An audit of the model as it was before an edit keeps its folder, and this one takes the next."""
     name = re.sub(r"[^\w-]+", "-", Path(target).resolve().name).strip("-")[:60]
-    first = folder = DEFAULT_PARENT / f"{name}-{case.fingerprint()[:8]}"
+    known = [DEFAULT_PARENT / f"{name}-{fingerprint[:8]}" for fingerprint in case.fingerprints()]
+    first = folder = next(filter(Path.exists, known), known[0])
     numbers = count(2)
     while True:
         try:

@@ -101,8 +101,8 @@ def conclude(
         **_per_sample(clean.correct, endings, findings.randomized),
     )
     arrays = (runner.worst.inputs.x, samples.y, samples.places, samples.x, prediction, clean.prediction)
-    adversarial = Adversarial(*(tensor.numpy() for tensor in arrays))
-    return record, adversarial.with_certified(None if proved[-1] is None else proved[-1].numpy())
+    certified = torch.zeros(len(samples.y), dtype=torch.bool) if proved[-1] is None else proved[-1]
+    return record, Adversarial(*(tensor.numpy() for tensor in (*arrays, certified)))
 
 
 def _per_sample(clean: Tensor, endings: list[Ending], randomized: bool) -> dict[str, Any]:

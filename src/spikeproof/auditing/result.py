@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from spikeproof.auditing.running.resume import JOURNAL, fingerprint_in
-from spikeproof.auditing.running.worker import Piece
 from spikeproof.errors import InputError
 from spikeproof.records.atomic import replacing, write_json
 from spikeproof.records.audit import (
@@ -25,8 +24,8 @@ from spikeproof.records.folders import HoldsOtherWork, guard_folder
 from spikeproof.records.run import is_run
 
 ADVICE = "Choose another folder, or give --overwrite to replace it."
-# Marks the arrays of adversarial.npz that only a later replay reads.
-FOR_REPLAY = "replay_"
+# Marks the arrays of adversarial.npz that show later whether the model is still the same.
+ANSWER = "replay_"
 
 
 class AuditResult:
@@ -40,7 +39,7 @@ class AuditResult:
         record: AuditRecord,
         adversarial: Adversarial,
         run: Path | None = None,
-        answers: Piece | None = None,
+        answers: dict[str, torch.Tensor] | None = None,
     ) -> None:
         self.record, self.adversarial, self._run, self._answers = record, adversarial, run, answers or {}
         self.folder: Path | None = None
@@ -60,8 +59,8 @@ class AuditResult:
         run = None if record.subject.run is None else (folder / record.subject.run).resolve()
         adversarial = read_adversarial(folder)
         with np.load(folder / ADVERSARIAL) as arrays:
-            names = [name for name in arrays if name.startswith(FOR_REPLAY)]
-            answers = {name.removeprefix(FOR_REPLAY): torch.from_numpy(arrays[name]) for name in names}
+            names = [name for name in arrays if name.startswith(ANSWER)]
+            answers = {name.removeprefix(ANSWER): torch.from_numpy(arrays[name]) for name in names}
         result = cls(record, adversarial, run, answers)
         result.folder = folder
         return result
@@ -77,8 +76,8 @@ class AuditResult:
             raise HoldsOtherWork(f"{folder} holds an audit of this model as it was before. {ADVICE}")
         self.record.subject.run = _relative(self._run, folder)
         with replacing(folder / ADVERSARIAL) as scratch, scratch.open("wb") as file:
-            arrays: dict[str, Any] = self.adversarial._asdict() | {"certified": self.adversarial.certified}
-            arrays |= {FOR_REPLAY + name: values.numpy() for name, values in self._answers.items()}
+            arrays: dict[str, Any] = self.adversarial._asdict()
+            arrays |= {ANSWER + name: values.numpy() for name, values in self._answers.items()}
             np.savez(file, **arrays)
             # Killed from here on, the folder must not pair an old record with new inputs.
             (folder / AUDIT).unlink(missing_ok=True)

@@ -294,7 +294,9 @@ class AuditRecord(BaseModel):
     """The smallest audited ε that broke half of the samples, or null if none did."""
 
 
-class _Arrays(NamedTuple):
+class Adversarial(NamedTuple):
+    """adversarial.npz, one row per audited sample. A randomized model's prediction is its commonest."""
+
     x: np.ndarray
     """The worst input that was found, in float32, as the model takes it."""
     y: np.ndarray
@@ -307,18 +309,8 @@ class _Arrays(NamedTuple):
     """The model's answer to `x`."""
     prediction_clean: np.ndarray
     """Its answer to `x_clean`."""
-
-
-class Adversarial(_Arrays):
-    """adversarial.npz, one row per audited sample. A randomized model's prediction is its commonest."""
-
-    # Outside the tuple, so that a program which unpacks its six arrays keeps working.
     certified: np.ndarray
     """Whether the sample is proved to withstand every attack."""
-
-    def with_certified(self, certified: np.ndarray | None) -> "Adversarial":
-        self.certified = np.zeros(len(self.y), bool) if certified is None else certified
-        return self
 
 
 def is_audit(folder: Path) -> bool:
@@ -336,8 +328,7 @@ def read_adversarial(folder: Path) -> Adversarial:
     path = folder / ADVERSARIAL
     try:
         with np.load(path, allow_pickle=False) as arrays:
-            return Adversarial(*(arrays[key] for key in Adversarial._fields)).with_certified(
-                arrays.get("certified")
-            )
+            stored = {"certified": np.zeros(len(arrays["y"]), bool), **arrays}
+        return Adversarial(*(stored[key] for key in Adversarial._fields))
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"Cannot read {path}: {error}. Run the audit again with --overwrite.") from None

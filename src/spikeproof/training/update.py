@@ -16,7 +16,7 @@ from spikeproof.graph.integer.fine_tuning import ROUNDING_START, WeightRounding
 from spikeproof.models.classifier import Classifier
 from spikeproof.ranks import average_buffers, ranks
 from spikeproof.runs.recipe import Recipe
-from spikeproof.training.cuda_graph import GraphReplay, can_replay, is_steady
+from spikeproof.training.captured import CapturedSteps, can_capture, is_steady
 from spikeproof.training.optimizers import all_optimizers
 
 Objective = Callable[[Step], Tensor]
@@ -28,9 +28,9 @@ class Updater:
         self.optimizers = all_optimizers(recipe, model, defenses)
         self._losses: list[Tensor] = []
         self._runner: nn.Module = _ObjectiveRunner(model)
-        self._replay = (
-            GraphReplay(recipe.batch_size)
-            if can_replay(recipe, model, defenses) and not recipe.bits
+        self._captured = (
+            CapturedSteps(recipe.batch_size)
+            if can_capture(recipe, model, defenses) and not recipe.bits
             else None
         )
         self._rounding = WeightRounding(model, recipe.bits) if recipe.bits else None
@@ -53,8 +53,8 @@ class Updater:
 
     def _train(self, step: Step) -> Tensor:
         self._losses = []
-        if self._replay and is_steady(step, self.defenses):
-            loss = self._replay(self._passes, step)
+        if self._captured and is_steady(step, self.defenses):
+            loss = self._captured(self._passes, step)
             self._move(step)
             return loss
         step = self._crafted(step)

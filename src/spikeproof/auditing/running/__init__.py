@@ -2,6 +2,6 @@
 
 The `runner` cuts the samples into pieces and shares them among the ranks. A `worker` does one piece, and
 judges the proposed inputs by `scoring`. Their results go into the `worst_case`, and into the journal of
-`resume`, from which a killed audit goes on. `pace` estimates the time that is left, and ends the attacks
-when there is none. On a GPU, `graphs` replays the attacks' passes.
+`resume`, from which a killed audit goes on. `pace` ends the attacks when the time is up. On a GPU,
+`captured` replays the attacks' passes.
 """

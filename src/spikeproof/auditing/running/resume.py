@@ -5,8 +5,8 @@ here each result that it already has.
 """
 
 import time
-from collections import namedtuple
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -14,34 +14,27 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
 
+from spikeproof import progress
 from spikeproof.attacks.spec import AttackSpec
 from spikeproof.attacks.threat import Threat
-from spikeproof.auditing.running.worker import Piece
 from spikeproof.auditing.running.worst_case import WorstInputs
-from spikeproof.auditing.setup.case import stored_threat
 from spikeproof.hashing import digest
 from spikeproof.ranks import rank, ranks
 from spikeproof.records.atomic import write_bytes
 
-FORMAT = 1
 JOURNAL = "progress.safetensors"
 LEAST_SECONDS_BETWEEN_SAVES = 2.0
 # Saving takes at most this share of the time.
 SAVING_SHARE = 0.02
 
-# Its printed form is part of every stored key, so it must stay as it is whatever becomes of `Route`.
-_StoredRoute = namedtuple("Route", "gradient straight_through detach_reset")  # type: ignore[name-match]
-
 
 def attack_key(spec: AttackSpec, threat: Threat, counts: bool, rows: Tensor) -> str:
-    gradient, straight_through, detach_reset = spec.route
-    route = _StoredRoute(gradient and str(gradient), straight_through, detach_reset)
-    draws = spec.draws or spec.default_draws
-    return digest((spec.label, route, spec.source, spec.protocol, draws, stored_threat(threat), counts), rows)
+    route, draws = [str(part) for part in spec.route], spec.draws or spec.default_draws
+    return digest((spec.label, route, spec.source, spec.protocol, draws, threat, counts), rows)
 
 
 def scoring_key(of: Threat | str, rows: Tensor) -> str:
-    return digest(stored_threat(of) if isinstance(of, Threat) else of, rows)
+    return digest(of, rows)
 
 
 @dataclass
@@ -50,7 +43,7 @@ class Journal:
 
     folder: Path | None
     fingerprint: str
-    pieces: dict[str, Piece] = field(default_factory=dict)
+    pieces: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     resumed: WorstInputs | None = None
     # Pieces are cut for the number of ranks that began the audit, so that any number can finish it.
     shares: int = field(default_factory=ranks)
@@ -59,13 +52,16 @@ class Journal:
 
     @classmethod
     def read(cls, folder: Path | None, fingerprint: str) -> "Journal":
-        """What `folder` holds of this audit. Where the inputs' danger was not stored, it is NaN."""
-        if folder is None or fingerprint_in(folder) != fingerprint:
+        """What `folder` holds of this audit. Another release takes another course, so its pieces are of no use."""
+        metadata = {} if folder is None else _metadata(folder)
+        if metadata and metadata.get("version") != version("spikeproof"):
+            progress.say(f"Another release began the audit in {folder}, so it starts again.")
+            metadata = {}
+        if folder is None or metadata.get("fingerprint") != fingerprint:
             return cls(folder, fingerprint)
         stored = {name: tensor.clone() for name, tensor in load_file(folder / JOURNAL).items()}
-        worst = stored.pop("worst")
-        journal = cls(folder, fingerprint, shares=int(stored.pop("shares")))
-        journal.resumed = WorstInputs(worst, stored.pop("danger", torch.full((len(worst),), torch.nan)))
+        journal = cls(folder, fingerprint, shares=int(stored.pop("shares")), batch_size=batch_size_in(folder))
+        journal.resumed = WorstInputs(stored.pop("worst"), stored.pop("danger"))
         for name, tensor in stored.items():
             key, _, entry = name.partition(".")
             journal.pieces.setdefault(key, {})[entry] = tensor
@@ -85,7 +81,7 @@ class Journal:
                 "shares": torch.tensor(self.shares),
             }
             metadata = {
-                "format": str(FORMAT),
+                "version": version("spikeproof"),
                 "fingerprint": self.fingerprint,
                 "batch_size": str(self.batch_size),
             }
@@ -114,7 +110,6 @@ def batch_size_in(folder: Path) -> int:
 def _metadata(folder: Path) -> dict[str, str]:
     try:
         with safe_open(folder / JOURNAL, "pt") as stored:
-            metadata = stored.metadata() or {}
+            return stored.metadata() or {}
     except (OSError, SafetensorError):
         return {}
-    return metadata if metadata.get("format") == str(FORMAT) else {}

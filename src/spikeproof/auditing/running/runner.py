@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,8 @@ from spikeproof.auditing.running.worst_case import WorstCase
 from spikeproof.ranks import from_every_rank, rank, ranks
 
 BATCHES_PER_REFILLED_PIECE = 4
+
+Result = TypeVar("Result", Piece, Score)
 
 
 class Outcome(NamedTuple):
@@ -76,8 +78,8 @@ class Runner:
         """Score one input for each sample. The result is stored only if `of` says which inputs they are."""
         parts = torch.arange(len(x)).split(self.worker.batch_size)
         key = partial(scoring_key, of) if of else None
-        pieces = self._pieces("scoring", key, parts, partial(self.worker.score, x))
-        return Score(**joined([piece for _, piece in pieces]))
+        pieces = self._pieces(Score, "scoring", key, parts, partial(self.worker.score, x))
+        return joined([piece for _, piece in pieces])
 
     def run(self, spec: AttackSpec, rows: Tensor, threat: Threat, counts: bool = True) -> Outcome:
         """Attack the samples `rows`. A bounded attack's results enter the worst case if it `counts`."""
@@ -85,30 +87,29 @@ class Runner:
         before = worst.correct[rows], worst.danger[rows]
         parts = rows.split(self._piece_size(spec, len(rows))) if len(rows) else ()
         work = partial(self.worker.attack, spec, threat, worst=worst.inputs.x, pace=self._pace)
-        for part, piece in self._pieces(spec.label, partial(attack_key, spec, threat, counts), parts, work):
-            x_adv, cut = piece.pop("x", None), piece.pop("cut", None) is not None
-            if cut:
+        key = partial(attack_key, spec, threat, counts)
+        for part, piece in self._pieces(Piece, spec.label, key, parts, work):
+            if piece.cut:
                 # Given more time, the audit goes on from here as if it had never been stopped.
                 self.save()
                 self._journal.close()
             if counts and spec.attack.bounded:
-                worst.offer(part, piece["correct"], piece["danger"], x_adv)
-            pieces.append(piece)
-            if cut:
-                reached = sum(len(each["correct"]) for each in pieces)
-                start = (values[:reached] for values in (rows, *before))
-                raise CutShort(spec.label, Outcome(*start, **joined(pieces)))
+                worst.offer(part, piece.correct, piece.danger, piece.x)
+            pieces.append(piece._replace(x=None))
+            if piece.cut:
+                raise CutShort(spec.label, _outcome(rows, before, pieces))
             if self._journal.is_due():
                 self.save()
-        return Outcome(rows, *before, **(joined(pieces) or dict.fromkeys(Outcome._fields[3:], before[0])))
+        return _outcome(rows, before, pieces)
 
     def _pieces(
         self,
+        kind: type[Result],
         title: str,
         key: Callable[[Tensor], str] | None,
         parts: tuple[Tensor, ...],
-        work: Callable[[Tensor], Piece],
-    ) -> Iterator[tuple[Tensor, Piece]]:
+        work: Callable[[Tensor], Result],
+    ) -> Iterator[tuple[Tensor, Result]]:
         """Each rank works on one piece of a round, and every rank gets all of the round's results."""
         stored = self._journal.pieces if key else {}
         with progress.track(title, sum(map(len, parts))) as advance:
@@ -120,10 +121,10 @@ class Runner:
                 mine = {name: work(round_[name]) for name in missing[rank() :: ranks()]}
                 fresh = {name: piece for done in from_every_rank(mine) for name, piece in done.items()}
                 for name, part in round_.items():
-                    piece = fresh.get(name) or stored[name]
+                    piece = fresh.get(name) or kind(**stored[name])
                     yield part, piece
                     # Only now, so that the journal never holds a result whose inputs it lacks.
-                    stored[name] = piece
+                    stored[name] = {field: getattr(piece, field) for field in _stored(kind)}
                     advance(len(part))
 
     def _piece_size(self, spec: AttackSpec, count: int) -> int:
@@ -133,3 +134,16 @@ class Runner:
         if by_batch or not spec.attack.refills:
             return worker.batch_size
         return min(BATCHES_PER_REFILLED_PIECE * worker.batch_size, math.ceil(count / self._journal.shares))
+
+
+def _stored(kind: type[Piece | Score]) -> list[str]:
+    return [field for field in kind._fields if field not in kind._field_defaults]
+
+
+def _outcome(rows: Tensor, before: tuple[Tensor, Tensor], pieces: list[Piece]) -> Outcome:
+    """Of the first of `rows`, as many as the pieces cover."""
+    reached = sum(len(piece.correct) for piece in pieces)
+    found = {
+        name: torch.cat([getattr(piece, name) for piece in pieces] or [before[0]]) for name in _stored(Piece)
+    }
+    return Outcome(*(values[:reached] for values in (rows, *before)), **found)

@@ -13,7 +13,7 @@ from spikeproof import seeds
 from spikeproof.adapters.adapter import Adapter
 from spikeproof.attacks.spec import TARGETS, AttackSpec
 from spikeproof.attacks.target import Access, Target
-from spikeproof.attacks.threat import NORMS, ROUNDING, Threat
+from spikeproof.attacks.threat import ROUNDING, Threat
 from spikeproof.auditing.running.pace import AttackInterrupted, Pace
 from spikeproof.auditing.running.scoring import Score, score
 from spikeproof.auditing.setup.case import Samples
@@ -22,8 +22,24 @@ from spikeproof.errors import InputError
 # For a randomized source of a model that has no randomness itself.
 SOURCE_DRAWS = 8
 
-# Tensors on the CPU, with one entry for each sample of the piece.
-Piece = dict[str, Tensor]
+
+class Piece(NamedTuple):
+    """What an attack did to a few samples, as an `Outcome` describes it. Each tensor is [n] and on the CPU."""
+
+    correct: Tensor
+    danger: Tensor
+    known: Tensor
+    rejected: Tensor
+    dead_share: Tensor
+    late_gain: Tensor
+    linf: Tensor
+    l2: Tensor
+    l0: Tensor
+    forward: Tensor
+    backward: Tensor
+    seconds: Tensor
+    x: Tensor | None = None  # The inputs that it found, which no journal keeps.
+    cut: bool = False  # The time ran out, and this is what it had found by then.
 
 
 class Draws(NamedTuple):
@@ -45,16 +61,15 @@ class Worker:
     seed: int
     batch_size: int
 
-    def score(self, x: Tensor, rows: Tensor) -> Piece:
+    def score(self, x: Tensor, rows: Tensor) -> Score:
         """Score one batch on draws that no attack and no choice between attacks has seen."""
         seed = seeds.derive(self.seed, "scoring", int(rows[0]))
-        return score(self.model, *self.batch(x, rows), self.draws.scoring, seed)._asdict()
+        return score(self.model, *self.batch(x, rows), self.draws.scoring, seed)
 
     def judge(self, x: Tensor, y: Tensor, seed: int, hasty: bool = False) -> Score:
         """Score any number of inputs on the draws that choose between attacks."""
         batches = zip(x.split(self.batch_size), y.split(self.batch_size), strict=True)
-        scores = [score(self.model, *batch, self.draws.choosing, seed, hasty) for batch in batches]
-        return Score(*map(torch.cat, zip(*scores, strict=True)))
+        return joined([score(self.model, *batch, self.draws.choosing, seed, hasty) for batch in batches])
 
     def attack(
         self,
@@ -64,10 +79,7 @@ class Worker:
         worst: Tensor | None = None,
         pace: Pace | None = None,
     ) -> Piece:
-        """The fields of an `Outcome`, and the inputs as "x". `worst` holds every sample's worst input.
-
-        If the time runs out, the piece holds what was found until then, and has the entry "cut".
-        """
+        """`worst` holds every sample's worst input."""
         started = time.perf_counter()
         x, y = self.batch(self.samples.x, rows)
         network = self.sources[spec.source][0] if spec.source else self.model
@@ -95,24 +107,21 @@ class Worker:
         if access.held and not spec.source:
             try:
                 itself = Target(self.model.without_copies(), x, y, threat, access, streams)
-                known = (itself.logits(x_adv).argmax(1) == y).double()
+                known = (itself.logits(x_adv).argmax(1) == y).cpu().double()
             except AttackInterrupted:
                 cut = True
-        piece = {
-            "x": x_adv,
-            "correct": judged.correct,
-            "danger": judged.danger,
-            "known": known,
-            "rejected": rejected,
-            "dead_share": target.trace.dead_share(),
-            "late_gain": target.trace.late_gain(),
-            **{norm: Threat(norm, 0).size(x_adv - x) for norm in NORMS},
-            **({"cut": torch.ones(len(x))} if cut else {}),
-        }
-        costs = {"forward": target.trace.forward, "backward": target.trace.backward}
-        for name, cost in {**costs, "seconds": time.perf_counter() - started}.items():
-            piece[name] = torch.full((len(x),), cost / len(x), dtype=torch.float64)
-        return {name: values.cpu() for name, values in piece.items()}
+        costs = target.trace.forward, target.trace.backward, time.perf_counter() - started
+        forward, backward, seconds = (
+            torch.full((len(x),), cost / len(x), dtype=torch.float64) for cost in costs
+        )
+        linf, l2, l0 = (Threat(norm, 0).size(x_adv - x).cpu() for norm in ("linf", "l2", "l0"))
+        return Piece(
+            *(judged.correct, judged.danger, known, rejected.cpu()),
+            *(target.trace.dead_share().cpu(), target.trace.late_gain().cpu()),
+            *(linf, l2, l0, forward, backward, seconds),
+            x=x_adv.cpu(),
+            cut=cut,
+        )
 
     def access(self, spec: AttackSpec) -> Access:
         randomized = self.sources[spec.source][1] if spec.source else bool(self.draws.attack)
@@ -132,8 +141,8 @@ class Worker:
         return x[rows].to(device), self.samples.y[rows].to(device)
 
 
-def joined(pieces: list[Piece]) -> Piece:
-    return {name: torch.cat([piece[name] for piece in pieces]) for name in (pieces[0] if pieces else ())}
+def joined(scores: list[Score]) -> Score:
+    return Score(*map(torch.cat, zip(*scores, strict=True)))
 
 
 def _within(threat: Threat, x_adv: Tensor, x: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from spikeproof import usercode
 from spikeproof.adapters.adapter import Adapter
 from spikeproof.attacks.catalog import Attack
 from spikeproof.attacks.route import read_gradient
@@ -22,7 +21,7 @@ from spikeproof.data.dataset import Dataset
 from spikeproof.data.sampling import balanced_indices
 from spikeproof.errors import InputError, look_up, unknown
 from spikeproof.graph.integer.network import IntegerNetwork
-from spikeproof.hashing import code_hash, digest, model_hash
+from spikeproof.hashing import code_hash, digest, model_hash, printed_hash
 from spikeproof.records.audit import Subject
 
 # Stored audits are recognized by a hash of these, so they stay as they are whatever else changes.
@@ -58,19 +57,21 @@ class Case:
     source: Adapter | None = None
     notes: Sequence[str] = ()
     run: Path | None = None
-    built_in: bool = False  # It is a stored run, and no code of the user's takes part.
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, stored_hash: str | None = None) -> str:
         """Equal for two audits of the same weights and samples with the same options.
 
-        It cannot see all the code that a model runs, which is why a stored audit is also replayed.
+        It cannot see all the code that a model runs, which is why a stored audit's logits are also compared.
+        `stored_hash` is what an earlier release knew the model by.
         """
         plan = self.plan
-        models = [model_hash(adapter.model) for adapter in (self.adapter, self.source) if adapter]
+        models = [stored_hash or model_hash(self.adapter.model)]
+        if self.source:
+            models.append((printed_hash if stored_hash else model_hash)(self.source.model))
         supplied = [spec.proposals for spec in plan.named if spec.proposals is not None]
         code = [code_hash(spec.name) for spec in plan.named]
         described = (
-            [stored_threat(threat) for threat in plan.threats],
+            [_StoredThreat(threat.norm, threat.eps, threat.low, threat.high) for threat in plan.threats],
             plan.level,
             [spec.label for spec in plan.named],
             plan.options.model_dump(include=_FINGERPRINT_OPTIONS),
@@ -78,9 +79,9 @@ class Case:
         )
         return digest(_FINGERPRINT_VERSION, models, code, described, *self.samples, *supplied)
 
-
-def stored_threat(threat: Threat) -> object:
-    return _StoredThreat(threat.norm, threat.eps, threat.low, threat.high)
+    def fingerprints(self) -> list[str]:
+        """Those that a stored audit of these very weights may have, with today's first."""
+        return [self.fingerprint(), self.fingerprint(printed_hash(self.adapter.model))]
 
 
 def build_case(
@@ -94,7 +95,6 @@ def build_case(
     supplied: tuple[Tensor, Tensor | None] | None,
     notes: Sequence[str] = (),
     run: Path | None = None,
-    built_in: bool = False,
 ) -> Case:
     """Choose the samples and plan the attacks. `supplied` holds a user's own inputs, and their places."""
     test, form = dataset.test, dataset.form
@@ -113,8 +113,7 @@ def build_case(
     subject = subject.model_copy(
         update={**described, "bits": bits, "classes": subject.classes or dataset.classes}
     )
-    built_in = built_in and not any(usercode.is_reference(spec.name) for spec in plan.named)
-    return Case(adapter, samples, plan, subject, source, (*notes, *dataset.notes), run, built_in)
+    return Case(adapter, samples, plan, subject, source, (*notes, *dataset.notes), run)
 
 
 def make_plan(options: AuditOptions, eps: Any, x: Tensor, form: Form) -> Plan:

@@ -6,17 +6,18 @@ import pytest
 import torch
 
 from spikeproof.defenses.at import AdversarialTraining
-from spikeproof.training import cuda_graph, update
-from tests import stand_in
+from spikeproof.training import captured, update
+from tests.devices import capture
 from tests.training import tiny
 
 
 def test_only_whole_batches_are_replayed_and_only_after_two_were_launched(monkeypatch):
-    monkeypatch.setattr(cuda_graph, "_has_room", lambda _: True)
-    monkeypatch.setattr(cuda_graph, "_Captured", lambda *_: lambda _: "replayed")
+    monkeypatch.setattr(captured, "_has_room", lambda _: True)
+    capture.install(monkeypatch)
+    monkeypatch.setattr(captured, "_Captured", lambda *_: lambda _: "replayed")
     steps, runner = (
         (SimpleNamespace(x=torch.ones(n), y=torch.ones(n)) for n in (8, 3, 8, 8, 3, 8)),
-        cuda_graph.GraphReplay(8),
+        captured.CapturedSteps(8),
     )
     assert [runner(lambda _: "launched", step) == "replayed" for step in steps] == [0, 0, 0, 1, 0, 1]
 
@@ -24,7 +25,7 @@ def test_only_whole_batches_are_replayed_and_only_after_two_were_launched(monkey
 @pytest.mark.parametrize(("progress", "steady"), [(0.19, False), (0.2, True)])
 def test_a_growing_eps_is_not_replayed(progress, steady):
     step = SimpleNamespace(x=SimpleNamespace(is_cuda=True), progress=progress)
-    assert cuda_graph.is_steady(step, [AdversarialTraining(warmup=0.2)]) == steady
+    assert captured.is_steady(step, [AdversarialTraining(warmup=0.2)]) == steady
 
 
 @pytest.mark.parametrize(
@@ -40,8 +41,19 @@ def test_a_growing_eps_is_not_replayed(progress, steady):
 )
 def test_the_replayable_path_trains_to_the_same_bits(settings, replayable, tmp_path, monkeypatch):
     settings = {**settings, "batch_size": 7}
-    expected, graphs = tiny.weights(tiny.train(tmp_path / "plain", **settings)), stand_in.install(monkeypatch)
+    expected, graphs = tiny.weights(tiny.train(tmp_path / "plain", **settings)), capture.install(monkeypatch)
     monkeypatch.setattr(update, "is_steady", lambda step, _: step.progress >= 0.2)
-    monkeypatch.setattr(cuda_graph, "_has_room", lambda _: True)
+    monkeypatch.setattr(captured, "_has_room", lambda _: True)
     assert tiny.weights(tiny.train(tmp_path / "replayed", cuda_graph=True, **settings)) == expected
     assert [graph.replays > 1 for graph in graphs] == [True] * replayable
+
+
+def test_a_failed_capture_costs_only_time(tmp_path, monkeypatch):
+    settings = {"defense": "at", "batch_size": 7}
+    expected, graphs = tiny.weights(tiny.train(tmp_path / "plain", **settings)), capture.install(monkeypatch)
+    monkeypatch.setattr(update, "is_steady", lambda *_: True)
+    monkeypatch.setattr(captured, "_has_room", lambda _: True)
+    # It fails late, in the backward pass.
+    monkeypatch.setattr(capture, "waits", lambda operator, _: "convolution_backward" in str(operator))
+    assert tiny.weights(tiny.train(tmp_path / "failed", cuda_graph=True, **settings)) == expected
+    assert [(graph.replays, graph.calls) for graph in graphs] == [(0, None)]

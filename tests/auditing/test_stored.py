@@ -8,14 +8,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import nn
 
 import spikeproof
 from spikeproof.auditing.cascade.levels import LEVELS
 from spikeproof.auditing.running.resume import JOURNAL
-from spikeproof.records.audit import Adversarial
 from spikeproof.records.folders import HoldsOtherWork
 from tests.auditing.toys import blobs, trained
 
@@ -25,7 +23,12 @@ Y = torch.arange(12) % 2
 # Black or white, so that rounding changes no clean input.
 X = (torch.arange(16) < 8 + 2 * Y[:, None] - 1).float().view(12, 1, 4, 4)
 EPS = 0.3
-LONG_ATTACK = {"reach": 0}
+ATTACK = """
+import edited_reach
+
+def attack(target, x, y, threat):
+    return threat.project(x + edited_reach.REACH * (1 - 2 * y).view(-1, 1, 1, 1), x)
+"""
 MODEL = """
 from torch import nn
 import edited_helper
@@ -87,43 +90,24 @@ def audited(model, out, **options):
     return spikeproof.audit(model, X, Y, EPS, attacks="fgsm,pgd(steps=4),cw20", draws=1, out=out, **options)
 
 
-def long_attack(target, x, y, threat):
-    for _ in range(40):
-        target.logits(x)
-    return threat.project(x + LONG_ATTACK["reach"] * (1 - 2 * y).view(-1, 1, 1, 1), x)
-
-
-def store(model, out, finished, answers):
-    """Without `answers`, the folder holds only what the first release stored."""
+def store(model, out, finished):
     if finished:
         assert audited(model, out).robust.accuracy == 1
-        if not answers:
-            saved = dict(np.load(out / "adversarial.npz"))
-            np.savez(out / "adversarial.npz", **{key: saved[key] for key in Adversarial._fields})
         return
     model.killer = iter(range(1, 20))
     with pytest.raises(Killed):
         audited(model, out)
     model.killer = None
-    with safe_open(out / JOURNAL, "pt") as file:
-        metadata = file.metadata()
-    stored = {name: tensor.clone() for name, tensor in load_file(out / JOURNAL).items()}
-    assert sum(name.endswith(".forward") for name in stored) == 2
-    if not answers:
-        older = {
-            name: tensor for name, tensor in stored.items() if not name.startswith(("answers", "danger"))
-        }
-        save_file(older, out / JOURNAL, metadata)
+    assert sum(name.endswith(".forward") for name in load_file(out / JOURNAL)) == 2
 
 
-@pytest.mark.parametrize("answers", [True, False], ids=["today", "first-release"])
 @pytest.mark.parametrize("finished", [True, False], ids=["finished", "unfinished"])
 @pytest.mark.parametrize("noise", [0.0, 0.01], ids=["plain", "randomized"])
 @pytest.mark.parametrize("edit", [{"sign": -1}, {"rounds": False}], ids=["answers-change", "answers-stay"])
-def test_an_edited_attribute_never_gives_the_old_figure(tmp_path, edit, noise, finished, answers):
+def test_an_edited_attribute_never_gives_the_old_figure(tmp_path, edit, noise, finished):
     model = Counter(noise)
-    store(model, tmp_path / "edited", finished, answers)
-    store(model, tmp_path / "same", finished, answers)
+    store(model, tmp_path / "edited", finished)
+    store(model, tmp_path / "same", finished)
     assert audited(model, tmp_path / "same").robust.accuracy == 1
     vars(model).update(edit)
     with pytest.raises(HoldsOtherWork, match="--overwrite"):
@@ -187,14 +171,37 @@ def test_a_page_that_the_user_put_in_the_reports_place_is_kept(tmp_path, monkeyp
     assert (tmp_path / "report.html.1.bak").read_text() == "mine"
 
 
-def test_a_long_attack_of_the_users_is_tried_again(tmp_path, monkeypatch):
-    model, options = Counter(), {"attacks": f"{__name__}:long_attack", "out": tmp_path}
+def test_an_edit_to_what_the_users_attack_imports_shows(tmp_path):
+    model, options = Counter(), {"attacks": f"{tmp_path}/mine.py:attack", "out": tmp_path / "audit"}
     model.rounds = False
+    (tmp_path / "mine.py").write_text(ATTACK)
+    (tmp_path / "edited_reach.py").write_text("REACH = 0")
     for _ in range(2):
         assert spikeproof.audit(model, X, Y, EPS, **options).robust.accuracy == 1
-    monkeypatch.setitem(LONG_ATTACK, "reach", 1)
-    with pytest.raises(HoldsOtherWork, match="breaks samples that withstood it"):
+    (tmp_path / "edited_reach.py").write_text("REACH = 1")
+    with pytest.raises(HoldsOtherWork, match="that your attack imports"):
         spikeproof.audit(model, X, Y, EPS, **options)
+
+
+def test_what_pytorch_prints_for_its_layers_orphans_no_audit(tmp_path, monkeypatch):
+    model, (x, y) = trained(), blobs(8, 1)
+    first = spikeproof.audit(model, x, y, 0.01, attacks="fgsm", out=tmp_path)
+    monkeypatch.setattr(nn.Module, "__repr__", lambda _: "otherwise")
+    assert spikeproof.audit(model, x, y, 0.01, attacks="fgsm", out=tmp_path).seconds == first.seconds
+
+
+@pytest.mark.parametrize("sign", [1, 1.01])
+def test_another_release_may_build_the_same_function_from_other_modules(tmp_path, monkeypatch, sign):
+    first, rebuilt = audited(Counter(), tmp_path), nn.Sequential(Counter())
+    with pytest.raises(HoldsOtherWork):
+        audited(rebuilt, tmp_path)
+    monkeypatch.setattr("spikeproof.auditing.stored.version", lambda _: "99")
+    rebuilt[0].sign = sign
+    if sign == 1:
+        assert audited(rebuilt, tmp_path).seconds == first.seconds
+    else:
+        with pytest.raises(HoldsOtherWork, match="other logits"):
+            audited(rebuilt, tmp_path)
 
 
 def test_an_edited_code_file_never_gives_the_runs_old_figure(tmp_path, monkeypatch, cli):

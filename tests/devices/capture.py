@@ -113,5 +113,5 @@ def install(monkeypatch):
     }.items():
         monkeypatch.setattr(torch.cuda, name, replacement)
     # Each would take a tenth of a second.
-    monkeypatch.setattr("spikeproof.cuda_graphs.gc.collect", int)
+    monkeypatch.setattr("spikeproof.cuda_capture.gc.collect", int)
     return graphs

@@ -10,16 +10,16 @@ import spikeproof
 from spikeproof.adapters.adapter import Adapter
 from spikeproof.attacks.route import Route
 from spikeproof.attacks.target import Access
-from spikeproof.auditing.running import graphs as replaying
-from spikeproof.auditing.running.graphs import FALLBACK, GraphedAdapter
+from spikeproof.auditing.running import captured as replaying
+from spikeproof.auditing.running.captured import FALLBACK, CapturingAdapter
 from spikeproof.auditing.setup import inspection, memory
 from spikeproof.models.classifier import Normalize
 from spikeproof.nn.gradients import ASSG, PDSG
-from tests import stand_in
 from tests.attacks import bench
-from tests.auditing import graphed
+from tests.auditing import capturing
 from tests.auditing.test_folders import findings, no_page  # noqa: F401
 from tests.auditing.toys import Tricked, linear
+from tests.devices import capture
 
 ADAPTIVE = Access(Route(ASSG()))
 
@@ -27,7 +27,7 @@ ADAPTIVE = Access(Route(ASSG()))
 @pytest.fixture
 def graphs(monkeypatch):
     monkeypatch.setattr(replaying, "LAUNCHES_BEFORE_CAPTURE", 1)
-    return stand_in.install(monkeypatch)
+    return capture.install(monkeypatch)
 
 
 def give_room(monkeypatch, samples):
@@ -40,12 +40,12 @@ def short_audit(model, **options):
     return spikeproof.audit(model, x, y, eps=0.003, attacks="pgd7", gradient="assg", **options)
 
 
-@pytest.mark.parametrize("case", graphed.CASES)
+@pytest.mark.parametrize("case", capturing.CASES)
 def test_replayed_passes_have_the_bits_of_launched_ones(case, graphs):
-    make, access = graphed.CASES[case]
-    expected, _ = graphed.walk(model := make(), [access], room=0)
+    make, access = capturing.CASES[case]
+    expected, _ = capturing.walk(model := make(), [access], room=0)
     assert not graphs and expected[-3].any()
-    found, adapter = graphed.walk(model, [access], room=100)
+    found, adapter = capturing.walk(model, [access], room=100)
     assert not adapter.notes and sum(graph.replays - 1 for graph in graphs) >= 10
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
@@ -54,8 +54,8 @@ def test_attacks_that_take_turns_see_what_they_would_without_padding_or_graphs(g
     """Two share their graphs and not their statistics. There is little room, so graphs come and go."""
     routes = Route(ASSG()), Route(ASSG()), Route(ASSG(), detach_reset=True), Route(PDSG())
     model, accesses = bench.spiking().double(), [Access(route) for route in routes]
-    found, adapter = graphed.walk(model, accesses, room=24)
-    torch.testing.assert_close(found, graphed.walk(model, accesses)[0])
+    found, adapter = capturing.walk(model, accesses, room=24)
+    torch.testing.assert_close(found, capturing.walk(model, accesses)[0])
     assert not adapter.notes and any(graph.calls is None for graph in graphs)
     assert 0 < sum(len(captured.x) for captured in adapter._passes.values()) <= 24
 
@@ -74,14 +74,14 @@ def keeps_a_value(self, x, real=Normalize.forward):
     [
         (Normalize, "forward", reads_a_value, "waits for the device"),
         (Normalize, "forward", keeps_a_value, "differed"),
-        (stand_in.Graph, "replay", lambda _: None, "differed"),
+        (capture.Graph, "replay", lambda _: None, "differed"),
         (replaying._CapturedPass, "backward", lambda self, up: self.x[: len(up)] * 0, "differed"),
     ],
 )
 def test_a_graph_that_fails_or_differs_is_given_up(owner, name, fault, reason, graphs, monkeypatch):
     monkeypatch.setattr(owner, name, fault)
-    found, adapter = graphed.walk(model := bench.spiking(), [ADAPTIVE], room=100)
-    torch.testing.assert_close(found, graphed.walk(model, [ADAPTIVE], room=0)[0], rtol=0, atol=0)
+    found, adapter = capturing.walk(model := bench.spiking(), [ADAPTIVE], room=100)
+    torch.testing.assert_close(found, capturing.walk(model, [ADAPTIVE], room=0)[0], rtol=0, atol=0)
     assert [note.startswith(FALLBACK) and reason in note for note in adapter.notes] == [True]
     assert all(graph.calls is None for graph in graphs)
 
@@ -89,7 +89,7 @@ def test_a_graph_that_fails_or_differs_is_given_up(owner, name, fault, reason, g
 def test_a_gradient_of_an_overwritten_pass_is_refused(graphs):
     x, plain = bench.inputs().requires_grad_(), Adapter(bench.spiking())
     with plain.prepared(x):
-        adapter = GraphedAdapter(plain, 8, 100)
+        adapter = CapturingAdapter(plain, 8, 100)
         _, earlier, _ = (adapter.forward(x) for _ in range(3))
         with pytest.raises(RuntimeError, match="overwritten"):
             earlier.sum().backward()
@@ -108,9 +108,9 @@ def test_an_audit_finds_the_same_with_graphs_and_frees_them(graphs, monkeypatch)
 def test_wrong_replays_change_no_score_and_a_fallback_is_recorded(graphs, monkeypatch):
     give_room(monkeypatch, 15)
     with monkeypatch.context() as patch:
-        patch.setattr(stand_in.Graph, "replay", lambda _: None)
+        patch.setattr(capture.Graph, "replay", lambda _: None)
         assert any(note.startswith(FALLBACK) for note in short_audit(bench.spiking()).notes)
-    monkeypatch.setattr(GraphedAdapter, "forward", lambda self, x: self.deployed(x).roll(1, 1))
+    monkeypatch.setattr(CapturingAdapter, "forward", lambda self, x: self.deployed(x).roll(1, 1))
     saved = (result := short_audit(model := bench.spiking())).adversarial
     right = bench.labels(model, torch.as_tensor(saved.x)) == torch.as_tensor(saved.y)
     assert 0 < result.robust.accuracy == pytest.approx(right.double().mean())
@@ -119,7 +119,7 @@ def test_wrong_replays_change_no_score_and_a_fallback_is_recorded(graphs, monkey
 @pytest.mark.parametrize("obstacle", ["hook", "foreign", "batch statistics", "autocast"])
 def test_no_graph_where_a_replay_or_padding_would_change_something(obstacle, monkeypatch):
     give_room(monkeypatch, 15)
-    monkeypatch.setattr(replaying, "GraphedAdapter", None)
+    monkeypatch.setattr(replaying, "CapturingAdapter", None)
     model = spikeproof.build("convnet", shape=bench.IMAGE, classes=5, width=0.25)
     if obstacle == "hook":
         model.layers.head.register_forward_hook(lambda *_: None)

@@ -10,7 +10,7 @@ from spikeproof.attacks.losses import margin
 from spikeproof.attacks.route import Route
 from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import Threat
-from spikeproof.auditing.running.graphs import GraphedAdapter
+from spikeproof.auditing.running.captured import CapturingAdapter
 from spikeproof.defenses.dither import Dither
 from spikeproof.graph.integer.network import integer_network
 from spikeproof.nn.ctrw import RandomWeight
@@ -48,7 +48,7 @@ def walk(model, accesses, room=None):
     adapter, x, seen = adapter_for(model), bench.inputs(count=10).to(device), []
     y = torch.arange(len(x), device=device) % 5
     with adapter.prepared(x):
-        adapter = adapter if room is None else GraphedAdapter(adapter, BATCH, room)
+        adapter = adapter if room is None else CapturingAdapter(adapter, BATCH, room)
         count = BATCH if accesses[0].held else len(x)
         targets = [Target(adapter, x[:count], y[:count], Threat("linf", 0.1), each) for each in accesses]
         for step, rows in enumerate(ROWS):

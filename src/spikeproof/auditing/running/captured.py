@@ -5,10 +5,9 @@ A pass is two graphs, forward and backward, so that an attack may put any loss b
 """
 
 import math
-import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -18,9 +17,9 @@ from torch import Tensor
 from spikeproof.adapters.adapter import Adapter
 from spikeproof.adapters.comparing import differ
 from spikeproof.auditing.setup.preflight import Findings
-from spikeproof.cuda_graphs import Recorder
-from spikeproof.nn.blocks import unobserved
+from spikeproof.cuda_capture import Recorder
 from spikeproof.nn.gradients import GradientRun
+from spikeproof.nn.modes import unobserved
 from spikeproof.nn.random import RandomLayer, random_layers
 
 SHARES_OF_A_BATCH = (1 / 64, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
@@ -31,7 +30,7 @@ FALLBACK = "The attacks' CUDA graphs were given up, which cost only time."
 Forward = Callable[[Tensor], Tensor]
 
 
-def with_graphs(model: Adapter, findings: Findings, stack: ExitStack) -> Adapter:
+def with_captures(model: Adapter, findings: Findings, stack: ExitStack) -> Adapter:
     """The prepared `model`, with graphs for as long as `stack` lasts if they are safe for it.
 
     A replay skips Python, and with it a hook, a foreign model's state and the watching of its spikes. Padding
@@ -48,12 +47,12 @@ def with_graphs(model: Adapter, findings: Findings, stack: ExitStack) -> Adapter
     )
     if not safe:
         return model
-    graphed = GraphedAdapter(model, findings.batch_size, 2 * findings.room)
-    stack.callback(graphed.release)
-    return graphed
+    capturing = CapturingAdapter(model, findings.batch_size, 2 * findings.room)
+    stack.callback(capturing.release)
+    return capturing
 
 
-class GraphedAdapter(Adapter):
+class CapturingAdapter(Adapter):
     """A pass is padded alike whether it is launched or replayed, so no result depends on what ran before.
 
     The graphs hold the memory of at most `room` samples together.
@@ -172,11 +171,11 @@ class _CapturedPass:
             [generator for _, generator in self._draws],
             x.detach().requires_grad_(differentiable),
         )
-        with recorder.capturing(generators) as self._forward, _never_waiting():
+        with recorder.capturing(generators) as self._forward:
             self._logits = forward(lambda *_: generators.pop(0))
         if differentiable:
             self._upstream = torch.zeros_like(self._logits)
-            with recorder.capturing(after=self._forward) as self._backward, _never_waiting():
+            with recorder.capturing(after=self._forward) as self._backward:
                 # Retained, so that one forward pass can serve several losses.
                 (self._gradient,) = torch.autograd.grad(self._logits, leaf, self._upstream, retain_graph=True)
 
@@ -224,16 +223,3 @@ class _Replay(torch.autograd.Function):
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
     if targets:
         torch._foreach_copy_(targets, sources)
-
-
-@contextmanager
-def _never_waiting() -> Iterator[None]:
-    """A wait for the device then fails in PyTorch. CUDA's own refusal can leave the process unfit to go on."""
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Synchronization debug mode")
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            yield
-        finally:
-            torch.cuda.set_sync_debug_mode(before)

@@ -5,6 +5,7 @@ those alive, and copies each new input into them.
 """
 
 import gc
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -32,12 +33,29 @@ class Recorder:
         # This makes the stream's device current, and puts the caller's stream back even if the capture fails.
         with torch.cuda.stream(self._stream):
             self._graphs.append(graph := torch.cuda.CUDAGraph())
-            for generator in generators:
+            # From 2.14 on, PyTorch registers each generator when it draws, and this call only warns.
+            for generator in generators if torch.__version__ < (2, 14) else ():
                 graph.register_generator_state(generator)
-            with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+            with (
+                torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
+                _never_waiting(),
+            ):
                 yield graph
 
     def release(self) -> None:
         """Free every graph. One cannot go alone, since it takes the stream's cuBLAS workspace with it."""
         while self._graphs:
             self._graphs.pop().reset()
+
+
+@contextmanager
+def _never_waiting() -> Iterator[None]:
+    """A wait for the device then fails in PyTorch. CUDA's own refusal can leave the process unfit to go on."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)

@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from spikeproof.cuda_graphs import Recorder
+from spikeproof import progress
+from spikeproof.cuda_capture import Recorder
 from spikeproof.defenses.base import Defense, Step
 from spikeproof.models.catalog import MODELS
 from spikeproof.nn.random import random_layers
@@ -21,7 +22,7 @@ MOST_OF_THE_MEMORY = 0.25
 Passes = Callable[[Step], Tensor]
 
 
-def can_replay(recipe: Recipe, model: nn.Module, defenses: Sequence[Defense]) -> bool:
+def can_capture(recipe: Recipe, model: nn.Module, defenses: Sequence[Defense]) -> bool:
     return (
         recipe.cuda_graph
         and recipe.model in MODELS
@@ -36,7 +37,7 @@ def is_steady(step: Step, defenses: Sequence[Defense]) -> bool:
     return step.x.is_cuda and all(step.progress >= defense.steady_from() for defense in defenses)
 
 
-class GraphReplay:
+class CapturedSteps:
     """Does what `passes` does, bit for bit: it leaves the gradients on the model and gives the loss."""
 
     def __init__(self, batch_size: int) -> None:
@@ -49,7 +50,13 @@ class GraphReplay:
         self._calls += 1
         roomy = self._calls <= CALLS_BEFORE_CAPTURE + 1 and _has_room(step.x.device)
         if roomy and self._calls > CALLS_BEFORE_CAPTURE:
-            self._captured = _Captured(passes, step)
+            recorder = Recorder(step.x.device)
+            try:
+                self._captured = _Captured(passes, step, recorder)
+            except RuntimeError as error:
+                # A capture computes nothing, so the step can still be launched.
+                recorder.release()
+                progress.say(f"Training goes on without a CUDA graph, which costs only time. {error}")
         return (self._captured or passes)(step)
 
 
@@ -61,11 +68,11 @@ def _has_room(device: torch.device) -> bool:
 
 
 class _Captured:
-    def __init__(self, passes: Passes, step: Step) -> None:
+    def __init__(self, passes: Passes, step: Step, recorder: Recorder) -> None:
         x, generator = step.x.clone(), torch.Generator(step.x.device)
         self.step = replace(step, clean=x, x=x, y=step.y.clone(), generator=generator)
         step.model.zero_grad()
-        with Recorder(x.device).capturing([generator]) as self._graph:
+        with recorder.capturing([generator]) as self._graph:
             self._loss = passes(self.step)
         self._gradients = [(parameter, parameter.grad) for parameter in step.model.parameters()]
 
