@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from spikeproof.attacks.losses import LOSSES
 from spikeproof.nn import swap_gradient
-from spikeproof.nn.convolution import FastConvolutions
+from spikeproof.nn.faster import FasterForms
 from spikeproof.nn.gradients import GradientRun
 
 Step = Callable[[], object]
@@ -40,7 +40,7 @@ def input_gradient(model: nn.Module, run: GradientRun, x: Tensor, y: Tensor) -> 
 def attack_step(model: nn.Module, run: GradientRun, x: Tensor, y: Tensor) -> Step:
     """As in an audit, where our convolutions may take their faster form."""
     model.eval().requires_grad_(False)
-    fast = FastConvolutions()
+    fast = FasterForms(coarse=True)
 
     def step() -> Tensor:
         with fast.allowed():

@@ -10,7 +10,7 @@ from spikeproof.attacks.race import race
 from spikeproof.attacks.route import Route
 from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import Threat
-from spikeproof.nn import convolution
+from spikeproof.nn import faster
 from spikeproof.nn.gradients import ARCTAN, ASSG
 from tests.attacks import bench
 from tests.auditing.toys import EPS, Tricked, blobs, exactly_robust, linear, trained
@@ -88,15 +88,14 @@ class FastFormLies(nn.Module):
 
     def forward(self, x):
         logits = self.model(x)
-        if convolution.fast_convolution(self.conv, torch.zeros(32, 16, 16, 16)) is None:
+        if faster.faster_call(self.conv, torch.zeros(32, 16, 16, 16)) is None:
             return logits
         return logits + 100 * nn.functional.one_hot(logits.argmin(1), logits.shape[1])
 
 
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="The faster forms need MKL.")
 @pytest.mark.parametrize("approximate", [False, True])
-def test_no_attack_stops_on_what_fools_only_a_faster_form(approximate, monkeypatch):
-    monkeypatch.setattr(convolution, "_on_numba", lambda *_: True)
-    monkeypatch.setattr(convolution.winograd, "convolve", lambda images, *_: images)
+def test_no_attack_stops_on_what_fools_only_a_faster_form(approximate):
     model, x, threat = bench.linear(), bench.inputs(), Threat("linf", 1e-5)
     y = bench.labels(model, x)
     _, trace = raced(FastFormLies(model), x, y, threat, Access(approximate=approximate), steps=5)

@@ -19,7 +19,7 @@ from spikeproof import seeds
 from spikeproof.attacks.route import Route
 from spikeproof.attacks.threat import Threat
 from spikeproof.attacks.trace import AttackTrace
-from spikeproof.nn.convolution import FastConvolutions
+from spikeproof.nn.faster import FasterForms
 from spikeproof.nn.gradients import GradientRun, SpikeGradient
 
 Loss = Callable[[Tensor], Tensor]
@@ -75,7 +75,7 @@ class Target:
         self._runs: dict[SpikeGradient, tuple[GradientRun, Tensor]] = {}
         self._all_rows = torch.arange(len(x), device=x.device)
         self._calls = 0
-        self._fast, self._sharpness = FastConvolutions(), 1.0
+        self._fast, self._sharpness = FasterForms(coarse=True), 1.0
         self.batch_size = self._access.batch_size
         self.noisy = bool(self._access.draws) and not self._access.held  # Each call sees other draws.
         self.adaptive = bool((rule := self._access.route.rule) and rule.adaptive)

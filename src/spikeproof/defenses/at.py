@@ -15,7 +15,7 @@ from spikeproof.attacks.threat import Threat
 from spikeproof.defenses.base import Defense, Step, Traits
 from spikeproof.errors import InputError
 from spikeproof.models.classifier import is_spiking
-from spikeproof.nn.convolution import FastConvolutions
+from spikeproof.nn.faster import FasterForms
 from spikeproof.nn.gradients import GradientRun, parse_gradient, swapped_layers
 from spikeproof.nn.modes import evaluating, frozen
 from spikeproof.nn.random import seeded_draws
@@ -99,7 +99,7 @@ class InnerAttack(Traits):
         with ExitStack() as stack:
             stack.enter_context(evaluating(step.model))
             stack.enter_context(frozen(step.model))
-            stack.enter_context(FastConvolutions().allowed())
+            stack.enter_context(FasterForms().allowed())
             stack.enter_context(seeded_draws(step.model, step.seed, hold=self.draws == "fixed"))
             if gradients:
                 stack.enter_context(swapped_layers(step.model, gradients))

@@ -4,7 +4,7 @@ A layer takes a whole sequence [T, N, ...] and keeps no state between calls.
 
 - The neuron: `step` states its dynamics once, `neuron` makes a layer of them, and `blocks` joins that to a
   convolution. `backend` decides whether plain PyTorch or one of the fused `kernels` runs it, and
-  `convolution` whether the convolution may take a faster form.
+  `faster` whether a convolution or a dense layer may take a faster form.
 - Its backward pass: `gradients` lists the rules and swaps them from outside. `surrogates`, `adaptive` and
   `rates` hold their formulas.
 - Other layers: `encoders` give an input its time axis, `orthogonal` is STOD's, and `ctrw` and `noise` stay

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from spikeproof.nn.backend import kernel_takes
-from spikeproof.nn.convolution import fast_convolution
+from spikeproof.nn.faster import faster_call
 from spikeproof.nn.kernels.fused import normalize_and_fire, ramp_plan
 from spikeproof.nn.kernels.layout import channels_last, constant_in_time
 from spikeproof.nn.modes import unobserved
@@ -29,7 +29,7 @@ def over_time(module: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 
 def _apply(module: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    fast = fast_convolution(module, x)
+    fast = faster_call(module, x)
     return module(x) if fast is None else fast
 
 
@@ -71,7 +71,7 @@ class ConvBlock(nn.Module):
         conv, images = self.conv, channels_last(images)
         if type(conv) is not nn.Conv2d or not unobserved(conv):
             return conv(images)
-        if (fast := fast_convolution(conv, images)) is not None:
+        if (fast := faster_call(conv, images)) is not None:
             return fast
         # PyTorch gives a lone image to another algorithm, whose rounding would flip some of its spikes.
         if images.shape[0] == 1 and images.device.type == "cpu" and isinstance(self.activation, LIF):

@@ -13,7 +13,6 @@ from spikeproof.graph.bounds.arithmetic import EXACT
 from spikeproof.graph.bounds.proportional import with_proportional_steps
 from spikeproof.graph.bounds.training import training_margins
 from spikeproof.nn.backend import reference_kernels
-from spikeproof.nn.convolution import faster_form
 from spikeproof.nn.kernels import cpu
 from tests.graph.bounds.networks import NEURONS, Stack, bounds
 from tests.training import tiny
@@ -57,7 +56,8 @@ def test_winograds_form_gives_the_bounds_of_the_direct_one():
     torch.manual_seed(0)
     model = Stack(torch.nn.Conv2d(32, 64, 3, padding=1), torch.nn.AvgPool2d(14), torch.nn.Flatten(), steps=1)
     x, y = torch.rand(64, 32, 14, 14), torch.arange(64)
-    if faster_form(x, weight := model.layers[0][0].weight) is None:
+    weight = model.layers[0][0].weight
+    if not torch.backends.mkl.is_available():
         pytest.skip("needs Winograd's form")
     graph, results = walk(model, x), []
     for path in (contextlib.nullcontext, reference_kernels):

@@ -18,9 +18,8 @@ from spikeproof.graph.bounds.interval import Interval
 from spikeproof.graph.bounds.margins import Margins, bound_margins
 from spikeproof.graph.bounds.neurons import counts_spikes
 from spikeproof.graph.bounds.rules import SPIKES, bound, bound_spikes
+from spikeproof.nn import faster
 from spikeproof.nn.backend import kernel_takes
-from spikeproof.nn.convolution import faster_form
-from spikeproof.nn.kernels import winograd
 from spikeproof.nn.kernels.counts import Counting, count_bounds
 from spikeproof.nn.kernels.layout import channels_last
 from spikeproof.nn.rates import with_gradient_of
@@ -31,12 +30,17 @@ MOMENTUM = 0.1
 
 
 class _ConvInTraining(layers.Conv):
-    """Takes Winograd's form where a plain training step would."""
+    """Takes a faster form where a plain training step would."""
 
     def per_step(self, x: Tensor) -> Tensor:
-        plain = self.bias is None and self.stride == self.padding == self.dilation == (1, 1)
-        form = faster_form(x, self.weight) if plain else None
-        return winograd.convolve(channels_last(x), self.weight, form, None) if form else super().per_step(x)
+        if self.weight.shape[2:] != (3, 3):
+            return super().per_step(x)
+        return faster.conv2d(channels_last(x), *self.settings().values())
+
+
+class _LinearInTraining(layers.Linear):
+    def per_step(self, x: Tensor) -> Tensor:
+        return faster.linear(x, self.weight, self.bias)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +71,8 @@ def training_margins(
     for number, node in enumerate(graph.nodes):
         if isinstance(node.layer, layers.Conv):
             nodes[number] = replace(node, layer=_ConvInTraining(**node.layer.settings()))
+        elif isinstance(node.layer, layers.Linear):
+            nodes[number] = replace(node, layer=_LinearInTraining(**node.layer.settings()))
         elif isinstance(node.layer, layers.BatchNorm) and not fixed_statistics:
             nodes[number] = replace(node, layer=_BatchNormInTraining(node.layer))
         elif isinstance(node.layer, layers.Fire):

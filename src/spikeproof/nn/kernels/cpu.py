@@ -1,56 +1,25 @@
-"""The operators on a CPU: compiling the sweeps, and describing tensors to them."""
+"""The operators on a CPU: describing tensors to the sweeps."""
 
 import ctypes
-import functools
-import hashlib
 import math
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
-from spikeproof.nn.kernels import count_sweeps, sweeps, winograd_blocks, winograd_sweeps
+from spikeproof.nn.kernels import count_sweeps, sweeps
 from spikeproof.nn.kernels.affine import scale_and_shift
+from spikeproof.nn.kernels.compiling import compiled
 from spikeproof.nn.kernels.dynamics import Dynamics
 from spikeproof.nn.kernels.lanes import WIDTH
 from spikeproof.nn.kernels.layout import dense_steps, output_shape
 from spikeproof.nn.kernels.threads import run_on_threads
-from spikeproof.nn.kernels.winograd_forms import Transform
 
 CHUNK = 32768  # neuron steps: the least work that is worth handing to a thread
 MOST_CHUNKS = 128
 _JOB_TYPES = {torch.float32: sweeps.job_type(np.float32), torch.bfloat16: sweeps.job_type(np.uint16)}
-
-
-@functools.cache
-def compiled(sweep: Callable, job_type: np.dtype) -> Any:
-    # Numba's cache watches only the function's own file, and files its code under this name.
-    here = Path(__file__).parent
-    names = (
-        "sweeps",
-        "count_sweeps",
-        "winograd_blocks",
-        "winograd_sweeps",
-        "winograd_forms",
-        "lanes",
-        "memory",
-        "dynamics",
-        "../adaptive",
-    )
-    sources = (here / f"{name}.py" for name in names)
-    digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
-    last_field = job_type[-1]  # For the neuron, that is the tensors' type.
-    sweep.__qualname__ = f"{sweep.__name__}_{last_field}_{digest[:12]}"
-    signature = numba.void(numba.from_dtype(job_type))
-    try:
-        return numba.cfunc(signature, error_model="numpy", cache=True)(sweep)
-    except (RuntimeError, OSError):
-        # Neither the package's folder nor the user's cache can be written.
-        return numba.cfunc(signature, error_model="numpy")(sweep)
 
 
 def _launch(sweep: Callable, x: Tensor, channels: int, steps: int = 1, **fields: Any) -> np.ndarray:
@@ -231,47 +200,3 @@ def count_backward(
 
 def _counting(threshold: float, initial: float, steps: int, rates: bool) -> dict[str, Any]:
     return {"threshold": threshold, "start": initial, "steps": 1 if rates else steps, "levels": steps * rates}
-
-
-def transform_tiles(transform: Transform, images: Tensor, positions: Tensor) -> None:
-    """Fill one of images, channels-last [N, C, H, W], and positions, [P, N·tiles, C], from the other."""
-    count, channels, height, width = images.shape
-    outside, next_image = images.new_zeros(count, channels), ctypes.c_int64(0)
-    if transform.adds:
-        images.zero_()
-    addresses = images.data_ptr(), positions.data_ptr(), outside.data_ptr(), ctypes.addressof(next_image)
-    job = np.array((*addresses, count, height, width, channels), winograd_sweeps.JOB_TYPE)
-    sweep = compiled(winograd_sweeps.sweep_for(transform), winograd_sweeps.JOB_TYPE)
-    run_on_threads(sweep.address, job.ctypes.data, torch.get_num_threads())
-
-
-def convolve_blocks(images: Tensor, results: Tensor, weights: Tensor) -> None:
-    _launch_blocks(winograd_blocks.forward, images.shape, results, images=images, weights=weights)
-
-
-def convolve_blocks_backward(
-    upstream: Tensor, images: Tensor | None, of_images: Tensor | None, weights: Tensor
-) -> Tensor | None:
-    """Fill `of_images` if it is given. With the `images`, return the gradient of the weights' positions."""
-    count, _, height, width = upstream.shape
-    # Each chunk has a total of its own, so that the result does not depend on which thread took it.
-    chunks = min(count, torch.get_num_threads() * (8 if images is None else 2))
-    totals = None if images is None else weights.new_empty(chunks, *weights.shape)
-    tensors = {"images": images, "of_images": of_images, "weights": weights, "totals": totals}
-    shape = count, weights.shape[2], height, width
-    _launch_blocks(winograd_blocks.backward, shape, upstream, chunks, **tensors)
-    return None if totals is None else totals.sum(0)
-
-
-def _launch_blocks(
-    sweep: Callable, shape: Sequence[int], results: Tensor, chunks: int = 0, **tensors: Tensor | None
-) -> None:
-    (count, inputs, height, width), outputs, threads = shape, results.shape[1], torch.get_num_threads()
-    scratch = results.new_empty(threads * winograd_blocks.scratch_size(inputs, outputs), dtype=torch.uint8)
-    next_thread, next_chunk = ctypes.c_int64(0), ctypes.c_int64(0)
-    tensors |= {"results": results, "scratch": scratch}
-    given = (tensors.get(name) for name in winograd_blocks.TENSORS)
-    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in given]
-    addresses += map(ctypes.addressof, (next_thread, next_chunk))
-    job = np.array((*addresses, chunks, count, height, width, inputs, outputs), winograd_blocks.JOB_TYPE)
-    run_on_threads(compiled(sweep, winograd_blocks.JOB_TYPE).address, job.ctypes.data, threads)

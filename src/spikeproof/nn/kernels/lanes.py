@@ -18,8 +18,8 @@ Lanes: TypeAlias = Any
 # An intrinsic is defined on types and called on values, which no annotation can say.
 intrinsic: Any = extending.intrinsic
 
-_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
-WIDTH = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
+FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+WIDTH = 16 if "+avx512f" in FEATURES else 8 if "+avx" in FEATURES else 4
 VECTOR = ir.VectorType(ir.FloatType(), 4 * WIDTH)
 INTEGERS = ir.VectorType(ir.IntType(32), 4 * WIDTH)
 

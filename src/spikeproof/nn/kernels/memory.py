@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from spikeproof.nn.kernels.lanes import INTEGERS, LANES, VECTOR, WIDTH, intrinsic, shuffle, splat
+from spikeproof.nn.kernels.lanes import FEATURES, LANES, VECTOR, WIDTH, intrinsic, shuffle, splat
 
 _INT32, _BYTES = ir.IntType(32), ir.IntType(8).as_pointer()
 _FOUR = types.UniTuple(types.int64, 4)
@@ -21,6 +21,12 @@ _AHEAD = 8192  # bytes; the best of 1 to 24 KiB on an EPYC
 def _call(builder: Any, name: str, result: ir.Type, *arguments: Any) -> Any:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def send_for(builder: Any, pointer: Any) -> None:
+    """Prefetch for reading, into the second-level cache, as data. It never faults."""
+    pointer = builder.bitcast(pointer, _BYTES)
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _INT32(0), _INT32(2), _INT32(1))
 
 
 class _Access:
@@ -41,9 +47,7 @@ class _Access:
 
     def fetch_ahead(self) -> None:
         for pointer in self.pointers:
-            later = self.builder.gep(self.builder.bitcast(pointer, _BYTES), [_INT32(_AHEAD)])
-            # For reading, into the second-level cache, as data.
-            _call(self.builder, "llvm.prefetch.p0", ir.VoidType(), later, _INT32(0), _INT32(2), _INT32(1))
+            send_for(self.builder, self.builder.gep(self.builder.bitcast(pointer, _BYTES), [_INT32(_AHEAD)]))
 
     def mask(self, quarter: int) -> Any:
         count = splat(self.builder, self.builder.trunc(self.counts[quarter], _INT32), WIDTH)
@@ -65,11 +69,11 @@ class _Access:
         vector = shuffle(
             builder, shuffle(builder, a, b, half), shuffle(builder, c, d, half), list(range(4 * WIDTH))
         )
-        return vector if self.size == 4 else _from_bfloat16(builder, vector)
+        return vector if self.size == 4 else from_bfloat16(builder, vector)
 
     def store(self, vector: Any) -> None:
         builder, name = self.builder, f"llvm.masked.store.{self.suffix}"
-        vector = vector if self.size == 4 else _to_bfloat16(builder, vector)
+        vector = vector if self.size == 4 else to_bfloat16(builder, vector)
         parts = [shuffle(builder, vector, vector, list(range(q * WIDTH, (q + 1) * WIDTH))) for q in range(4)]
         with builder.if_else(self.whole) as (whole, partial):
             with whole:
@@ -81,17 +85,28 @@ class _Access:
                     _call(builder, name, ir.VoidType(), *arguments)
 
 
-def _from_bfloat16(builder: Any, halves: Any) -> Any:
-    return builder.bitcast(builder.shl(builder.zext(halves, INTEGERS), INTEGERS(16)), VECTOR)
+class _Bfloat(ir.Type):
+    """LLVM's own type, for which llvmlite has no class."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
 
 
-def _to_bfloat16(builder: Any, vector: Any) -> Any:
+def from_bfloat16(builder: Any, halves: Any) -> Any:
+    integers, floats = (ir.VectorType(kind, halves.type.count) for kind in (_INT32, ir.FloatType()))
+    return builder.bitcast(builder.shl(builder.zext(halves, integers), integers(16)), floats)
+
+
+def to_bfloat16(builder: Any, vector: Any) -> Any:
     """Round to the nearest, ties to even."""
-    bits = builder.bitcast(vector, INTEGERS)
-    odd = builder.and_(builder.lshr(bits, INTEGERS(16)), INTEGERS(1))
-    rounded = builder.lshr(builder.add(bits, builder.add(odd, INTEGERS(0x7FFF))), INTEGERS(16))
-    rounded = builder.select(builder.fcmp_unordered("uno", vector, vector), INTEGERS(0x7FC0), rounded)
-    return builder.trunc(rounded, ir.VectorType(ir.IntType(16), 4 * WIDTH))
+    integers, halves = (ir.VectorType(ir.IntType(bits), vector.type.count) for bits in (32, 16))
+    if "+avx512bf16" in FEATURES:
+        return builder.bitcast(builder.fptrunc(vector, ir.VectorType(_Bfloat(), halves.count)), halves)
+    bits = builder.bitcast(vector, integers)
+    odd = builder.and_(builder.lshr(bits, integers(16)), integers(1))
+    rounded = builder.lshr(builder.add(bits, builder.add(odd, integers(0x7FFF))), integers(16))
+    rounded = builder.select(builder.fcmp_unordered("uno", vector, vector), integers(0x7FC0), rounded)
+    return builder.trunc(rounded, halves)
 
 
 @intrinsic
@@ -122,6 +137,32 @@ def fetch_ahead(_: Any, element: types.Type, address: types.Type, first: types.T
         _Access(builder, element, *arguments[1:]).fetch_ahead()
 
     return types.void(element, types.int64, types.int64, _TILE), generate
+
+
+@intrinsic
+def fetch(_: Any, address: types.Type) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        send_for(builder, builder.inttoptr(arguments[0], _BYTES))
+
+    return types.void(types.int64), generate
+
+
+@intrinsic
+def clear(_: Any, address: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        cgutils.memset(builder, builder.inttoptr(arguments[0], cgutils.voidptr_t), arguments[1], 0)
+
+    return types.void(types.int64, types.int64), generate
+
+
+@intrinsic
+def array_at(_: Any, like: types.Type, address: types.Type) -> Any:
+    """The memory at `address` as an array of numbers such as `like`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[1], context.get_value_type(signature.return_type))
+
+    return types.CPointer(like)(like, types.int64), generate
 
 
 @intrinsic

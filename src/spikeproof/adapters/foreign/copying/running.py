@@ -17,7 +17,8 @@ from spikeproof.adapters.foreign.copying.sweeps import BLOCK, REGISTERS, SCALARS
 from spikeproof.adapters.foreign.copying.tracing import TracedPass
 from spikeproof.nn.adaptive import assg_scale
 from spikeproof.nn.gradients import ARCTAN, ASSG, GradientRun
-from spikeproof.nn.kernels.cpu import CHUNK, compiled
+from spikeproof.nn.kernels.compiling import compiled
+from spikeproof.nn.kernels.cpu import CHUNK
 from spikeproof.nn.kernels.threads import run_on_threads
 
 ROWS = 1  # The buffer with the constants that differ from neuron to neuron.

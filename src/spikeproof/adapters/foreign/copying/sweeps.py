@@ -8,11 +8,9 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import types
 
 from spikeproof.nn.adaptive import DEVIATIONS, FLOOR, UPDATE_RATE
-from spikeproof.nn.kernels.lanes import intrinsic
-from spikeproof.nn.kernels.memory import take_ticket
+from spikeproof.nn.kernels.memory import array_at, take_ticket
 from spikeproof.nn.kernels.sweeps import inlined
 
 BLOCK = 512
@@ -31,26 +29,18 @@ SLOPES = np.dtype(
 )
 
 
-@intrinsic
-def _array_at(_: Any, like: types.Type, address: types.Type) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[1], context.get_value_type(signature.return_type))
-
-    return types.CPointer(like)(like, types.int64), generate
-
-
 @inlined
 def _operand(job: Any, at: int, block: tuple) -> Any:
-    code, buffers = _array_at(job.width, job.code), _array_at(job.width, job.buffers)
+    code, buffers = array_at(job.width, job.code), array_at(job.width, job.buffers)
     registers, sample, first = block
     address = registers if code[at] == REGISTERS else buffers[code[at]]
     offset = code[at + 1] * job.samples + code[at + 2] + sample * code[at + 3] + first * (code[at] > SCALARS)
-    return _array_at(job.element, address + 4 * offset)
+    return array_at(job.element, address + 4 * offset)
 
 
 def interpret(job: Any) -> None:
     """Run a sweep's instructions, whose numbers are those of `Kind`."""
-    code = _array_at(job.width, job.code)
+    code = array_at(job.width, job.code)
     registers, blocks = np.empty(job.registers * BLOCK + 16, np.float32), -(-job.width // BLOCK)
     aligned = (np.int64(registers.ctypes.data) + 63) // 64 * 64
     ticket = take_ticket(job.ticket)
@@ -94,8 +84,8 @@ def slopes(job: Any) -> None:
     row = take_ticket(job.ticket)
     while row < job.samples:
         at = 4 * row * width
-        distance, out = _array_at(setting, job.distances + at), _array_at(setting, job.slopes + at)
-        mean, deviation = _array_at(setting, job.means + at), _array_at(setting, job.deviations + at)
+        distance, out = array_at(setting, job.distances + at), array_at(setting, job.slopes + at)
+        mean, deviation = array_at(setting, job.means + at), array_at(setting, job.deviations + at)
         if job.updating:
             for i in range(width):
                 size = abs(distance[i])

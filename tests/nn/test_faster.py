@@ -4,9 +4,11 @@ from torch import nn
 
 import spikeproof
 from spikeproof.nn import reference_kernels
-from spikeproof.nn.convolution import FastConvolutions, fast_convolution
-from spikeproof.nn.kernels import winograd
-from spikeproof.nn.kernels.winograd_forms import FOUR_BY_FOUR, TWO_BY_TWO, form_for
+from spikeproof.nn.faster import FasterForms, faster_call
+from spikeproof.nn.kernels import processor
+from spikeproof.nn.kernels.packing import Products
+from spikeproof.nn.kernels.winograd import convolution as winograd
+from spikeproof.nn.kernels.winograd.forms import FOUR_BY_FOUR, TWO_BY_TWO, form_for
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="The fast forms need MKL.")
 
@@ -37,13 +39,14 @@ def with_gradients(convolve, images, weight):
         (TWO_BY_TWO, 601, 2, 2),
     ],
 )
-@pytest.mark.parametrize("widest_narrow", [0, 16 * 48], ids=["slabs", "blocks"])
+@pytest.mark.parametrize("way", ["bmm", "panels", "blocks"])
 def test_each_form_gives_the_exact_convolution_and_its_gradients(
-    form, count, height, width, widest_narrow, monkeypatch
+    form, count, height, width, way, monkeypatch
 ):
-    monkeypatch.setattr(winograd, "WIDEST_NARROW_LAYER", widest_narrow)
+    monkeypatch.setattr(winograd, "_is_narrow", lambda *_: way == "blocks" and form is FOUR_BY_FOUR)
+    monkeypatch.setattr(processor, "mkl_lags", lambda: way == "panels")
     images, weight = noise(count, 16, height, width), noise(48, 16, 3, 3, seed=1)
-    found = with_gradients(lambda x, w: winograd.convolve(x, w, form), images, weight)
+    found = with_gradients(lambda x, w: winograd.convolve(x, w, form, Products()), images, weight)
     exact = with_gradients(lambda x, w: torch.conv2d(x, w, padding=1), images.double(), weight.double())
     for ours, theirs in zip(found, exact, strict=True):
         assert (ours - theirs).abs().max() < 1e-4 * theirs.std()
@@ -59,7 +62,9 @@ def test_each_gradient_is_the_same_alone_and_on_several_threads(outputs):
     try:
         for wanted in range(2):
             leaves = [t.clone().requires_grad_(at == wanted) for at, t in enumerate((images, weight))]
-            (found,) = torch.autograd.grad(winograd.convolve(*leaves, FOUR_BY_FOUR), leaves[wanted], upstream)
+            (found,) = torch.autograd.grad(
+                winograd.convolve(*leaves, FOUR_BY_FOUR, Products()), leaves[wanted], upstream
+            )
             assert (found - exact[wanted]).abs().max() < 1e-4 * exact[wanted].std()
     finally:
         torch.set_num_threads(threads)
@@ -73,7 +78,7 @@ def test_second_derivatives_pass_through():
         )
         return torch.autograd.grad(sum(slope.square().sum() for slope in slopes), (images, weight))
 
-    found = curvature(lambda x, w: winograd.convolve(x, w, FOUR_BY_FOUR))
+    found = curvature(lambda x, w: winograd.convolve(x, w, FOUR_BY_FOUR, Products()))
     torch.testing.assert_close(
         found, curvature(lambda x, w: torch.conv2d(x, w, padding=1)), rtol=1e-3, atol=1e-3
     )
@@ -95,7 +100,7 @@ def test_the_shape_chooses_the_form():
 
 def test_a_bias_and_a_plain_layout_are_taken():
     conv, images = layer(), noise(64, 32, 8, 8)
-    torch.testing.assert_close(fast_convolution(conv, images), conv(images), rtol=0, atol=1e-4)
+    torch.testing.assert_close(faster_call(conv, images), conv(images), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -111,25 +116,25 @@ def test_a_bias_and_a_plain_layout_are_taken():
     ids=str,
 )
 def test_other_convolutions_are_left_to_pytorch(changes):
-    assert fast_convolution(layer(**changes), noise(64, 32, 8, 8)) is None
+    assert faster_call(layer(**changes), noise(64, 32, 8, 8)) is None
 
 
 def test_a_hook_other_precisions_and_the_reference_keep_the_direct_sum():
     conv, images = layer(), noise(64, 32, 8, 8)
     for context in (
         reference_kernels,
-        lambda: torch.autocast("cpu"),
+        lambda: torch.autocast("cpu", torch.float16),
         lambda: conv.register_forward_hook(print),
     ):
         with context():
-            assert fast_convolution(conv, images) is None
-    assert fast_convolution(conv.double(), images.double()) is None
+            assert faster_call(conv, images) is None
+    assert faster_call(conv.double(), images.double()) is None
 
 
 @pytest.mark.parametrize("name", ["convnet", "resnet20"])
 def test_a_model_in_eval_mode_keeps_its_logits_unless_it_is_proposing(name):
     model, x = spikeproof.build(name, shape=(3, 16, 16), classes=4).eval(), noise(64, 3, 16, 16).sigmoid()
-    fast = FastConvolutions()
+    fast = FasterForms()
     with torch.no_grad():
         before = model(x)
         assert not fast.used

@@ -7,6 +7,8 @@ the middle is a position. At a position the channels are summed, which makes one
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 Matrix = tuple[tuple[float, ...], ...]
 
 CHANNEL_GROUP = 16  # floats in a cache line
@@ -55,30 +57,30 @@ class WinogradForm(NamedTuple):
         into, out_of = Transform(self.inputs, self.tile, True), Transform(self.outputs, self.tile, False)
         return into, out_of, out_of.transposed(), into.transposed()
 
+    def weight_transforms(self) -> tuple[Transform, Transform]:
+        """From a 3×3 filter to its positions, and their gradient back to it."""
+        into = Transform(self.weights, 3, True)
+        return into, into.transposed()
+
     def tiles(self, height: int, width: int) -> int:
         return math.ceil(height / self.tile) * math.ceil(width / self.tile)
 
 
-# F(4, 3) of Lavin and Gray (2016), which interpolates at 0, ±1, ±2 and infinity.
-FOUR_BY_FOUR = WinogradForm(
-    inputs=(
-        (4, 0, -5, 0, 1, 0),
-        (0, -4, -4, 1, 1, 0),
-        (0, 4, -4, -1, 1, 0),
-        (0, -2, -1, 2, 1, 0),
-        (0, 2, -1, -2, 1, 0),
-        (0, 4, 0, -5, 0, 1),
-    ),
-    weights=(
-        (1 / 4, 0, 0),
-        (-1 / 6, -1 / 6, -1 / 6),
-        (-1 / 6, 1 / 6, -1 / 6),
-        (1 / 24, 1 / 12, 1 / 6),
-        (1 / 24, -1 / 12, 1 / 6),
-        (0, 0, 1),
-    ),
-    outputs=((1, 1, 1, 1, 1, 0), (0, 1, -1, 2, -2, 0), (0, 1, 1, 4, 4, 0), (0, 1, -1, 8, -8, 1)),
-)
+def _interpolating(*points: float) -> WinogradForm:
+    """F(4, 3) of Lavin and Gray (2016), from five points and infinity."""
+
+    def powers(count: int) -> np.ndarray:
+        return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
+
+    # A row of `inputs` holds the polynomial whose roots are the other points.
+    others = [[other for other in points if other != point] for point in (*points, math.inf)]
+    inputs = np.array([np.pad(np.poly(roots)[::-1], (0, 5 - len(roots))) for roots in others])
+    weights = powers(3) / np.diag(inputs @ powers(6).T)[:, None]
+    return WinogradForm(*(tuple(map(tuple, m.round(12).tolist())) for m in (inputs, weights, powers(4).T)))
+
+
+# These points magnify rounding less than half as much as the usual 0, ±1 and ±2, which lets bfloat16 serve.
+FOUR_BY_FOUR = _interpolating(0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)
 # A whole 2×2 image. The padding leaves y₀ = w₁x₀ + w₂x₁ and y₁ = w₀x₀ + w₁x₁, which share w₁(x₀ + x₁).
 TWO_BY_TWO = WinogradForm(
     inputs=((1, 1), (0, 1), (1, 0)),

@@ -1,0 +1,137 @@
+"""Faster forms of convolutions and dense layers on a CPU, whose rounding flips a spike now and then.
+
+A layer may take one in train mode, and while an attack proposes. It never does where a model is scored or
+certified. The shape and the processor choose the form, so a seed gives one result on one machine.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from spikeproof.nn.backend import kernel_takes
+from spikeproof.nn.kernels import dense, processor
+from spikeproof.nn.kernels.packing import KeptWeights, Products
+from spikeproof.nn.kernels.winograd.forms import WinogradForm, form_for
+from spikeproof.nn.modes import unobserved
+
+Sizes = int | Sequence[int]
+
+
+class FasterForms:
+    """Lets layers in eval mode take their faster form. No weight may change while one of these lives.
+
+    With `coarse`, the backward pass multiplies in bfloat16 where the processor has it. An attack needs only its
+    gradient's direction, but tips neurons by less than bfloat16 can tell, so the forward pass stays in float32.
+    """
+
+    def __init__(self, coarse: bool = False) -> None:
+        self.coarse = coarse
+        self.backward = torch.bfloat16 if coarse and processor.multiplies_bfloat16() else torch.float32
+        self.kept: KeptWeights = {}
+
+    @property
+    def used(self) -> bool:
+        """Whether any pass so far may have differed from the model's own."""
+        return bool(self.kept)
+
+    @contextmanager
+    def allowed(self) -> Iterator[None]:
+        token = _allowing.set(self)
+        try:
+            yield
+        finally:
+            _allowing.reset(token)
+
+
+_allowing: ContextVar[FasterForms | None] = ContextVar("faster_forms", default=None)
+
+
+def faster_call(layer: object, x: Tensor) -> Tensor | None:
+    """`layer(x)` in a faster form, or None unless it is a layer that has one and may take it."""
+    if torch.compiler.is_compiling() or type(layer) not in (nn.Conv2d, nn.Linear):
+        return None
+    assert isinstance(layer, nn.Conv2d | nn.Linear)
+    allowing, replaced = _allowing.get(), "forward" in vars(layer) or "_conv_forward" in vars(layer)
+    if not (layer.training or allowing) or replaced or not unobserved(layer):
+        return None
+    if allowing and allowing.coarse and torch.is_autocast_enabled("cpu"):
+        return None  # In bfloat16, a faster forward pass would stray too far from the one that is scored.
+    products = Products(backward=allowing.backward, kept=allowing.kept) if allowing else Products()
+    if isinstance(layer, nn.Linear):
+        return faster_linear(x, layer.weight, layer.bias, products)
+    if layer.padding_mode != "zeros":
+        return None
+    geometry = layer.stride, layer.padding, layer.dilation, layer.groups
+    return faster_conv2d(x, layer.weight, layer.bias, geometry, products)
+
+
+def conv2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`F.conv2d` for a training pass."""
+    out = faster_conv2d(x, weight, bias, (stride, padding, dilation, groups), Products())
+    return F.conv2d(x, weight, bias, stride, padding, dilation, groups) if out is None else out
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` for a training pass."""
+    out = faster_linear(x, weight, bias, Products())
+    return F.linear(x, weight, bias) if out is None else out
+
+
+def faster_linear(x: Tensor, weight: Tensor, bias: Tensor | None, products: Products) -> Tensor | None:
+    # Under autocast, PyTorch itself gives the products to oneDNN.
+    if not _takes(x, weight, bias) or torch.is_autocast_enabled("cpu") or x.shape[-1:] != weight.shape[1:]:
+        return None
+    gains = dense.gains(x.shape[:-1].numel(), weight, products.backward)
+    return dense.linear(x, weight, bias, products) if gains else None
+
+
+def faster_conv2d(
+    x: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple, products: Products
+) -> Tensor | None:
+    """`geometry` is the stride, padding, dilation and groups."""
+    if not _takes(x, weight, bias) or (form := winograd_form(x.shape, weight, geometry)) is None:
+        return None
+    if torch.is_autocast_enabled("cpu"):
+        if torch.get_autocast_dtype("cpu") != torch.bfloat16 or processor.has_matrix_unit():
+            return None
+        dtype = torch.bfloat16 if processor.multiplies_bfloat16() else torch.float32
+        x, products = x.bfloat16(), products._replace(forward=dtype, backward=dtype)
+    from spikeproof.nn.kernels.winograd.convolution import convolve  # Numba takes a while to import.
+
+    out = convolve(x, weight, form, products)
+    return out if bias is None else out + bias.to(out.dtype)[:, None, None]
+
+
+def winograd_form(shape: Sequence[int], weight: Tensor, geometry: tuple) -> WinogradForm | None:
+    """The form, if any, that speeds up this convolution of images of this shape."""
+    stride, padding, dilation, groups = geometry
+    ones = (1, (1, 1), [1, 1])
+    plain = stride in ones and padding in (*ones, "same") and dilation in ones and groups == 1
+    if not plain or len(shape) != 4 or weight.shape[1:] != (shape[1], 3, 3):
+        return None
+    return form_for(shape[0], shape[1], len(weight), shape[2], shape[3])
+
+
+def _takes(x: Tensor, *parameters: Tensor | None) -> bool:
+    return (
+        x.is_cpu
+        and all(p is None or (p.is_cpu and p.dtype == torch.float32) for p in parameters)
+        and (x.dtype == torch.float32 or torch.is_autocast_enabled("cpu"))
+        and kernel_takes(x)
+        and not torch.jit.is_tracing()
+        and not torch.compiler.is_compiling()
+        # Other libraries' matrix products have not been measured.
+        and torch.backends.mkl.is_available()
+    )
