@@ -24,7 +24,7 @@ from benchmarks import results
 from spikeproof import seeds, usercode
 from spikeproof.adapters.foreign.backends import runnable_backends
 from spikeproof.adapters.foreign.loading import load_model
-from spikeproof.adapters.foreign.options import ForeignOptions
+from spikeproof.records.flags import Driving
 from spikeproof.cli.app import main
 from spikeproof.data.simulation.saccades import simulate
 from spikeproof.data.sources import load
@@ -203,7 +203,7 @@ def arguments(words: list[str]) -> dict:
 
 
 def built(words: list[str]) -> nn.Module:
-    return load_model(words[0], None, ForeignOptions(arguments=arguments(words))).model
+    return load_model(words[0], None, Driving(arguments=arguments(words))).model
 
 
 def garments(split) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from spikeproof.data.sources import load_data
     from spikeproof.defenses.base import Defense
     from spikeproof.errors import InputError
-    from spikeproof.graph.bounds.proof import certify
+    from spikeproof.auditing.certify import certify
     from spikeproof.models.catalog import build
     from spikeproof.runs.run import load
     from spikeproof.training.api import train
@@ -23,7 +23,7 @@ _HOMES = {
     "InputError": "spikeproof.errors",
     "audit": "spikeproof.auditing.api",
     "build": "spikeproof.models.catalog",
-    "certify": "spikeproof.graph.bounds.proof",
+    "certify": "spikeproof.auditing.certify",
     "load": "spikeproof.runs.run",
     "load_data": "spikeproof.data.sources",
     "train": "spikeproof.training.api",

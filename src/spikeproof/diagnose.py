@@ -13,9 +13,6 @@ from spikeproof import usercode
 from spikeproof.adapters.foreign import recording
 from spikeproof.adapters.foreign.adapter import ForeignAdapter
 from spikeproof.adapters.nir import is_nir
-from spikeproof.auditing.setup.fitting import fitted_to
-from spikeproof.auditing.setup.opening import open_data, open_target
-from spikeproof.auditing.setup.options import split_options
 from spikeproof.devices import choose_device, repeatable_convolutions
 from spikeproof.diagnostics.firing import foreign_firing, measure_firing
 from spikeproof.diagnostics.measure import as_diagnosis, measure_accuracy, measure_all
@@ -25,6 +22,7 @@ from spikeproof.errors import InputError
 from spikeproof.graph.integer.network import IntegerNetwork
 from spikeproof.hashing import model_hash
 from spikeproof.nn.backend import reference_kernels
+from spikeproof.opening import open_driven
 from spikeproof.records.diagnosis import (
     Diagnosis,
     DiagnosisSubject,
@@ -55,21 +53,20 @@ def diagnose_run(
     **flags: Any,
 ) -> Diagnosis:
     """Diagnose a run folder or `file.py:factory` into `out`. `flags` say how to drive the latter."""
-    options, where = split_options(flags)[1], choose_device(device)
+    where = choose_device(device)
     if is_nir(target):
         raise InputError(
             f"{target} is a NIR file, which can only be audited. Give a run folder or model.py:build."
         )
-    opened = open_target(target, weights, options, settings or {}, code)
-    run, model, dataset = opened.run, opened.model.to(where), open_data(opened, data, settings or {})
+    named = {"data": data, "weights": weights, "settings": settings, "code": code}
+    opened, driven = open_driven(target, **named, device=where, batch_size=FOREIGN_BATCH, **flags)
+    run, model, dataset, options = opened.run, opened.model, driven.dataset, driven.driving
     if isinstance(model, IntegerNetwork):
         raise InputError("An integer network cannot be diagnosed. Give --set bits=none for the float one.")
     if run and options.given:
         raise InputError(f"{target} is a run folder. The flags for your own model go with model.py:build.")
-    adapter = ForeignAdapter(model, options)
+    adapter = ForeignAdapter(model, options, driven.spec.named_order)
     with nullcontext() if run else usercode.search_path(str(target)):
-        if not (run or options.population):
-            dataset = fitted_to(adapter, dataset, FOREIGN_BATCH)
         # GTC depends on the batch's size, so it is measured at the size that the run was trained with.
         chosen = Subset.choose(
             dataset.test, samples, seed, run.recipe.batch_size if run else FOREIGN_BATCH, where

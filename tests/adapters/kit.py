@@ -9,7 +9,7 @@ from torch import nn
 from spikeproof import seeds
 from spikeproof.adapters import adapter_for
 from spikeproof.adapters.foreign.adapter import COPIED
-from spikeproof.adapters.foreign.options import ForeignOptions
+from spikeproof.records.flags import Driving
 from spikeproof.nn import LIF
 from spikeproof.nn.gradients import GradientRun
 from spikeproof.nn.surrogates import Slope, arctan, spike
@@ -87,7 +87,7 @@ class WithOurNeurons(Layers):
 
 @contextmanager
 def adapted(model, x=None, **options):
-    adapter = adapter_for(model, ForeignOptions(**options))
+    adapter = adapter_for(model, Driving(**options))
     with adapter.prepared(images() if x is None else x):
         yield adapter
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from spikeproof import seeds
-from spikeproof.adapters.foreign.options import ForeignOptions
+from spikeproof.records.flags import Driving
 from spikeproof.errors import InputError
 from spikeproof.records.settings import validate
 from tests.adapters.kit import adapted, through
@@ -125,4 +125,4 @@ def test_nothing_is_guessed(function, x, options, message):
 )
 def test_flags_that_make_no_sense_are_refused(options, message):
     with pytest.raises(InputError, match=message):
-        validate(ForeignOptions, options, "Options")
+        validate(Driving, options, "Options")

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from spikeproof.adapters.foreign.loading import load_model
-from spikeproof.adapters.foreign.options import ForeignOptions
+from spikeproof.records.flags import Driving
 from spikeproof.errors import InputError
 
 HERE = __name__
@@ -142,7 +142,7 @@ def test_a_cut_off_file_is_called_damaged(keep, tmp_path):
 
 def test_the_factory_gets_its_arguments():
     assert (
-        load_model(f"{HERE}:build", None, ForeignOptions(arguments={"width": 9})).model[0].out_features == 9
+        load_model(f"{HERE}:build", None, Driving(arguments={"width": 9})).model[0].out_features == 9
     )
 
 
@@ -158,7 +158,7 @@ def test_the_factory_gets_its_arguments():
 )
 def test_a_factory_that_gives_no_model_is_explained(name, arguments, message):
     with pytest.raises(InputError, match=message):
-        load_model(f"{HERE}:{name}", None, ForeignOptions(arguments=arguments))
+        load_model(f"{HERE}:{name}", None, Driving(arguments=arguments))
 
 
 OTHERS = {key: torch.ones_like(tensor) for key, tensor in WEIGHTS.items()}
@@ -195,6 +195,6 @@ def test_one_of_two_equal_sets_must_be_chosen_by_its_key(stored, key, tmp_path):
     torch.save(stored, path := tmp_path / "w.pt")
     with pytest.raises(InputError, match=f"{key}.*--weights-key"):
         load_model(f"{HERE}:build", path)
-    assert (load_model(f"{HERE}:build", path, ForeignOptions(weights_key=key)).model[0].weight == 7).all()
+    assert (load_model(f"{HERE}:build", path, Driving(weights_key=key)).model[0].weight == 7).all()
     with pytest.raises(InputError, match="Unknown key"):
-        load_model(f"{HERE}:build", path, ForeignOptions(weights_key=key + "s"))
+        load_model(f"{HERE}:build", path, Driving(weights_key=key + "s"))

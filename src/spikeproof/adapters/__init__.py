@@ -4,6 +4,7 @@ The audit never calls a model itself. It asks `adapter_for` for an `Adapter`, en
 scores with `deployed` and attacks with `forward`. The contexts `swapped`, `straight_through` and
 `detached_resets` change the backward pass and never a value. `draw` fixes a randomized model's noise.
 
+driving.py    The way in: from a model, its inputs and the flags to its adapter, and to what its input is.
 adapter.py    `Adapter`, which is all that a model of spikeproof's own needs.
 comparing.py  What counts as logits, and whether they differ between two passes.
 squashing.py  The repair for a model that ends in a softmax. It is given to `Adapter.repaired` as a value.
@@ -22,28 +23,31 @@ from torch import nn
 
 from spikeproof.adapters.adapter import Adapter
 from spikeproof.adapters.foreign.adapter import ForeignAdapter
-from spikeproof.adapters.foreign.options import ForeignOptions
+from spikeproof.records.flags import Driving
 from spikeproof.adapters.nir import NirAdapter
 from spikeproof.adapters.state import is_stock
 from spikeproof.errors import InputError
 from spikeproof.graph.integer.network import IntegerNetwork
 from spikeproof.graph.nir.network import NirNetwork
 from spikeproof.models.classifier import Classifier
+from spikeproof.records.input import InputSpec
 
 
-def adapter_for(model: nn.Module, options: ForeignOptions | None = None) -> Adapter:
+def adapter_for(model: nn.Module, options: Driving | None = None, spec: InputSpec | None = None) -> Adapter:
+    """`spec` is needed where the axes of a sample are named. `driving.settle` makes both from a user's data."""
     if not isinstance(model, nn.Module):
         raise InputError(f"The model is a {type(model).__name__}. Expected a torch.nn.Module.")
     if any(parameter.is_inference() for parameter in model.parameters()):
         raise InputError(
             "The model was built under inference_mode, which rules out gradients. Build it outside."
         )
-    options = options or ForeignOptions()
+    options = options or Driving()
     stock = all(type(module).__module__.startswith(("spikeproof.", "torch.")) for module in model.modules())
     built_in = isinstance(model, Classifier | IntegerNetwork | NirNetwork) and stock and not options.given
+    built_in = built_in and (spec is None or spec.taken == spec.axes)
     if built_in and not any(map(_needs_watching, model.modules())):
         return NirAdapter(model) if isinstance(model, NirNetwork) else Adapter(model)
-    adapter = ForeignAdapter(model, options)
+    adapter = ForeignAdapter(model, options, spec.named_order if spec else None)
     adapter.stock = built_in
     return adapter
 

@@ -34,6 +34,7 @@ class Adapter:
         tensors = chain(model.parameters(), model.buffers(), [torch.zeros(0)])
         first = next(tensor for tensor in tensors if tensor.is_floating_point())
         self.model, self.device, self.dtype = model, first.device, first.dtype
+        self.called = model  # The module that `deployed` calls, and so the one that a proof must be about.
         self.unsquash: Unsquash | None = None
         self.notes: list[str] = []  # Remarks for the report.
         self.carried: list[str] = []  # State that each call puts back, and that nothing in the model resets.
@@ -49,7 +50,7 @@ class Adapter:
         with evaluating(self.model), frozen(self.model), self.draw(0):
             yield
 
-    def first_logits(self, x: Tensor, batch_size: int, classes: int) -> Tensor:
+    def first_logits(self, x: Tensor, batch_size: int, classes: int | None) -> Tensor:
         """The logits of a model that has not been prepared, with no more work than they take."""
         with self.prepared(x, batch_size, classes):
             return self.logits(x)
@@ -69,7 +70,7 @@ class Adapter:
 
     def deployed(self, x: Tensor) -> Tensor:
         """[N, ...] -> [N, K] from a fresh state. These values are scored, and no context changes them."""
-        return self.model(x.to(self.dtype, copy=True))
+        return self.called(x.to(self.dtype, copy=True))
 
     def forward(self, x: Tensor) -> Tensor:
         """The values that attacks work on, which may lie before a final softmax."""

@@ -30,7 +30,7 @@ def is_retiming(x_adv: Tensor, x: Tensor, reach: int) -> Tensor:
 
 
 def as_retiming(
-    wanted: Tensor, x: Tensor, reach: int, capacity: float, offset: Tensor | float = 0.5
+    wanted: Tensor, x: Tensor, reach: int, capacity: Tensor | float, offset: Tensor | float = 0.5
 ) -> Tensor:
     """A retiming of `x` whose cumulative counts follow those of `wanted`, with at most `capacity` in an entry.
 
@@ -39,8 +39,10 @@ def as_retiming(
     """
     least, most = cumulative_range(x, reach)
     totals = (wanted.clamp_min(0).cumsum(1) + offset).floor_().clamp_(least, most)
-    if math.isfinite(capacity):
-        full = math.floor(capacity) * (_frame_numbers(x) + 1)
+    if isinstance(capacity, Tensor):  # No entry can hold more than all the events of its pixel.
+        capacity = capacity.minimum(most[:, -1:])
+    if isinstance(capacity, Tensor) or math.isfinite(capacity):
+        full = (capacity // 1) * (_frame_numbers(x) + 1)
         # Events must come early enough for the later frames to hold the rest, and no faster than frames fill.
         totals = totals.maximum((least - full).flip(1).cummax(1).values.flip(1) + full)
         totals = (totals - full).cummin(1).values.clamp_max_(0) + full

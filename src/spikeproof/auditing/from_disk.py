@@ -10,17 +10,15 @@ from typing import Any
 
 from spikeproof import progress, usercode
 from spikeproof.adapters import adapter_for
-from spikeproof.adapters.nir import split_nir_options
 from spikeproof.auditing.audit import conduct
 from spikeproof.auditing.result import AuditResult
 from spikeproof.auditing.setup.case import Case, build_case
-from spikeproof.auditing.setup.fitting import fitted_to
 from spikeproof.auditing.setup.memory import LARGEST_BATCH
-from spikeproof.auditing.setup.opening import NO_FLAGS, open_data, open_target
-from spikeproof.auditing.setup.options import split_options
+from spikeproof.auditing.setup.options import AuditOptions, split_options
 from spikeproof.auditing.setup.supplied import read_supplied
 from spikeproof.devices import choose_device
 from spikeproof.errors import InputError, is_out_of_memory
+from spikeproof.opening import NO_FLAGS, open_driven, open_target
 from spikeproof.ranks import joined_ranks
 from spikeproof.records.audit import Subject
 from spikeproof.records.folders import HoldsOtherWork
@@ -52,19 +50,15 @@ def audit_run(
 
     `settings` change the run's recipe for inference. `options` are those of `spikeproof.audit`.
     """
-    reading, options = split_nir_options(target, options)
-    chosen, wrapping = split_options(options)
-    where = choose_device(device)
-    opened = open_target(target, weights, wrapping, settings or {}, code, **reading)
-    dataset = open_data(opened, data, settings or {}, split)
-    run, adapter = opened.run, adapter_for(opened.model.to(where), wrapping)
-    if not run:
-        with usercode.search_path(str(target)):
-            dataset = fitted_to(adapter, dataset, chosen.batch_size)
-    if run and options.get("norm") is None:
+    own = {key: options.pop(key) for key in AuditOptions.model_fields if key in options}
+    chosen, where = split_options(own)[0], choose_device(device)
+    named = {"data": data, "weights": weights, "settings": settings, "code": code, "split": split}
+    opened, driven = open_driven(target, **named, device=where, batch_size=chosen.batch_size, **options)
+    run, adapter, dataset = opened.run, driven.adapter, driven.dataset
+    if run and own.get("norm") is None:
         chosen.norm = run.recipe.norm
     if run and eps is None and run.recipe.norm == chosen.norm:
-        eps = run.recipe.eps
+        eps = run.eps
     subject = Subject(
         model=label or opened.label,
         weights_hash=weights_hash(run.folder) if run else None,
@@ -82,7 +76,7 @@ def audit_run(
         subject,
         eps=eps,
         source=adapter_for(transfer_from.model.to(where)) if transfer_from else None,
-        supplied=read_supplied(adversarial, dataset.options) if adversarial else None,
+        supplied=read_supplied(adversarial, driven.spec) if adversarial else None,
         notes=opened.notes,
         run=run.folder if run else None,
     )

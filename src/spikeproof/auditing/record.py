@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from spikeproof.attacks.route import Method, Route
-from spikeproof.attacks.threat import NORMS, Threat
+from spikeproof.attacks.threat import DEFAULT_EPS, NORMS, Threat
 from spikeproof.auditing.cascade import certificates
 from spikeproof.auditing.cascade.state import Cascade, CountedAttack
 from spikeproof.auditing.running.runner import Runner
 from spikeproof.auditing.running.scoring import mean, resubmissions, with_interval
 from spikeproof.auditing.schedule import LITERATURE
 from spikeproof.auditing.setup.case import Case
-from spikeproof.auditing.setup.options import DEFAULT_EPS
 from spikeproof.auditing.setup.preflight import Findings, attacked_ties
 from spikeproof.hashing import digest
 from spikeproof.ranks import from_every_rank, ranks

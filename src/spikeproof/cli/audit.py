@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from spikeproof.cli.audit_summary import shortfalls, summary
-from spikeproof.cli.options import Code, Device, Json, Overwrite, Range, Seed
+from spikeproof.cli.options import Code, Device, Json, Overwrite, Seed
 from spikeproof.cli.output import emit
 from spikeproof.cli.own_model import with_model_flags
 from spikeproof.errors import InputError
@@ -34,13 +34,12 @@ def command(
     ] = "test",
     eps: Annotated[
         list[str] | None,
-        typer.Option(help="8/255, 0.031, or a list for a curve. Default: the run's, else 8/255."),
+        typer.Option(help="8/255, 0.031, or a list for a curve. By channel: 0.1:0.2. Default: the run's, else for pixels 8/255."),
     ] = None,
     norm: Annotated[
         str | None,
         typer.Option(help="linf or l2; for events also l0 or shift. Default: the run's, else linf."),
     ] = None,
-    limits: Range = None,
     samples: Annotated[int, typer.Option(min=1, help="Size of the class-balanced test subset.")] = 1000,
     level: Annotated[str | None, typer.Option(help="quick, standard (the default) or thorough.")] = None,
     require: Annotated[
@@ -104,7 +103,7 @@ def command(
             split=split,
             source=source,
             adversarial=adversarial,
-            settings=parse_assignments(settings or ()) | ({"dataset.range": limits} if limits else {}),
+            settings=parse_assignments(settings or ()),
             code=code or (),
             device=device,
             overwrite=overwrite,

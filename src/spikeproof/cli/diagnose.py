@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from spikeproof.cli.options import Assignments, Code, Device, Json, Overwrite, Range, Seed
+from spikeproof.cli.options import Assignments, Code, Device, Json, Overwrite, Seed
 from spikeproof.cli.output import columns, emit
 from spikeproof.cli.own_model import with_model_flags
 
@@ -18,7 +18,6 @@ def command(
         typer.Option(help="The folder to write. Default: RUN/diagnosis, or diagnosis for your own model."),
     ] = None,
     data: Annotated[str | None, typer.Option(help="A data set's name or path. Default: the run's.")] = None,
-    limits: Range = None,
     samples: Annotated[
         int, typer.Option(min=1, max=10**9, help="Size of the class-balanced test subset.")
     ] = 128,
@@ -49,7 +48,7 @@ def command(
             samples=samples,
             curvature_samples=curvature_samples,
             seed=seed,
-            settings=parse_assignments(assignments or ()) | ({"dataset.range": limits} if limits else {}),
+            settings=parse_assignments(assignments or ()),
             code=code or (),
             device=device,
             overwrite=overwrite,

@@ -1,7 +1,9 @@
-"""The flags that say how a user's own model is built and driven. `audit` and `diagnose` share them."""
+"""The flags that say how a user's own model is built and driven. Every command that takes one shares them."""
 
+import ast
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,6 +24,9 @@ FLAGS = [
     _flag("weights", Path, "Its checkpoint."),
     _flag("weights_key", str, "Which set of weights in the checkpoint, as in model_ema."),
     _flag("arguments", list[str], "KEY=VALUE for the factory. Repeat for several.", "--arg"),
+    _flag("range", str, "LOW,HIGH: the values that an input may hold, if it is no image. By channel: -1,1:0,5."),
+    _flag("axes", str, "A sample's axes, as in HWC, CHWT or FT. HWC:CHW gives the data's, then the model's."),
+    _flag("classes", str, "The number of the model's classes or their names, if the data lacks some."),
     _flag("loop", str, "Who runs the time loop: model, or audit (one call per step)."),
     _flag(
         "layout",
@@ -44,14 +49,25 @@ FLAGS = [
 ]
 
 
+def _keywords(assignments: list[str]) -> dict[str, Any]:
+    """A value is Python's where it is a literal, as `False`, `None` and `(3, 3)` are, and else read as for --set."""
+    from spikeproof.records.text import parse_assignments
+
+    values: dict[str, Any] = {}
+    for assignment in assignments:
+        ((key, value),) = parse_assignments([assignment]).items()
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = ast.literal_eval(assignment.partition("=")[2].strip())
+        values[key] = value
+    return values
+
+
 def with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Offer the flags on a command, which gets their values through its `**flags`."""
 
     @wraps(command)
     def with_flags(*, arguments: list[str] | None, **values: Any) -> None:
-        from spikeproof.records.text import parse_assignments
-
-        command(arguments=parse_assignments(arguments or ()), **values)
+        command(arguments=_keywords(arguments or []), **values)
 
     *own, _ = inspect.signature(command).parameters.values()
     with_flags.__signature__ = inspect.Signature([*own, *FLAGS])  # type: ignore[attr-defined]

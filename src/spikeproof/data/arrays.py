@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,14 +11,11 @@ from torch import Tensor
 from spikeproof.data.formats.limits import MAX_CLASSES
 from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError
-
-Kind = Literal["image", "frames", "signal", "spikes", "features"]
-Range = tuple[float, float]
+from spikeproof.records.input import InputSpec, Kind, Range, Units, channel_axis, kind_of, rearranged, standard_order
 
 FRAME_AXES = 5
 MAX_CHANNELS = 4
 PICTURE_CHANNELS = (1, 3, 4)
-MAX_SIGNAL_CHANNELS = 16
 # Undoing a normalization leaves errors near 1e-7, and resizing near 1e-6. A grey level is 4e-3.
 ROUNDING = 1e-5
 # The brightest pixel of a set of 8-bit pictures lies above the first, and nearly always above the second.
@@ -29,28 +26,34 @@ GIVE_RANGE = f"If they are no images, give their range, as in --range -1,1 or 0,
 
 
 class Form(NamedTuple):
-    """What the samples are, the range of their values, and whether their bytes were divided by 255.
+    """What a reader found out about its samples. `Dataset.spec` adds the rest, and says what each field means."""
 
-    Samples of two axes are taken for grey images and get a channel. `given_kind` says what they are without it.
-    """
-
-    kind: Kind
+    axes: str
     range: Range
+    units: Units
     scaled: bool = False
-    given_kind: Kind | None = None
+    given: str | None = None  # If it differs from `axes`.
+    assumed: bool = False
+    binned: bool = False  # The samples were made from recordings.
+    are_counts: bool = False  # Pictures that hold only zeros and ones may as well be spike trains.
+
+    @property
+    def kind(self) -> Kind:
+        return kind_of(self.axes, self.units)
 
 
-IMAGES = Form("image", (0.0, 1.0), scaled=True)
-FRAMES = Form("frames", (0.0, math.inf))
+COUNTS = (0.0, math.inf)
+IMAGES = Form("CHW", (0.0, 1.0), "pixels", scaled=True)
+FRAMES = Form("TCHW", COUNTS, "events", binned=True)
 
 
 class Values(NamedTuple):
-    """What an array held before it was stored."""
+    """What an array held before it was stored. `given` is the order that its axes had, if that is known."""
 
     dtype: torch.dtype
     high: float
     are_counts: bool
-    axes: int
+    given: str | None
     are_faint: bool = False
 
 
@@ -58,24 +61,40 @@ def as_inputs(array: Any, where: str = "x", options: DataOptions | None = None) 
     """float32 inputs for a model whose data is known, so that whole numbers above 1 need not look like pixels."""
     options = options or DataOptions()
     stored, values = checked_samples(array, where, options)
-    are_pixels = options.range is None and stored.ndim != FRAME_AXES
+    are_pixels = options.range is None and not _may_be_events(stored.ndim, options)
     return to_float(stored, are_pixels and (values.high > 1 or options.readers == 1))
 
 
-def checked_samples(array: Any, where: str, options: DataOptions) -> tuple[Tensor, Values]:
-    """Checked samples, as bytes where they fit, which takes a quarter of the memory. See `to_float`.
+def inputs_like(spec: InputSpec, array: Any, order: str, where: str) -> Tensor:
+    """More samples of settled data, with their axes in that `order`, as float32 in the standard one."""
+    x = as_tensor(array, where)
+    shape = [spec.shape[spec.axes.index(letter)] for letter in order]
+    if list(x.shape[1:]) != shape:
+        raise InputError(f"{where} has samples of shape {list(x.shape[1:])}, and the data of {shape}.")
+    are_bytes = spec.scaled and not (x.is_floating_point() or x.dtype == torch.bool)
+    options = DataOptions(range=(0, 255) if are_bytes else spec.range)
+    stored, _ = checked_samples(rearranged(x, order, spec.axes), where, options)
+    return to_float(stored, are_bytes)
 
-    With the option `range` their axes stay as they are. Without it they are images in [0, 1] or in bytes, whose
-    channels may be first, last or absent, or flat samples [N, D] of that range, or event frames [N, T, C, H, W].
+
+def checked_samples(array: Any, where: str, options: DataOptions) -> tuple[Tensor, Values]:
+    """Checked samples in the standard order of axes, as bytes where they fit. See `to_float`.
+
+    The option `axes` says what order they have. Without it, the option `range` leaves them as they are. Without
+    either they are images, whose channels may be first, last or absent, flat samples [N, D] or event frames.
     """
-    x = _as_tensor(array, where)
+    x = as_tensor(array, where)
     if not 2 <= x.ndim <= FRAME_AXES:
         raise InputError(
             f"{where} has shape {list(x.shape)}. Expected the samples on the first axis and one to four more, "
             "as in images [N, C, H, W], signals [N, C, L] or frames [N, T, C, H, W]."
         )
-    dtype, axes = x.dtype, x.ndim
-    x = x if options.range else _channels_first(x)
+    dtype, given = x.dtype, options.given_axes or (None if options.range else _picture_axes(x.shape[1:]))
+    if given and len(given) != x.ndim - 1:
+        raise InputError(
+            f"--axes names {len(given)} axes ({given}), but a sample of {where} has the shape {list(x.shape[1:])}."
+        )
+    x = rearranged(x, given, standard_order(given)) if given else x
     if dtype == torch.bool:
         x = x.byte() * (255 if options.readers == 1 and x.ndim != FRAME_AXES else 1)
     low, high = (float(bound) for bound in x.aminmax())
@@ -83,16 +102,16 @@ def checked_samples(array: Any, where: str, options: DataOptions) -> tuple[Tenso
         raise InputError(f"{where} holds NaN or infinite values. Remove or repair those samples.")
     is_whole = not x.is_floating_point()
     fits_bytes = is_whole and low >= 0 and high <= 255
-    bounds = options.range or (FRAMES.range if x.ndim == FRAME_AXES else (0, 255 if fits_bytes else 1))
+    are_counts = low >= 0 and (is_whole or all(part.equal(part.round()) for part in x.split(SAMPLES_TO_JUDGE_BY)))
+    are_events = x.ndim == FRAME_AXES or (are_counts and _may_be_events(x.ndim, options))
+    bounds = options.bounds or (COUNTS if are_events else (0, 255 if fits_bytes else 1))
     slack = 0 if is_whole else max(ROUNDING, torch.finfo(dtype).eps) * max(1, abs(low), abs(high))
     if low < bounds[0] - slack or high > bounds[1] + slack:
         raise InputError(f"{where} ranges from {low:.4g} to {high:.4g}, {_advice(x, low, high, options)}")
     stored = x.byte() if fits_bytes else x.float()
     if low < bounds[0] or high > bounds[1]:
         stored = stored.clamp(*bounds)
-    # Rounding copies the array, so it is tried only where the samples may be spike trains.
-    are_counts = low >= 0 and (is_whole or (1 in (axes - 2, x.shape[-2]) and torch.equal(x, x.round())))
-    return stored.contiguous(), Values(dtype, high, are_counts, axes, fits_bytes and _are_faint(stored))
+    return stored.contiguous(), Values(dtype, high, are_counts, given, fits_bytes and _are_faint(stored))
 
 
 def to_float(stored: Tensor, scaled: bool) -> Tensor:
@@ -105,40 +124,61 @@ def form_of(
 ) -> Form:
     """The form of a whole set, since one sample or one split may be darker than the rest."""
     seen = list(seen)
-    are_counts = all(values.are_counts for values in seen)
-    kind = kind_of_samples(shape, are_counts)
-    if options.range or kind == "frames":
-        return Form(kind, options.range or FRAMES.range)
+    are_counts, given = all(values.are_counts for values in seen), seen[0].given
+    axes = standard_order(given) if given else usual_axes(shape, are_counts)
+    form = Form(axes, IMAGES.range, "values", given=given, assumed=not options.axes, are_counts=are_counts)
+    if "T" in axes and (are_counts or (len(axes) == 4 and not options.range)):
+        return form._replace(range=options.bounds or COUNTS, units="events")
+    if options.bounds:
+        return form._replace(range=options.bounds)
+    if "T" in axes and any(values.high > 1 + ROUNDING for values in seen):
+        raise InputError(f"{where} holds both counts and fractions. {GIVE_RANGE}")
     whole = [values for values in seen if not values.dtype.is_floating_point]
     high = max((values.high for values in whole), default=0)
     scaled = bool(whole) and (high > 1 or options.readers == 1)
-    got_channel = all(values.axes == 3 for values in seen)
     are_bytes = all(values.dtype == torch.uint8 for values in whole)
     found = f"{where} holds whole numbers up to {high:g} in samples of shape {list(shape)}"
     are_faint = all(values.are_faint for values in whole)
-    if scaled and options.readers > 1 and (are_faint or not _are_pixels(shape, high, are_bytes, got_channel)):
+    are_pixels = axes in ("CHW", "F") and _are_pixels(shape, high, are_bytes, given == "HW" and form.assumed)
+    if scaled and options.readers > 1 and (are_faint or not are_pixels):
         raise InputError(
             f"{found}, which do not look like 8-bit pictures. If they are, divide them by 255 and give floats. "
             + GIVE_RANGE
         )
-    if scaled and not (are_bytes and high > BRIGHT and kind == "image" and shape[0] in PICTURE_CHANNELS):
+    if scaled and not (are_bytes and high > BRIGHT and axes == "CHW" and shape[0] in PICTURE_CHANNELS):
         notes.append(f"{found}. They are taken for pixels, and divided by 255.")
-    given_kind = kind_of_samples(shape[1:], are_counts and not scaled) if got_channel else None
-    return Form(kind, IMAGES.range, scaled, given_kind)
+    units: Units = "pixels" if axes in ("CHW", "F") else "values"
+    return form._replace(units=units, scaled=scaled, are_counts=are_counts and not scaled)
 
 
-def kind_of_samples(shape: tuple[int, ...], are_counts: bool) -> Kind:
-    """Two axes are a signal [C, L] if the first is short, and otherwise steps by features [T, F].
+def usual_axes(shape: tuple[int, ...], are_counts: bool) -> str:
+    """The documented meaning of axes that nobody named. tonic gives spike trains as [T, 1, F]."""
+    if len(shape) == 2:
+        return "TF" if are_counts else "CL"
+    if len(shape) == 3:
+        return "TCF" if are_counts and shape[0] > MAX_CHANNELS and shape[1] == 1 else "CHW"
+    return "TCHW" if len(shape) == 4 else "F"
 
-    tonic gives spike trains as [T, 1, F].
-    """
-    if are_counts and len(shape) == 3 and shape[0] > MAX_CHANNELS and shape[1] == 1:
-        return "spikes"
-    if len(shape) != 2:
-        return "frames" if len(shape) == 4 else "image" if len(shape) == 3 else "features"
-    if are_counts:
-        return "spikes"
-    return "signal" if shape[0] <= MAX_SIGNAL_CHANNELS and shape[0] < shape[1] else "features"
+
+def check_channels(x: Tensor, axes: str, ranges: tuple[Range, ...], where: str) -> None:
+    """Refuse a batch [N, *axes] with a channel that leaves its own range."""
+    channels = x.movedim(1 + channel_axis(axes), 0).flatten(1)
+    if len(channels) != len(ranges):
+        raise InputError(
+            f"The range has {len(ranges)} pairs, and {where} has {len(channels)} channels in samples "
+            f"{list(x.shape[1:])} with the axes {axes}. Give a pair for each, or name the axes with --axes."
+        )
+    lows, highs = channels.aminmax(dim=1)
+    bounds = x.new_tensor(ranges)
+    for channel in ((lows < bounds[:, 0]) | (highs > bounds[:, 1])).nonzero().flatten().tolist():
+        raise InputError(
+            f"Channel {channel} of {where} holds values from {lows[channel]:.4g} to {highs[channel]:.4g}, outside "
+            f"its range {ranges[channel][0]:g},{ranges[channel][1]:g}. Give one that holds every value."
+        )
+
+
+def _may_be_events(batch_axes: int, options: DataOptions) -> bool:
+    return batch_axes == FRAME_AXES or "T" in (options.axes or "")
 
 
 def _are_faint(x: Tensor) -> bool:
@@ -161,7 +201,7 @@ def _are_pixels(shape: tuple[int, ...], high: float, are_bytes: bool, got_channe
 
 def as_labels(array: Any, where: str = "y") -> Tensor:
     """int64 class numbers [N], from integers, whole floats, a column, a row or one-hot rows."""
-    y = _as_tensor(array, where).cpu().double()
+    y = as_tensor(array, where).cpu().double()
     if y.ndim == 2 and min(y.shape) > 1:
         y = _undo_one_hot(y, where)
     elif y.ndim == 2 and y.shape[1] > 1 and _is_one_hot(y):
@@ -179,7 +219,7 @@ def as_labels(array: Any, where: str = "y") -> Tensor:
     return y.long()
 
 
-def _as_tensor(array: Any, where: str) -> Tensor:
+def as_tensor(array: Any, where: str) -> Tensor:
     if isinstance(array, list | tuple) and array and isinstance(array[0], Tensor):
         array = [item.detach().cpu().numpy() for item in array]
     try:
@@ -202,19 +242,18 @@ def _native(array: np.ndarray) -> np.ndarray:
     return np.require(array, array.dtype.newbyteorder("="), ["C", "W"])
 
 
-def _channels_first(x: Tensor) -> Tensor:
-    if x.ndim <= 3:
-        return x.unsqueeze(1) if x.ndim == 3 else x
-    first, middle, last = x.shape[-3:]
+def _picture_axes(shape: tuple[int, ...]) -> str | None:
+    """The axes of a sample that looks like a picture, or frames, with no channels or with them last."""
+    if len(shape) <= 2:
+        return "HW" if len(shape) == 2 else None
+    first, middle, last = shape[-3:]
     is_last = last <= MAX_CHANNELS < first or (first == middle > last and last in (1, 3))
-    return x.movedim(-1, -3) if is_last else x
+    return "THWC"[-len(shape) :] if is_last else None
 
 
 def _advice(x: Tensor, low: float, high: float, options: DataOptions) -> str:
-    if options.range:
-        return (
-            f"outside the range {options.range[0]:g},{options.range[1]:g}. Give one that holds every value."
-        )
+    if options.bounds:
+        return f"outside the range {options.bounds[0]:g},{options.bounds[1]:g}. Give one that holds every value."
     if x.ndim == FRAME_AXES:
         return (
             "but five axes mean event counts. Give each polarity a channel of its own, with counts of 0 or "

@@ -6,13 +6,14 @@ from typing import Literal
 
 import torch
 
-from spikeproof.data.arrays import Form
+from spikeproof.data.arrays import Form, check_channels
 from spikeproof.data.classes import numbers
 from spikeproof.data.dataset import Dataset, Split, Store
-from spikeproof.data.options import DataOptions, Orientation
+from spikeproof.data.options import DataOptions
 from spikeproof.data.sampling import holdout
 from spikeproof.errors import InputError
 from spikeproof.hashing import digest
+from spikeproof.records.input import Orientation, standard_order
 
 Purpose = Literal["train", "test"]
 TEST_FRACTION = 0.1
@@ -36,6 +37,7 @@ class Collection:
 
 def assemble(found: Collection, purpose: Purpose, options: DataOptions) -> Dataset:
     _check_shapes(found)
+    _check_axes(found, options)
     train, test, split_name = _choose_splits(found, purpose, options.split_seed)
     largest = max(int(part.labels.max()) for part in found.parts.values())
     classes = found.classes or numbers(largest + 1)
@@ -62,6 +64,7 @@ def assemble(found: Collection, purpose: Purpose, options: DataOptions) -> Datas
         skipped=tuple(found.skipped),
         notes=tuple(notes),
         doubts=tuple(doubts),
+        split_seed=options.split_seed if train and "test" not in found.parts else None,
     )
     return dataset.numbered_as(options.classes) if options.classes else dataset
 
@@ -79,12 +82,27 @@ def _check_shapes(found: Collection) -> None:
         )
 
 
+def _check_axes(found: Collection, options: DataOptions) -> None:
+    """Decoded files have axes of their own, and the option only says in which order a model takes them."""
+    axes, shape = found.form.axes, next(iter(found.parts.values())).store.shape
+    taken = options.taken_axes or axes
+    dropped = [size for letter, size in zip(axes, shape, strict=True) if letter not in taken]
+    if sorted(standard_order(taken)) != sorted(axes) or any(size > 1 for size in dropped):
+        raise InputError(
+            f"--axes is {options.axes}, but {found.name} has samples {list(shape)} with the axes {axes}. "
+            "Give those letters, in the order in which the model takes them."
+        )
+    for part in found.parts.values() if options.channel_ranges else ():
+        for x, _ in part.batches(torch.arange(len(part)).split(256)):
+            check_channels(x, axes, options.channel_ranges, found.name)
+
+
 def _in_range(found: Collection, options: DataOptions) -> Form:
     """Arrays have the user's range already. Image files and recordings have one of their own."""
-    if options.range in (None, found.form.range):
+    if options.bounds in (None, found.form.range):
         return found.form
     if found.form.kind in ("frames", "spikes") and options.binary and options.range == (0, 1):
-        return found.form._replace(range=options.range)
+        return found.form._replace(range=(0.0, 1.0))
     low, high = found.form.range
     raise InputError(f"{found.name} is decoded to values from {low:g} to {high:g}. Leave the range out.")
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from spikeproof.data.arrays import Form, to_float
+from spikeproof.data.arrays import Form, to_float, usual_axes
 from spikeproof.data.classes import numbers, places_among_names, places_among_outputs
 from spikeproof.data.options import DataOptions
+from spikeproof.records.input import Binning, DataSplit, InputSpec, rearranged
 
 Indices = Tensor | Sequence[int] | slice
 MAX_BYTES_ON_DEVICE = 2 << 30
@@ -49,12 +50,15 @@ class TensorStore(Store):
         return TensorStore(self.stored.to(device), self.scaled) if fits else self
 
 
-class _WithoutChannel(Store):
-    def __init__(self, images: Store) -> None:
-        self.images, self.shape = images, images.shape[1:]
+class Rearranged(Store):
+    """The samples of another store, with their `axes` in the order `wanted`."""
+
+    def __init__(self, store: Store, axes: str, wanted: str) -> None:
+        self.store, self.axes, self.wanted, self.sources = store, axes, wanted, store.sources
+        self.shape = tuple(store.shape[axes.index(letter)] if letter in axes else 1 for letter in wanted)
 
     def read(self, rows: Tensor) -> Tensor:
-        return self.images.read(rows).squeeze(1)
+        return rearranged(self.store.read(rows), self.axes, self.wanted).contiguous()
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +124,7 @@ class Dataset:
     skipped: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
+    split_seed: int | None = None  # If the data came without a split, and got one.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -128,16 +133,59 @@ class Dataset:
 
     @property
     def events(self) -> bool:
-        return len(self.shape) == 4
+        return self.form.kind == "frames"
+
+    @property
+    def spec(self) -> InputSpec:
+        """What a sample is. For a user's model, `adapters.driving.settle` has the last word on it."""
+        form, options = self.form, self.options
+        binning = Binning(
+            frames=options.frames, by=options.binning, binary=options.binary, orientation=options.orientation
+        )
+        split = DataSplit(
+            data=self.name,
+            data_hash=self.content_hash,
+            name=self.split_name,
+            hash=self.split_hash,
+            seed=self.split_seed,
+            samples=len(self.test) + len(self.train or ()),
+        )
+        return InputSpec(
+            shape=self.shape,
+            axes=form.axes,
+            given=form.given or form.axes,
+            taken=options.taken_axes or form.axes,
+            assumed=form.assumed,
+            range=form.range,
+            channel_ranges=options.channel_ranges,
+            units=form.units,
+            scaled=form.scaled,
+            size=options.size,
+            binning=binning if form.binned else None,
+            readers=options.readers,
+            split=split,
+        )
 
     def as_given(self) -> "Dataset | None":
-        """The test samples without the channel that made grey images of them, or None if they were given none."""
-        if self.form.given_kind is None:
+        """The other reading of arrays that were rearranged for their shape alone: a model gets them as they were."""
+        form = self.form
+        if not form.assumed or form.given in (None, form.axes):
             return None
-        form = self.form._replace(kind=self.form.given_kind, given_kind=None)
+        if form.given != "HW":
+            return replace(self, options=self.options.model_copy(update={"axes": form.given}))
+        axes = usual_axes(self.shape[1:], form.are_counts)
+        form = form._replace(axes=axes, given=None, units="events" if "T" in axes else form.units)
+        train = self.train and replace(self.train, store=Rearranged(self.train.store, "CHW", "HW"))
+        test = replace(self.test, store=Rearranged(self.test.store, "CHW", "HW"))
         options = self.options.model_copy(update={"range": form.range})
-        test = replace(self.test, store=_WithoutChannel(self.test.store))
-        return replace(self, train=None, test=test, form=form, options=options)
+        return replace(self, train=train, test=test, form=form, options=options)
+
+    def for_standard_order(self) -> "Dataset":
+        """This data for a model of spikeproof's own, which takes the standard order whatever the arrays had."""
+        if self.options.taken_axes in (None, self.form.axes):
+            return self
+        axes = f"{self.form.given or self.form.axes}:{self.form.axes}"
+        return replace(self, options=self.options.model_copy(update={"axes": axes}))
 
     def numbered_as(self, classes: Sequence[str]) -> "Dataset":
         """This data with labels that index a model's named `classes`, of which it may lack some."""

@@ -17,6 +17,11 @@ def balanced_indices(labels: Tensor, count: int, seed: int) -> Tensor:
     return order[place.argsort(stable=True)[:count]].sort().values
 
 
+def spread(samples: int, count: int) -> Tensor:
+    """The places of at most `count` of the samples, evenly spaced."""
+    return torch.linspace(0, samples - 1, min(count, samples)).long()
+
+
 def holdout(labels: Tensor, fraction: float, seed: int) -> tuple[Tensor, Tensor]:
     """Sorted indices (kept, held), with `fraction` of each class held.
 

@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from spikeproof.errors import InputError
+from spikeproof.records.input import InputSpec
 from spikeproof.records.run import parse_record
 from spikeproof.records.settings import validate
 from spikeproof.records.text import read_text
@@ -206,6 +207,8 @@ class Subject(BaseModel):
     """The bits of an integer network's weights, or null for a float one."""
     scaled: bool = False
     """Whether the samples were bytes that were divided by 255."""
+    input: InputSpec | None = None
+    """What an input is, or null in a record that did not keep it."""
     settings: dict[str, str] = {}
     """Inference settings, and the flags that said how to call a user's model."""
 

@@ -3,11 +3,12 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
 from spikeproof.errors import InputError
+from spikeproof.records.input import InputSpec, Orientation
 from spikeproof.records.settings import validate
 from spikeproof.records.text import check_format, read_text, read_toml
 
@@ -79,8 +80,10 @@ class RunFacts(BaseModel):
     """A hash of the weights that the run started from."""
     readers: int = 1
     """The edition of the data readers that gave the samples. The run is always given the same reading."""
-    orientation: Literal["inivation", "cifar10-dvs"] | None = None
+    orientation: Orientation | None = None
     """How AEDAT 2.0 recordings were read, for a run on events."""
+    input: InputSpec | None = None
+    """What an input is. Where it is null, `Run.input` works it out from the rest."""
     imports_hash: str | None = None  # of the user's own modules that their model and defenses import
     overwrite_hash: str | None = None  # of the request, if it began with --overwrite
 

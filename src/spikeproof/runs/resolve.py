@@ -125,7 +125,8 @@ def resolve(source: str | Path | None, flags: Mapping[str, Any], load: Loader = 
     recipe = parse_recipe(table, f"Recipe {source}" if source else "Recipe")
     defenses = spell_out_defenses(recipe, code)
 
-    request = Request(recipe, load(chosen["data"], origin.oriented(recipe.dataset)), code)
+    dataset = load(chosen["data"], origin.oriented(recipe.dataset))
+    request = Request(recipe, dataset.for_standard_order(), code)
     if "eps" not in table:
         recipe.eps = _default_eps(recipe.norm, request.dataset)
     if request.dataset.events:

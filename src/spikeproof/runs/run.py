@@ -10,12 +10,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from spikeproof.attacks.threat import DEFAULT_EPS
 from spikeproof.data import sources
+from spikeproof.data.arrays import COUNTS, IMAGES, usual_axes
 from spikeproof.data.dataset import Dataset
 from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError
 from spikeproof.graph.integer.network import integer_network
 from spikeproof.records import run as files
+from spikeproof.records.input import Binning, DataSplit, InputSpec
 from spikeproof.records.weights import load_weights, read_tensors
 from spikeproof.runs.assembly import apply_defenses, bare_model, make_defenses
 from spikeproof.runs.obstacles import naming_keys
@@ -38,6 +41,18 @@ class Run:
     @cached_property
     def facts(self) -> files.RunFacts:
         return files.read_facts(self.folder)
+
+    @cached_property
+    def input(self) -> InputSpec:
+        """What the model's input is."""
+        return self.facts.input or _implied_input(self.facts, self.data_options())
+
+    @property
+    def eps(self) -> float | None:
+        """The ε that an audit takes by default. A run that was given none has it only where the default fits."""
+        recipe = self.recipe
+        is_default = (recipe.norm, recipe.eps) == ("linf", DEFAULT_EPS)
+        return None if is_default and self.input.units == "events" else recipe.eps
 
     @property
     def metrics(self) -> list[files.Epoch]:
@@ -103,7 +118,7 @@ class Run:
             if source is None:
                 raise InputError(f"{leak} Pass it with --data to use it all the same.")
             dataset = replace(dataset, notes=(*dataset.notes, leak))
-        dataset = dataset.numbered_as(facts.classes)
+        dataset = dataset.numbered_as(facts.classes).for_standard_order()
         if dataset.shape != facts.shape or int(dataset.test.labels.max()) >= len(facts.classes):
             raise InputError(
                 f"{dataset.name} has samples of {list(dataset.shape)} in {len(dataset.classes)} classes, and "
@@ -128,6 +143,7 @@ class Run:
                     f"{self.folder} started from {start.folder}, which trained on some of its validation samples. "
                     f"Train both with the same {', '.join(HOLDOUT_KEYS)}."
                 )
+        dataset = dataset.for_standard_order()
         return replace(dataset, name=f"{dataset.name} (validation)", split_name="validation", test=held)
 
     def _leaks(self, dataset: Dataset, source: Any) -> Iterator[str]:
@@ -153,6 +169,31 @@ class Run:
             seen.add(folder)
             if (run := Run(folder)).facts.data_hash == self.facts.data_hash:
                 yield run
+
+
+def _implied_input(facts: files.RunFacts, options: DataOptions) -> InputSpec:
+    """For a run that does not store it. Frames are taken to be binned as its recipe says, if their number fits."""
+    are_counts = len(facts.shape) == 4 or options.bounds == COUNTS
+    axes = usual_axes(facts.shape, are_counts)
+    are_events = "T" in axes and (options.bounds or COUNTS)[0] == 0
+    binning = Binning(
+        frames=options.frames, by=options.binning, binary=options.binary, orientation=options.orientation
+    )
+    seed = options.split_seed if facts.split.startswith("stratified") else None
+    return InputSpec(
+        shape=facts.shape,
+        axes=axes,
+        given=axes,
+        taken=axes,
+        range=options.bounds or (COUNTS if are_events else IMAGES.range),
+        units="events" if are_events else "values" if options.range else "pixels",
+        size=options.size,
+        binning=binning if are_events and facts.shape[0] == options.frames else None,
+        readers=facts.readers,
+        split=DataSplit(
+            data=facts.data, data_hash=facts.data_hash, name=facts.split, hash=facts.split_hash, seed=seed
+        ),
+    )
 
 
 def load(run: str | Path | Run, code: Any = (), **settings: Any) -> nn.Module:

@@ -105,7 +105,7 @@ def check_audit(cell: StudyCell, home: StudyFolder) -> None:
         dataset, recipe = request.dataset, request.recipe
         chosen = split_options({"norm": recipe.norm} | options)[0]
         eps = cell.audit.get("eps", recipe.eps if chosen.norm == recipe.norm else None)
-        make_plan(chosen, eps, dataset.test.take([0]), dataset.form)
+        make_plan(chosen, eps, dataset.test.take([0]), dataset.spec)
         make_defenses(for_inference(request.recipe, cell.audit.get("set", {}), "audit.set"), request.code)
     elif not (is_run(Path(cell.target)) or is_reference(cell.target)):
         raise InputError(

@@ -166,6 +166,7 @@ def _facts(
         code_hash=request.code.hash,
         imports_hash=request.code.imports_hash,
         init_hash=request.init_hash,
+        input=dataset.spec,
         readers=dataset.options.readers,
         orientation=dataset.options.orientation,
     )

@@ -25,7 +25,7 @@ def read(source, **options):
     ("x", "kind"),
     [
         (SIGNALS, "signal"),
-        (SIGNALS.transpose(1, 2), "features"),
+        (SIGNALS.transpose(1, 2), "signal"),
         (SIGNALS[:, 0], "features"),
         (SIGNALS.abs().round(), "spikes"),
         (SIGNALS.abs().round().transpose(1, 2)[:, :, None], "spikes"),
@@ -34,7 +34,7 @@ def read(source, **options):
 )
 def test_with_a_range_values_and_axes_stay_as_they_are(x, kind):
     data = read((x, Y), range="-2,2")
-    assert torch.equal(everything(data.test), x) and data.form == (kind, (-2, 2), False, None)
+    assert torch.equal(everything(data.test), x) and (data.spec.kind, data.spec.range) == (kind, (-2, 2))
 
 
 @pytest.mark.parametrize(

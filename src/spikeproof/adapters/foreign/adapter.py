@@ -16,13 +16,13 @@ from spikeproof.adapters.foreign.backward.membranes import Membranes
 from spikeproof.adapters.foreign.backward.rates import Rates
 from spikeproof.adapters.foreign.backward.surrogates import Rewiring
 from spikeproof.adapters.foreign.calling.axes import FEWER
+from spikeproof.adapters.foreign.calling.driver import DrivenModel
 from spikeproof.adapters.foreign.calling.fitting import Trial, fit_driver
-from spikeproof.adapters.foreign.calling.inputs import model_input
 from spikeproof.adapters.foreign.calling.suggesting import advice
 from spikeproof.adapters.foreign.copying.graph import Uncopyable
 from spikeproof.adapters.foreign.intercept import replaced
 from spikeproof.adapters.foreign.loading import unwrapped
-from spikeproof.adapters.foreign.options import ForeignOptions
+from spikeproof.records.flags import Driving
 from spikeproof.adapters.foreign.probe import probe
 from spikeproof.adapters.state import FreshState
 from spikeproof.errors import InputError
@@ -45,9 +45,9 @@ class ForeignAdapter(Adapter):
 
     own = False
 
-    def __init__(self, model: nn.Module, options: ForeignOptions) -> None:
+    def __init__(self, model: nn.Module, options: Driving, taken: str | None = None) -> None:
         super().__init__(unwrapped(model))
-        self._options = options
+        self._options, self._taken = options, taken
         self._run: GradientRun | None = None
         self._through = self._detach = False
         self._clean = torch.zeros(0)  # The samples on which copies are made and checked.
@@ -65,15 +65,17 @@ class ForeignAdapter(Adapter):
                 raise InputError(f"{misfit} {flags}") from misfit.__cause__
             self.probe = probe(driver, state, x, same_draw)
             self._passes, self._rates = self.probe.passes, self._rates_on(x[:FEWER])
+            self.called = DrivenModel(self._passes.driver, state)
             self.notes, self.carried = fallbacks + driver.notes + self.probe.notes, self.probe.carried
             self.fixed_batch = driver.fixed_batch
             with state.settle():
                 yield
 
-    def first_logits(self, x: Tensor, batch_size: int, classes: int) -> Tensor:
+    def first_logits(self, x: Tensor, batch_size: int, classes: int | None) -> Tensor:
         with self._trial(x.to(self.dtype), batch_size) as (trial, _):
-            driver = fit_driver(trial, self._options, classes)
-            return checked_logits(lambda x: driver.logits(trial.outputs(driver, x))[: len(x)], trial.x, "")
+            driven = DrivenModel(fit_driver(trial, self._options, classes), trial.state)
+            with torch.no_grad(), trial.same_draw():
+                return checked_logits(driven, trial.x, "")
 
     def with_copies(self, x: Tensor) -> Self:
         # The repair of a squashing watches the model's own calls, and our layers have kernels of their own.
@@ -103,7 +105,7 @@ class ForeignAdapter(Adapter):
         if not (faster := self._copy_for(way if with_gradient else next(iter(self._copies)))):
             return super().forward(x)
         x = x.to(self.dtype)
-        return driver.logits(faster(model_input(x, driver.options) if self._options.encoder else x, run))
+        return driver.logits(faster(driver.model_input(x) if self._options.encoder else x, run))
 
     def deployed(self, x: Tensor) -> Tensor:
         if self.fixed_batch and len(x) > self.fixed_batch:
@@ -111,10 +113,11 @@ class ForeignAdapter(Adapter):
         x = x.to(self.dtype)
         differentiable = self.probe.takes_gradient or self._through
         rewired = torch.is_grad_enabled() and x.requires_grad and differentiable
-        with torch.set_grad_enabled(rewired):
-            way = _Way(self._run is not None, self._through, self._detach)
-            outputs = self._rewired(x, self._run, way) if rewired else self._passes.untouched(x)
-            logits = self._passes.driver.logits(outputs)
+        if not rewired:
+            with torch.no_grad():
+                return self.called(x)
+        way = _Way(self._run is not None, self._through, self._detach)
+        logits = self._passes.driver.logits(self._rewired(x, self._run, way))
         return logits[: len(x)] if self._passes.driver.filled_size(len(x)) > len(x) else logits
 
     @contextmanager
@@ -155,7 +158,8 @@ class ForeignAdapter(Adapter):
     def _trial(self, x: Tensor, batch_size: int) -> Iterator[tuple[Trial, list[str]]]:
         """Gives the notes on GPU backends that cannot run here, too."""
         with super().prepared(x), runnable_backends(self.model, x.device) as fallbacks:
-            yield Trial(self.model, x, FreshState(self.model), partial(self.draw, 0), batch_size), fallbacks
+            state = FreshState(self.model)
+            yield Trial(self.model, x, state, partial(self.draw, 0), batch_size, self._taken), fallbacks
 
     def _copy_for(self, way: _Way) -> Callable | None:
         """A copy begins after the encoder, which may draw random numbers."""
@@ -164,7 +168,7 @@ class ForeignAdapter(Adapter):
                 checked_copy,
             )  # Numba takes a while to import.
 
-            encode = partial(model_input, options=self._options) if self._options.encoder else None
+            encode = self._passes.driver.model_input if self._options.encoder else None
             forward = partial(self._rewired, way=way, encoded=bool(encode))
             try:
                 with self.draw(0):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from spikeproof import seeds, usercode
 from spikeproof.adapters.foreign.backends import built_without_cupy
 from spikeproof.adapters.foreign.libraries import state_keys
-from spikeproof.adapters.foreign.options import ForeignOptions
+from spikeproof.records.flags import Driving
 from spikeproof.errors import InputError
 from spikeproof.models.factory import call_factory
 from spikeproof.records.torch_files import Checkpoint
@@ -24,9 +24,9 @@ class Loaded(NamedTuple):
     notes: list[str]  # Reasons to doubt that these are the weights that the user means.
 
 
-def load_model(reference: str, weights: Path | None = None, options: ForeignOptions | None = None) -> Loaded:
+def load_model(reference: str, weights: Path | None = None, options: Driving | None = None) -> Loaded:
     """The module that `file.py:factory` or `package.module:factory` builds, with `weights` in it."""
-    options = options or ForeignOptions()
+    options = options or Driving()
     checkpoint = None if weights is None else Checkpoint(weights)
     # Seeded, so that whatever the weights leave out is the same when an audit resumes.
     with seeds.global_seed(0):

@@ -13,16 +13,16 @@ from spikeproof.adapters.adapter import Adapter
 from spikeproof.attacks.catalog import Attack
 from spikeproof.attacks.route import read_gradient
 from spikeproof.attacks.spec import AttackSpec, parse_attack, split_attacks
-from spikeproof.attacks.threat import COUNTED, THREATS, Threat, parse_eps
+from spikeproof.attacks.threat import COUNTED, THREATS, Threat, threats_for
 from spikeproof.auditing.cascade.levels import LEVELS
-from spikeproof.auditing.setup.options import DEFAULT_EPS, AuditOptions
-from spikeproof.data.arrays import Form
+from spikeproof.auditing.setup.options import AuditOptions
 from spikeproof.data.dataset import Dataset
 from spikeproof.data.sampling import balanced_indices
-from spikeproof.errors import InputError, look_up, unknown
+from spikeproof.errors import InputError, look_up
 from spikeproof.graph.integer.network import IntegerNetwork
 from spikeproof.hashing import code_hash, digest, model_hash, printed_hash
 from spikeproof.records.audit import Subject
+from spikeproof.records.input import InputSpec
 
 # Stored audits are recognized by a hash of these, so they stay as they are whatever else changes.
 _FINGERPRINT_VERSION = "0.1.0"
@@ -77,6 +77,8 @@ class Case:
             plan.options.model_dump(include=_FINGERPRINT_OPTIONS),
             self.subject.settings,
         )
+        if (spec := self.subject.input) and spec.taken != spec.axes:
+            code.append(spec.taken)
         return digest(_FINGERPRINT_VERSION, models, code, described, *self.samples, *supplied)
 
     def fingerprints(self) -> list[str]:
@@ -97,18 +99,14 @@ def build_case(
     run: Path | None = None,
 ) -> Case:
     """Choose the samples and plan the attacks. `supplied` holds a user's own inputs, and their places."""
-    test, form = dataset.test, dataset.form
+    test, spec = dataset.test, dataset.spec
     places = balanced_indices(test.labels, options.samples, options.seed)
     batches = test.batches(places.split(options.batch_size))
     samples = Samples(torch.cat([x.cpu() for x, _ in batches]), test.labels[places], places)
-    if eps is None and dataset.options.range and form.range != (0, 1):
-        raise InputError(
-            "The default ε is meant for pixels. With a range, give --eps in the inputs' own units."
-        )
-    plan = make_plan(options, eps, samples.x, form)
+    plan = make_plan(options, eps, samples.x, spec)
     if supplied is not None:
         plan = _with_supplied(plan, samples, *supplied, len(test))
-    described = {"events": dataset.events, "kind": form.kind, "scaled": form.scaled}
+    described = {"events": dataset.events, "kind": spec.kind, "scaled": spec.scaled, "input": spec}
     bits = adapter.model.bits if isinstance(adapter.model, IntegerNetwork) else None
     subject = subject.model_copy(
         update={**described, "bits": bits, "classes": subject.classes or dataset.classes}
@@ -116,36 +114,22 @@ def build_case(
     return Case(adapter, samples, plan, subject, source, (*notes, *dataset.notes), run)
 
 
-def make_plan(options: AuditOptions, eps: Any, x: Tensor, form: Form) -> Plan:
-    norm, (low, high) = options.norm, form.range
-    if norm not in THREATS:
-        raise unknown("norm", norm, THREATS)
-    if norm in COUNTED and eps is None:
-        example = 200 if norm == "l0" else 1
-        raise InputError(f"Under {norm}, ε counts {COUNTED[norm]}. Give it, as in --eps {example}.")
-    if norm in COUNTED and not torch.equal(x, x.round()):
+def make_plan(options: AuditOptions, eps: Any, x: Tensor, spec: InputSpec) -> Plan:
+    norm = options.norm
+    if norm in COUNTED and eps is not None and not torch.equal(x, x.round()):
         raise InputError(f"{norm} changes events, but these inputs are not whole counts. Use linf or l2.")
-    if norm == "shift" and (form.kind not in ("frames", "spikes") or low != 0):
-        raise InputError(
-            "shift moves events in time, so it needs event frames [N, T, C, H, W] or spike trains [N, T, F], "
-            f"with counts from 0. These inputs have shape {list(x.shape)} and the range {low:g} to {high:g}."
-        )
-    budgets = parse_eps(DEFAULT_EPS if eps is None else eps, norm, high - low)
+    threats = threats_for(spec, norm, eps)
     read_gradient(options.gradient)
     named = [parse_attack(text, norm, options.gradient) for text in split_attacks(options.attacks)]
     if options.gradient and not named:
         raise InputError("--gradient is for the attacks named by --attacks. A level finds its own gradient.")
     level = options.level or (None if named else "standard")
     look_up("level", level or "standard", LEVELS)
-    return Plan(options, [Threat(norm, budget, low, high) for budget in budgets], level, named)
+    return Plan(options, threats, level, named)
 
 
 def _with_supplied(plan: Plan, samples: Samples, x_adv: Tensor, index: Tensor | None, total: int) -> Plan:
     """Add a user's adversarial inputs. `index` gives their places among the `total` test samples."""
-    if x_adv.shape[1:] != samples.x.shape[1:]:
-        raise InputError(
-            f"The adversarial inputs have shape {list(x_adv.shape[1:])}, and the data {list(samples.x.shape[1:])}."
-        )
     if index is None and len(x_adv) in (total, len(samples.x)):
         index = torch.arange(total) if len(x_adv) == total else samples.places
     if index is None or len(index) != len(x_adv) or index.max() >= total:

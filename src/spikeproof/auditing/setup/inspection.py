@@ -8,8 +8,9 @@ import torch
 from spikeproof.adapters.adapter import Adapter
 from spikeproof.auditing.setup.case import Case
 from spikeproof.auditing.setup.memory import batch_size_for, room_for
-from spikeproof.auditing.setup.preflight import Findings, inspect_model, inspect_predictions, spread
+from spikeproof.auditing.setup.preflight import Findings, inspect_model, inspect_predictions
 from spikeproof.auditing.setup.refusals import refuse_misfits
+from spikeproof.data.sampling import spread
 from spikeproof.models.twin import relu_twin
 from spikeproof.ranks import on_first_rank
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from pydantic import Field
 
-from spikeproof.adapters.foreign.options import ForeignOptions
+from spikeproof.adapters.driving import split_flags
+from spikeproof.data.options import DataOptions
 from spikeproof.errors import unknown
+from spikeproof.records.flags import ABOUT_THE_DATA, Driving
 from spikeproof.records.settings import Settings, validate
-
-DEFAULT_EPS = 8 / 255
 
 
 class AuditOptions(Settings):
@@ -26,11 +26,12 @@ class AuditOptions(Settings):
     minutes: float | None = Field(None, gt=0)
 
 
-def split_options(options: Mapping[str, Any]) -> tuple[AuditOptions, ForeignOptions]:
-    """The audit's own options, and those that say how to drive a user's model. None means the default."""
-    for key in options:
-        if key not in AuditOptions.model_fields and key not in ForeignOptions.model_fields:
-            raise unknown("audit option", key, [*AuditOptions.model_fields, *ForeignOptions.model_fields])
+def split_options(options: Mapping[str, Any]) -> tuple[AuditOptions, Driving, DataOptions]:
+    """The audit's own options, and the flags about the model and about the data. None means the default."""
+    known = [*AuditOptions.model_fields, *Driving.model_fields, *ABOUT_THE_DATA]
+    for key in (key for key in options if key not in known):
+        raise unknown("audit option", key, known)
     given = {key: value for key, value in options.items() if value is not None}
     own = {key: given.pop(key) for key in AuditOptions.model_fields if key in given}
-    return validate(AuditOptions, own, "Audit options"), validate(ForeignOptions, given, "Audit options")
+    reading, driving = split_flags(given)
+    return validate(AuditOptions, own, "Audit options"), driving, reading

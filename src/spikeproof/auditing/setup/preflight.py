@@ -26,6 +26,7 @@ from spikeproof.auditing.setup.predictions import (
     tie_notes,
     tied,
 )
+from spikeproof.data.sampling import spread
 from spikeproof.nn.gradients import ASSG
 from spikeproof.records.audit import Check, SpikingLayers, Ties
 
@@ -94,11 +95,6 @@ def attacked_ties(model: Adapter, found: Findings, worst: Tensor, y: Tensor) -> 
     matters = (tied(logits) & (logits.argmax(1) == y)).any()
     ties = Ties(clean=found.ties, attacked=float(tied(logits).double().mean()))
     return ties, list(tie_notes(logits, y, "attacked")) if matters else []
-
-
-def spread(samples: int, count: int) -> Tensor:
-    """The places of at most `count` of the samples, evenly spaced."""
-    return torch.linspace(0, samples - 1, min(count, samples)).long()
 
 
 @torch.no_grad()

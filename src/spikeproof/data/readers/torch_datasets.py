@@ -14,7 +14,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, default_collate
 
 from spikeproof import progress
-from spikeproof.data.arrays import FRAMES, Values, as_labels, checked_samples, form_of, kind_of_samples
+from spikeproof.data.arrays import FRAMES, Values, as_labels, checked_samples, form_of
 from spikeproof.data.collection import Collection, whole
 from spikeproof.data.events import Framing
 from spikeproof.data.formats.images import fit, plain
@@ -57,7 +57,7 @@ def from_datasets(datasets: Mapping[str, Any], options: DataOptions) -> Collecti
     if seen:
         form = form_of(shape, seen, options, "The data set", notes)
     else:  # Every sample was a recording.
-        form = FRAMES._replace(kind=kind_of_samples(shape, are_counts=True))
+        form = FRAMES if len(shape) == 4 else FRAMES._replace(axes="TF")
     for part in parts.values():
         part.store.scaled = form.scaled
     names = getattr(first, "classes", None)
@@ -154,7 +154,7 @@ class _Converter:
     def _as_array(self, x: Any, where: str) -> np.ndarray:
         if isinstance(x, Image.Image):
             image = plain(x, where)
-            self.seen.add(Values(torch.uint8, 255, are_counts=False, axes=4))
+            self.seen.add(Values(torch.uint8, 255, are_counts=False, given=None))
             size = (self.options.size,) * 2 if self.options.size else (image.height, image.width)
             return fit(image, (len(image.mode), *size) if self.first is None else self.first.shape)
         if holds_events(recording := _as_recording(x)):
@@ -164,9 +164,11 @@ class _Converter:
         batch, values = checked_samples(
             (x if isinstance(x, torch.Tensor) else np.asarray(x))[None], where, self.options
         )
-        self.seen.add(values._replace(high=0) if values.dtype.is_floating_point else values)
+        self.seen.add(values._replace(high=2 * (values.high > 1)) if values.dtype.is_floating_point else values)
         # Whether counts fit in a byte differs from sample to sample.
-        may_grow = batch.ndim == 5 or (self.options.range and values.dtype not in (torch.uint8, torch.bool))
+        may_grow = batch.ndim == 5 or (
+            (self.options.range or "T" in (self.options.axes or "")) and values.dtype not in (torch.uint8, torch.bool)
+        )
         return (batch.float() if may_grow else batch)[0].cpu().numpy()
 
     def _sensor(self) -> tuple[int, int]:

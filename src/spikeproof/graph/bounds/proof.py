@@ -1,4 +1,4 @@
-"""Certifying samples: `prove` for the audit, and `spikeproof.certify` for users."""
+"""Certifying samples: `prove`, which the audit and `spikeproof.certify` share."""
 
 import math
 from dataclasses import dataclass
@@ -32,36 +32,6 @@ class Proof:
 
     certified: Tensor | None
     reason: str | None = None
-
-
-def certify(
-    model: nn.Module,
-    x: Any,
-    y: Any,
-    eps: float | str,
-    *,
-    norm: str = "linf",
-    range: tuple[float, float] | None = None,
-) -> Tensor:
-    """For each sample, whether `model` provably gives the label `y` to every input within `eps` of `x`.
-
-    No attack runs. False means only that there is no proof. `norm` is `linf`, `shift` or `l0`. `range` holds
-    all allowed values: by default 0 to 1, or any count for event frames [N, T, C, H, W].
-    The proof covers the model in eval mode on a CPU, with float32 rounding in any order of summation.
-    A model or a setting that it cannot cover raises `InputError` with the reason.
-    """
-    options = validate(DataOptions, {"range": range}, "certify")
-    inputs = as_inputs(x, options=options)
-    labels, (low, high) = as_labels(y), options.range or (0.0, math.inf if inputs.ndim == 5 else 1.0)
-    if len(inputs) != len(labels) or not len(labels):
-        raise InputError(f"x has {len(inputs)} samples and y has {len(labels)} labels. Give one label each.")
-    budgets = parse_eps(eps, norm, high - low)
-    if len(budgets) > 1:
-        raise InputError(f"certify takes one ε, and got {len(budgets)}. Call it once for each.")
-    proof = prove(model, inputs, labels, Threat(norm, budgets[0], low, high))
-    if proof.certified is None:
-        raise InputError(f"No certificate can be given. {proof.reason}")
-    return proof.certified
 
 
 def prove(model: nn.Module, x: Tensor, y: Tensor, threat: Threat, *, give_up: bool = False) -> Proof:

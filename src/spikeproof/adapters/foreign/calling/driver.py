@@ -10,15 +10,17 @@ from torch import Tensor, nn
 from spikeproof.adapters.foreign.calling.inputs import laid_out, model_input
 from spikeproof.adapters.foreign.calling.outputs import Readout, pick_output
 from spikeproof.adapters.foreign.calling.stepping import StepLoop
-from spikeproof.adapters.foreign.options import ForeignOptions
+from spikeproof.adapters.state import FreshState
+from spikeproof.records.flags import Driving
 
 
 @dataclass
 class Driver:
-    """x is [N, ...] in the units of the data. `fitting.fit_driver` works out the fields after `options`."""
+    """x is [N, ...] in the units of the data. `fitting.fit_driver` works out the fields after `taken`."""
 
     model: nn.Module
-    options: ForeignOptions
+    options: Driving
+    taken: str | None = None  # The model's order of a sample's axes, where they are named.
     fixed_batch: int | None = None  # The only batch size that the model takes.
     smallest_batch: int = 1  # A model that squeezes its tensors cannot take one sample alone.
     readout: Readout = field(default_factory=Readout)
@@ -31,7 +33,10 @@ class Driver:
     def outputs(self, x: Tensor) -> Tensor:
         """What the model gives, with its time axis. Copies of the samples fill a batch that is too small."""
         size = self.filled_size(len(x))
-        return self.call(model_input(x if size == len(x) else x[torch.arange(size) % len(x)], self.options))
+        return self.call(self.model_input(x if size == len(x) else x[torch.arange(size) % len(x)]))
+
+    def model_input(self, x: Tensor) -> Tensor:
+        return model_input(x, self.options, self.taken)
 
     def call(self, x: Tensor) -> Tensor:
         """The same for an x that has been through `model_input`."""
@@ -47,6 +52,25 @@ class Driver:
     def logits(self, outputs: Tensor) -> Tensor:
         """[N, K], with a row for each copy too."""
         return self.readout.logits(outputs)
+
+
+class DrivenModel(nn.Module):
+    """A user's model as a plain module: [N, ...] in the standard order of axes to logits, with no state between calls.
+
+    The audit scores this very module and proves things of it. Its gradient is the model's own.
+    """
+
+    def __init__(self, driver: Driver, state: FreshState) -> None:
+        super().__init__()
+        self.model, self.driver, self.state, self.training = driver.model, driver, state, driver.model.training
+
+    def forward(self, x: Tensor) -> Tensor:
+        driver = self.driver
+        if driver.fixed_batch and len(x) > driver.fixed_batch:
+            return torch.cat([self.forward(part) for part in x.split(driver.fixed_batch)])
+        with self.state.one_pass():
+            logits = driver.logits(driver.outputs(x))
+        return logits[: len(x)] if driver.filled_size(len(x)) > len(x) else logits
 
 
 def _own_copy(x: Tensor) -> Tensor:

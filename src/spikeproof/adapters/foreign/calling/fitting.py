@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from spikeproof.adapters.comparing import Misfit, differ, failures_explained, moved_by_companions
 from spikeproof.adapters.foreign.calling.axes import FEWER, MORE, SampleAxis, find_sample_axis
 from spikeproof.adapters.foreign.calling.driver import Driver
-from spikeproof.adapters.foreign.calling.inputs import has_time, model_input
+from spikeproof.adapters.foreign.calling.inputs import has_time
 from spikeproof.adapters.foreign.calling.outputs import Readout
-from spikeproof.adapters.foreign.options import ForeignOptions
+from spikeproof.records.flags import Driving
 from spikeproof.adapters.state import FreshState
 from spikeproof.errors import InputError
 
@@ -31,6 +31,7 @@ class Trial:
     state: FreshState
     same_draw: Callable[[], AbstractContextManager[object]]
     batch_size: int
+    taken: str | None = None
 
     def batch(self, size: int) -> Tensor:
         return self.x[torch.arange(size) % len(self.x)]
@@ -50,9 +51,9 @@ class Trial:
         return bool(moved_by_companions(logits, x, [0])) and not differ(logits(x), logits(x))
 
 
-def fit_driver(trial: Trial, options: ForeignOptions, classes: int | None = None) -> Driver:
+def fit_driver(trial: Trial, options: Driving, classes: int | None = None) -> Driver:
     """A driver that has been seen to work. `classes` is the data's number, which a population code needs."""
-    driver = Driver(trial.model, options)
+    driver = Driver(trial.model, options, trial.taken)
     try:
         driver = with_readout(trial, driver)
         driver = (trial.mixes_samples(driver, ODD_BATCH) and _for_fixed_batch(trial, driver)) or driver
@@ -77,7 +78,8 @@ def with_readout(trial: Trial, driver: Driver) -> Driver:
     axis, time_last = find_sample_axis(fewer, more, driver.fixed_batch), False
     sizes = [] if axis is None else [size for size in axis.time_first(more).shape[2:] if size > 1]
     if axis == SampleAxis() and more.ndim == 3 and len(sizes) == 2:
-        steps = len(model_input(x, options)) if options.sequenced else has_time(x, options) and x.shape[1]
+        timed = has_time(x, options, driver.taken)
+        steps = len(driver.model_input(x)) if options.sequenced else timed and x.shape[1]
         axis, time_last, sizes = SampleAxis(time_second=True), sizes[0] != sizes[1] == steps, sizes[1:]
     if axis is None or len(sizes) > 1 or 0 < axis.axis == more.ndim - 1:
         raise Misfit(
@@ -132,7 +134,7 @@ def _for_fixed_batch(trial: Trial, driver: Driver, *mentioned: int) -> Driver | 
     return None
 
 
-def _check_reduction(steps: Tensor, options: ForeignOptions, shape: torch.Size) -> None:
+def _check_reduction(steps: Tensor, options: Driving, shape: torch.Size) -> None:
     if len(steps) == 1 and options.reduce and not options.sequenced:
         raise InputError(
             f"--reduce is {options.reduce}, but the model's output {list(shape)} has no time axis. Leave it out."

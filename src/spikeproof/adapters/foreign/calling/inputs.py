@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from spikeproof.adapters.foreign.options import ForeignOptions
+from spikeproof.records.flags import Driving
+from spikeproof.records.input import channel_axis, rearranged, standard_order
 from spikeproof.data.arrays import MAX_CHANNELS
 from spikeproof.errors import InputError
 from spikeproof.nn.encoders import latency_spikes, poisson_spikes
@@ -11,13 +12,20 @@ FRAME_AXES, SEQUENCE_AXES = 5, 3
 ENCODERS = {"poisson": poisson_spikes, "latency": latency_spikes}
 
 
-def model_input(x: Tensor, options: ForeignOptions) -> Tensor:
-    """x: [N, ...] in the units of the data. Where the audit builds the time axis, the result is [T, N, ...]."""
-    timed = has_time(x, options)
+def model_input(x: Tensor, options: Driving, taken: str | None = None) -> Tensor:
+    """x: [N, ...] in the units of the data. Where the audit builds the time axis, the result is [T, N, ...].
+
+    `taken` is the model's order of the axes, where they are named. x then has them in the standard order.
+    """
+    timed = has_time(x, options, taken)
+    channels = 1 + (channel_axis(standard_order(taken)) if taken else timed)
     if options.mean is not None:
-        x = x - _per_channel("--mean", options.mean, x, timed)
+        x = x - _per_channel("--mean", options.mean, x, channels)
     if options.std is not None:
-        x = x / _per_channel("--std", options.std, x, timed)
+        x = x / _per_channel("--std", options.std, x, channels)
+    if taken:
+        order = "T" + taken.replace("T", "") if timed and options.sequenced else taken
+        x, timed = rearranged(x, standard_order(taken), order), order[0] == "T"
     if options.input_shape is not None:
         x, timed = _reshaped(x, options.input_shape, timed, options)
     if not options.sequenced:
@@ -43,8 +51,10 @@ def laid_out(sequence: Tensor, layout: str) -> Tensor:
     return sequence.flatten(0, 1) if "*" in layout else sequence
 
 
-def has_time(x: Tensor, options: ForeignOptions) -> bool:
+def has_time(x: Tensor, options: Driving, taken: str | None = None) -> bool:
     """Whether axis 1 is time. It is for frames, and for [N, T, F] unless --steps asks for a repetition."""
+    if taken:
+        return "T" in taken
     if may_be_sequence(x) and options.sequenced and not options.encoder:
         return options.steps is None or (options.steps, x.ndim) == (x.shape[1], SEQUENCE_AXES)
     return x.ndim == FRAME_AXES
@@ -57,7 +67,7 @@ def may_be_sequence(x: Tensor) -> bool:
     )
 
 
-def _reshaped(x: Tensor, shape: tuple[int, ...], timed: bool, options: ForeignOptions) -> tuple[Tensor, bool]:
+def _reshaped(x: Tensor, shape: tuple[int, ...], timed: bool, options: Driving) -> tuple[Tensor, bool]:
     """`shape` is that of one step if it can be, and otherwise that of a whole sample."""
     for kept in (2, 1) if timed else (1,):
         try:
@@ -72,11 +82,10 @@ def _reshaped(x: Tensor, shape: tuple[int, ...], timed: bool, options: ForeignOp
     )
 
 
-def _per_channel(flag: str, values: tuple[float, ...], x: Tensor, timed: bool) -> Tensor:
-    axis = 1 + timed
+def _per_channel(flag: str, values: tuple[float, ...], x: Tensor, axis: int) -> Tensor:
     if len(values) not in (1, x.shape[axis]):
         raise InputError(
             f"{flag} has {len(values)} values, and the data has {x.shape[axis]} channel(s). "
-            "Give one value, or one for each channel."
+            "Give one value or one for each channel, or say where the channels are with --axes."
         )
     return x.new_tensor(values).view(-1, *[1] * (x.ndim - axis - 1))

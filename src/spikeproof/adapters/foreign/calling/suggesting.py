@@ -9,7 +9,7 @@ from spikeproof.adapters.foreign.calling.axes import MORE
 from spikeproof.adapters.foreign.calling.driver import Driver
 from spikeproof.adapters.foreign.calling.fitting import Trial, with_readout
 from spikeproof.adapters.foreign.calling.inputs import FRAME_AXES, may_be_sequence
-from spikeproof.adapters.foreign.options import ForeignOptions
+from spikeproof.records.flags import Driving
 from spikeproof.errors import InputError
 
 NO_WAY = {"loop": None, "layout": None, "steps": None, "input_shape": None}
@@ -30,13 +30,14 @@ STEP_ATTRIBUTES = (
 SOME_STEPS = 4
 
 
-def advice(trial: Trial, options: ForeignOptions, accepts: Callable[[Driver], object]) -> str:
+def advice(trial: Trial, options: Driving, accepts: Callable[[Driver], object]) -> str:
     """`accepts` raises an InputError if a driver runs the model's neurons through time in the wrong way."""
     working = []
     for family in _families(trial, options):
         for way in family:
             with suppress(InputError):
-                driver = with_readout(trial, Driver(trial.model, options.model_copy(update=NO_WAY | way)))
+                tried = options.model_copy(update=NO_WAY | way)
+                driver = with_readout(trial, Driver(trial.model, tried, trial.taken))
                 if not trial.mixes_samples(driver, MORE):
                     accepts(driver)
                     working.append(way)
@@ -45,7 +46,8 @@ def advice(trial: Trial, options: ForeignOptions, accepts: Callable[[Driver], ob
     if not working:
         return (
             "No other way of calling it that the audit tried works either (--layout TN, NT, T*N or N*T, "
-            "--loop audit, --input-shape). Check that the data is what it was built for and, if it does not "
+            "--loop audit, --input-shape). Check that the data is what it was built for, name axes in another order "
+            "with --axes and, if it does not "
             "take batches of any size, give its size with --batch-size."
         )
     listed = "; or with ".join(map(_flags, working))
@@ -53,10 +55,10 @@ def advice(trial: Trial, options: ForeignOptions, accepts: Callable[[Driver], ob
     return f"It runs with {listed}. Give the flags that match how it was trained.{steps}"
 
 
-def _families(trial: Trial, options: ForeignOptions) -> Iterator[list[dict[str, Any]]]:
+def _families(trial: Trial, options: Driving) -> Iterator[list[dict[str, Any]]]:
     """Groups of ways to call a model, from those that change its input least."""
     x = trial.x
-    timed = x.ndim == FRAME_AXES or may_be_sequence(x)
+    timed = "T" in trial.taken if trial.taken else x.ndim == FRAME_AXES or may_be_sequence(x)
     stated = [getattr(part, name, None) for part in trial.model.modules() for name in STEP_ATTRIBUTES]
     steps = options.steps or next((n for n in stated if type(n) is int and 0 < n <= 4096), SOME_STEPS)
     repeating = [way | {"steps": steps} for way in WAYS]
@@ -66,7 +68,7 @@ def _families(trial: Trial, options: ForeignOptions) -> Iterator[list[dict[str, 
     if options.input_shape:
         yield [{"input_shape": options.input_shape} | way for way in plain + ways]
     yield plain + ways
-    if may_be_sequence(x):
+    if may_be_sequence(x) and not trial.taken:
         # A signal that every step sees whole. If it has as many channels as steps, its shape must say so.
         whole = {"input_shape": tuple(x.shape[1:])} if steps == x.shape[1] else {}
         yield [whole | way for way in repeating]

@@ -6,7 +6,7 @@ from spikeproof.adapters.foreign.calling.axes import MORE, SampleAxis
 from spikeproof.adapters.foreign.detection.layers import SpikeMap
 from spikeproof.adapters.foreign.detection.survey import Survey
 from spikeproof.adapters.foreign.libraries import takes_one_step, takes_samples_first, takes_sequence
-from spikeproof.adapters.foreign.options import ForeignOptions
+from spikeproof.records.flags import Driving
 from spikeproof.errors import InputError
 
 NO_LOOP = (
@@ -16,7 +16,7 @@ NO_LOOP = (
 )
 
 
-def check_time_axis(model: nn.Module, fewer: Survey, more: Survey, options: ForeignOptions) -> None:
+def check_time_axis(model: nn.Module, fewer: Survey, more: Survey, options: Driving) -> None:
     """Refuse library neurons that get no time axis, or the wrong one. The libraries would raise no error."""
     modules = dict(model.named_modules())
     for name, calls in more.neuron_calls.items():
@@ -38,7 +38,7 @@ def check_time_axis(model: nn.Module, fewer: Survey, more: Survey, options: Fore
         raise InputError(NO_LOOP)
 
 
-def check_time_loop(spike_map: SpikeMap, options: ForeignOptions) -> None:
+def check_time_loop(spike_map: SpikeMap, options: Driving) -> None:
     """Refuse hand-made neurons that keep their state from call to call, if each is called only once."""
     spikes = spike_map.spikes.values()
     once = len({spike.layer for spike in spikes}) == len(spikes) and all(

@@ -1,4 +1,4 @@
-"""Opening what the user names as the model to audit: a run folder, or a factory and its weights."""
+"""Opening what the user names as the model: a run folder, a NIR file, or a factory and its weights."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from spikeproof import progress, usercode
+from spikeproof.adapters import adapter_for
+from spikeproof.adapters.driving import BATCH, Driven, settle, split_flags
 from spikeproof.adapters.foreign.loading import load_model
-from spikeproof.adapters.foreign.options import ForeignOptions
-from spikeproof.adapters.nir import is_nir
+from spikeproof.records.flags import ABOUT_THE_DATA, Driving
+from spikeproof.adapters.nir import is_nir, split_nir_options
 from spikeproof.data import sources
 from spikeproof.data.dataset import Dataset
 from spikeproof.data.options import DataOptions
@@ -24,7 +27,7 @@ from spikeproof.runs.run import Run
 
 DATA_PREFIX = "dataset."
 SPLITS = ("test", "validation")
-NO_FLAGS = ForeignOptions.model_validate({})
+NO_FLAGS = Driving.model_validate({})
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,37 @@ class Opened:
     notes: Sequence[str] = ()  # Reasons to doubt that this is the model that the user means.
 
 
+def open_driven(
+    target: str | Path,
+    *,
+    data: Any = None,
+    weights: Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+    code: Any = (),
+    split: str = "test",
+    device: torch.device | str = "cpu",
+    batch_size: int = BATCH,
+    **flags: Any,
+) -> tuple[Opened, Driven]:
+    """The model with its test data, for any command that takes a TARGET. `flags` are all that the command line gives.
+
+    A user's model may import its helpers only when it runs, so call it within `usercode.search_path(target)`.
+    """
+    reading, flags = split_nir_options(target, flags)
+    settings = {**(settings or {}), **{DATA_PREFIX + key: flags.pop(key) for key in ABOUT_THE_DATA if key in flags}}
+    _, driving = split_flags(flags)
+    opened = open_target(target, weights, driving, settings, code, **reading)
+    model, dataset = opened.model.to(device), open_data(opened, data, settings, split)
+    if opened.run:
+        return opened, Driven(adapter_for(model, driving), dataset, driving)
+    with usercode.search_path(str(target)):
+        return opened, settle(model, dataset, driving, batch_size)
+
+
 def open_target(
     target: str | Path,
     weights: Path | None,
-    wrapping: ForeignOptions,
+    wrapping: Driving,
     settings: Mapping[str, Any],
     code: Any,
     **reading: Any,

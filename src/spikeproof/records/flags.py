@@ -1,11 +1,42 @@
-"""What a user can say about how their model is built and driven."""
+"""The flags: what a user can say about how their model is built and driven, and about its input.
 
-from typing import Annotated, Any, Literal, Self
+They have one meaning in every command and function. `Flags` types them as keywords, `cli/own_model.py` offers them on
+the command line, and `Driving` is what is left of them once they are checked and the input's own are taken out.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self, TypedDict
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from spikeproof.errors import InputError
 from spikeproof.records.settings import Number, Settings
+
+Loop = Literal["model", "audit"]
+Layout = Literal["TN", "NT", "T*N", "N*T"]
+Reduction = Literal["mean", "sum", "last", "max", "first"]
+Encoder = Literal["poisson", "latency"]
+# The flags that describe the data. Each is also a key of a recipe's [dataset] table.
+ABOUT_THE_DATA = ("range", "axes", "classes")
+
+
+class Flags(TypedDict, total=False):
+    """For `**flags: Unpack[Flags]`. None stands for the default. See docs/guides/audit-your-own-model.md."""
+
+    range: Sequence[float] | Sequence[Sequence[float]] | str | None
+    axes: str | None
+    classes: int | Sequence[str] | str | None
+    loop: Loop | None
+    layout: Layout | None
+    steps: int | None
+    encoder: Encoder | None
+    input_shape: Sequence[int] | int | str | None
+    output: int | str | None
+    reduce: Reduction | None
+    population: bool | None
+    mean: Any  # A number, or one for each channel in a sequence or an array.
+    std: Any
+    spike: Sequence[str] | str | None
 
 
 def _listed(value: Any) -> Any:
@@ -20,19 +51,19 @@ def _listed(value: Any) -> Any:
 Channels = Annotated[tuple[Number, ...] | None, BeforeValidator(_listed)]
 
 
-class ForeignOptions(Settings):
-    """Each field is a flag of `spikeproof audit`, described in docs/reference/commands.md."""
+class Driving(Settings):
+    """How a user's model is built and called. docs/reference/commands.md describes each field."""
 
     arguments: dict[str, Any] = Field(default_factory=dict)
-    loop: Literal["model", "audit"] | None = None
-    layout: Literal["TN", "NT", "T*N", "N*T"] | None = None
+    loop: Loop | None = None
+    layout: Layout | None = None
     steps: int | None = Field(default=None, ge=1, le=4096)
     output: int | str | None = None
-    reduce: Literal["mean", "sum", "last", "max", "first"] | None = None
+    reduce: Reduction | None = None
     mean: Channels = None
     std: Channels = None
     spike: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
-    encoder: Literal["poisson", "latency"] | None = None
+    encoder: Encoder | None = None
     input_shape: Annotated[tuple[int, ...] | None, BeforeValidator(_listed)] = None
     population: bool = False
     weights_key: str | None = None

@@ -1,0 +1,42 @@
+"""`spikeproof.certify`: the audit's proof without its attacks."""
+
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor, nn
+
+from spikeproof.adapters.driving import BATCH, SAMPLES_TO_PREPARE, drive
+from spikeproof.attacks.threat import Eps, threats_for
+from spikeproof.auditing.setup.predictions import all_logits, check_scale
+from spikeproof.auditing.setup.preflight import SCALE_SAMPLES
+from spikeproof.data.sampling import spread
+from spikeproof.errors import InputError
+from spikeproof.graph.bounds.proof import prove
+from spikeproof.records.flags import Flags
+
+
+def certify(model: nn.Module, x: Any, y: Any, eps: Eps, *, norm: str = "linf", **flags: Unpack[Flags]) -> Tensor:
+    """For each sample, whether `model` provably gives the label `y` to every input within `eps` of `x`.
+
+    No attack runs. False means only that there is no proof. `norm` is `linf`, `shift` or `l0`. x is read, and
+    the model is driven, as `audit` does it with the same `flags`.
+    The proof covers the model in eval mode on a CPU, with float32 rounding in any order of summation.
+    A model or a setting that it cannot cover raises `InputError` with the reason.
+    """
+    driven = drive(model, x, y, **flags)
+    adapter, spec, test = driven.adapter, driven.spec, driven.dataset.test
+    inputs, labels = test.take(slice(None)), test.labels
+    threat, *others = threats_for(spec, norm, eps)
+    if others:
+        raise InputError(f"certify takes one ε, and got {1 + len(others)}. Call it once for each.")
+    some = inputs[spread(len(inputs), SAMPLES_TO_PREPARE)].to(adapter.device)
+    with torch.inference_mode(False), torch.enable_grad(), adapter.prepared(some, BATCH, len(driven.dataset.classes)):
+        if spec.scaled and not adapter.own:
+            few = spread(len(inputs), SCALE_SAMPLES)
+            logits = all_logits(adapter, inputs[few], BATCH)
+            for check in check_scale(adapter, inputs[few], labels[few], logits, BATCH):
+                raise InputError(f"{check.detail} {check.remedy}")
+        proof = prove(adapter.called, inputs, labels, threat)
+    if proof.certified is None:
+        raise InputError(f"No certificate can be given. {proof.reason}")
+    return proof.certified
