@@ -24,11 +24,11 @@ from benchmarks import results
 from spikeproof import seeds, usercode
 from spikeproof.adapters.foreign.backends import runnable_backends
 from spikeproof.adapters.foreign.loading import load_model
-from spikeproof.records.flags import Driving
 from spikeproof.cli.app import main
 from spikeproof.data.simulation.saccades import simulate
 from spikeproof.data.sources import load
 from spikeproof.records.audit import read_adversarial, read_audit
+from spikeproof.records.flags import Driving
 from spikeproof.records.text import parse_assignments
 
 MNIST, SACCADES, GARMENTS, RANDOM = "MNIST", "MNIST, simulated saccades", "Fashion-MNIST", "random"

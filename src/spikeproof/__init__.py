@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from spikeproof import nn
     from spikeproof.auditing.api import audit
+    from spikeproof.auditing.certify import certify
     from spikeproof.data.sources import load_data
     from spikeproof.defenses.base import Defense
     from spikeproof.errors import InputError
-    from spikeproof.auditing.certify import certify
     from spikeproof.models.catalog import build
     from spikeproof.runs.run import load
     from spikeproof.training.api import train

@@ -13,7 +13,6 @@ from spikeproof import progress, usercode
 from spikeproof.adapters import adapter_for
 from spikeproof.adapters.driving import BATCH, Driven, settle, split_flags
 from spikeproof.adapters.foreign.loading import load_model
-from spikeproof.records.flags import ABOUT_THE_DATA, Driving
 from spikeproof.adapters.nir import is_nir, split_nir_options
 from spikeproof.data import sources
 from spikeproof.data.dataset import Dataset
@@ -21,6 +20,7 @@ from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError, unknown
 from spikeproof.graph.nir.network import load_nir
 from spikeproof.hashing import code_hash
+from spikeproof.records.flags import ABOUT_THE_DATA, Driving
 from spikeproof.records.run import is_run
 from spikeproof.records.settings import validate
 from spikeproof.runs.run import Run
@@ -56,7 +56,10 @@ def open_driven(
     A user's model may import its helpers only when it runs, so call it within `usercode.search_path(target)`.
     """
     reading, flags = split_nir_options(target, flags)
-    settings = {**(settings or {}), **{DATA_PREFIX + key: flags.pop(key) for key in ABOUT_THE_DATA if key in flags}}
+    settings = {
+        **(settings or {}),
+        **{DATA_PREFIX + key: flags.pop(key) for key in ABOUT_THE_DATA if key in flags},
+    }
     _, driving = split_flags(flags)
     opened = open_target(target, weights, driving, settings, code, **reading)
     model, dataset = opened.model.to(device), open_data(opened, data, settings, split)

@@ -9,10 +9,10 @@ from torch import nn
 from spikeproof import seeds
 from spikeproof.adapters import adapter_for
 from spikeproof.adapters.foreign.adapter import COPIED
-from spikeproof.records.flags import Driving
 from spikeproof.nn import LIF
 from spikeproof.nn.gradients import GradientRun
 from spikeproof.nn.surrogates import Slope, arctan, spike
+from spikeproof.records.flags import Driving
 
 STEPS = 3  # As many as the samples from which the adapter learns, so that shapes alone say nothing.
 LEAK = 0.5

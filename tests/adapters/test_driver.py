@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from spikeproof import seeds
-from spikeproof.records.flags import Driving
 from spikeproof.errors import InputError
+from spikeproof.records.flags import Driving
 from spikeproof.records.settings import validate
 from tests.adapters.kit import adapted, through
 

@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 from spikeproof.adapters.foreign.loading import load_model
-from spikeproof.records.flags import Driving
 from spikeproof.errors import InputError
+from spikeproof.records.flags import Driving
 
 HERE = __name__
 
@@ -141,9 +141,7 @@ def test_a_cut_off_file_is_called_damaged(keep, tmp_path):
 
 
 def test_the_factory_gets_its_arguments():
-    assert (
-        load_model(f"{HERE}:build", None, Driving(arguments={"width": 9})).model[0].out_features == 9
-    )
+    assert load_model(f"{HERE}:build", None, Driving(arguments={"width": 9})).model[0].out_features == 9
 
 
 @pytest.mark.parametrize(

@@ -23,13 +23,13 @@ from torch import nn
 
 from spikeproof.adapters.adapter import Adapter
 from spikeproof.adapters.foreign.adapter import ForeignAdapter
-from spikeproof.records.flags import Driving
 from spikeproof.adapters.nir import NirAdapter
 from spikeproof.adapters.state import is_stock
 from spikeproof.errors import InputError
 from spikeproof.graph.integer.network import IntegerNetwork
 from spikeproof.graph.nir.network import NirNetwork
 from spikeproof.models.classifier import Classifier
+from spikeproof.records.flags import Driving
 from spikeproof.records.input import InputSpec
 
 

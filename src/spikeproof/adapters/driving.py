@@ -5,7 +5,8 @@ stays where only it makes the model run, or where it changes no answer. Where tw
 user is asked.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
@@ -44,15 +45,23 @@ class Driven:
     def spec(self) -> InputSpec:
         return self.dataset.spec
 
+    @contextmanager
+    def prepared(self, batch_size: int = BATCH) -> Iterator[None]:
+        """`Adapter.prepared`, on a few of the samples."""
+        x = first_samples(self.dataset, min(SAMPLES_TO_PREPARE, batch_size)).to(self.adapter.device)
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            with torch.enable_grad():
+                stack.enter_context(self.adapter.prepared(x, batch_size, len(self.dataset.classes)))
+            yield
+
     def module(self, batch_size: int = BATCH) -> nn.Module:
         """The model as a plain module from such samples to logits. It shares the model's weights, mode and gradient.
 
         This inspects the model, so keep the result.
         """
-        x = first_samples(self.dataset, min(SAMPLES_TO_PREPARE, batch_size)).to(self.adapter.device)
-        with torch.inference_mode(False), torch.enable_grad():
-            with self.adapter.prepared(x, batch_size, len(self.dataset.classes)):
-                called = self.adapter.called
+        with self.prepared(batch_size):
+            called = self.adapter.called
         called.training = self.adapter.model.training
         return called
 
@@ -66,7 +75,7 @@ class Driven:
 
 
 def drive(model: nn.Module, x: Any, y: Any = None, **flags: Unpack[Flags]) -> Driven:
-    """For a function that works on the tensors of the user's own loop. Where the model runs on x as it is, it gets that.
+    """For a function on the tensors of the user's own loop. A model that runs on x as it is gets it so.
 
     x may lack its labels, or be a `Dataset` or a `DataLoader`.
     """

@@ -50,7 +50,9 @@ class Channels:
 
 
 @lru_cache(64)
-def _along_channels(values: tuple[float, ...], axes_after: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+def _along_channels(
+    values: tuple[float, ...], axes_after: int, device: torch.device, dtype: torch.dtype
+) -> Tensor:
     """Kept, since a CUDA graph cannot copy from the host."""
     with torch.inference_mode(False):
         return torch.tensor(values, dtype=dtype).to(device).view(-1, *[1] * axes_after)
@@ -196,7 +198,9 @@ def threats_for(spec: InputSpec, norm: str, eps: Eps | None) -> list[Threat]:
     budgets = _listed(default_eps(spec, norm) if eps is None else eps)
     shares = _shares(budgets, spec, norm)
     differ = shares or spec.channel_ranges
-    channels = Channels(len(spec.shape) - 1 - spec.channel_axis, shares, spec.channel_ranges) if differ else None
+    channels = (
+        Channels(len(spec.shape) - 1 - spec.channel_axis, shares, spec.channel_ranges) if differ else None
+    )
     threat = Threat(norm, 0.0, low, high, channels)
     largest = [max(_budget(each, norm, math.inf) for each in budget) for budget in budgets]
     return [replace(threat, eps=budget) for budget in parse_eps(largest, norm, high - low)]
@@ -205,7 +209,9 @@ def threats_for(spec: InputSpec, norm: str, eps: Eps | None) -> list[Threat]:
 def default_eps(spec: InputSpec, norm: str, usual: float = DEFAULT_EPS) -> float:
     """`usual`, where it means something. It would be a fraction of an event, and nothing at all under l2."""
     if norm in COUNTED:
-        raise InputError(f"Under {norm}, ε counts {COUNTED[norm]}. Give it, as in --eps {200 if norm == 'l0' else 1}.")
+        raise InputError(
+            f"Under {norm}, ε counts {COUNTED[norm]}. Give it, as in --eps {200 if norm == 'l0' else 1}."
+        )
     if norm != "linf":
         raise InputError(f"The default ε is meant for linf. Under {norm} give eps, as in --eps 0.5.")
     if spec.units == "events":
@@ -214,7 +220,9 @@ def default_eps(spec: InputSpec, norm: str, usual: float = DEFAULT_EPS) -> float
             "for a jitter of one frame, or --eps in events for each entry."
         )
     if spec.range != (0, 1) or spec.channel_ranges:
-        raise InputError("The default ε is meant for pixels. With a range, give --eps in the inputs' own units.")
+        raise InputError(
+            "The default ε is meant for pixels. With a range, give --eps in the inputs' own units."
+        )
     return usual
 
 

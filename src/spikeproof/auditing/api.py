@@ -66,6 +66,8 @@ def audit(
             Subject(model=type(model).__name__, settings=driving.given),
             eps=eps,
             source=None if source is None else adapter_for(source, *like_model),
-            supplied=None if adversarial is None else (supplied_inputs(adversarial, spec, "adversarial"), None),
+            supplied=None
+            if adversarial is None
+            else (supplied_inputs(adversarial, spec, "adversarial"), None),
         )
         return conduct(case, None if out is None else Path(out).expanduser(), overwrite)

@@ -2,10 +2,9 @@
 
 from typing import Any, Unpack
 
-import torch
 from torch import Tensor, nn
 
-from spikeproof.adapters.driving import BATCH, SAMPLES_TO_PREPARE, drive
+from spikeproof.adapters.driving import BATCH, drive
 from spikeproof.attacks.threat import Eps, threats_for
 from spikeproof.auditing.setup.predictions import all_logits, check_scale
 from spikeproof.auditing.setup.preflight import SCALE_SAMPLES
@@ -15,7 +14,9 @@ from spikeproof.graph.bounds.proof import prove
 from spikeproof.records.flags import Flags
 
 
-def certify(model: nn.Module, x: Any, y: Any, eps: Eps, *, norm: str = "linf", **flags: Unpack[Flags]) -> Tensor:
+def certify(
+    model: nn.Module, x: Any, y: Any, eps: Eps, *, norm: str = "linf", **flags: Unpack[Flags]
+) -> Tensor:
     """For each sample, whether `model` provably gives the label `y` to every input within `eps` of `x`.
 
     No attack runs. False means only that there is no proof. `norm` is `linf`, `shift` or `l0`. x is read, and
@@ -29,8 +30,7 @@ def certify(model: nn.Module, x: Any, y: Any, eps: Eps, *, norm: str = "linf", *
     threat, *others = threats_for(spec, norm, eps)
     if others:
         raise InputError(f"certify takes one ε, and got {1 + len(others)}. Call it once for each.")
-    some = inputs[spread(len(inputs), SAMPLES_TO_PREPARE)].to(adapter.device)
-    with torch.inference_mode(False), torch.enable_grad(), adapter.prepared(some, BATCH, len(driven.dataset.classes)):
+    with driven.prepared():
         if spec.scaled and not adapter.own:
             few = spread(len(inputs), SCALE_SAMPLES)
             logits = all_logits(adapter, inputs[few], BATCH)

@@ -99,7 +99,8 @@ def conclude(
         sample_ids=samples.places.tolist(),
         **_per_sample(clean.correct, endings, findings.randomized),
     )
-    arrays = (runner.worst.inputs.x, samples.y, samples.places, samples.x, prediction, clean.prediction)
+    x, x_clean = (case.spec.as_taken(each).contiguous() for each in (runner.worst.inputs.x, samples.x))
+    arrays = (x, samples.y, samples.places, x_clean, prediction, clean.prediction)
     certified = torch.zeros(len(samples.y), dtype=torch.bool) if proved[-1] is None else proved[-1]
     return record, Adversarial(*(tensor.numpy() for tensor in (*arrays, certified)))
 

@@ -34,7 +34,9 @@ def command(
     ] = "test",
     eps: Annotated[
         list[str] | None,
-        typer.Option(help="8/255, 0.031, or a list for a curve. By channel: 0.1:0.2. Default: the run's, else for pixels 8/255."),
+        typer.Option(
+            help="8/255, a list for a curve, or 0.1:0.2 by channel. Default: the run's, or 8/255 for pixels."
+        ),
     ] = None,
     norm: Annotated[
         str | None,

@@ -24,7 +24,9 @@ FLAGS = [
     _flag("weights", Path, "Its checkpoint."),
     _flag("weights_key", str, "Which set of weights in the checkpoint, as in model_ema."),
     _flag("arguments", list[str], "KEY=VALUE for the factory. Repeat for several.", "--arg"),
-    _flag("range", str, "LOW,HIGH: the values that an input may hold, if it is no image. By channel: -1,1:0,5."),
+    _flag(
+        "range", str, "LOW,HIGH: the values that an input may hold, if it is no image. By channel: -1,1:0,5."
+    ),
     _flag("axes", str, "A sample's axes, as in HWC, CHWT or FT. HWC:CHW gives the data's, then the model's."),
     _flag("classes", str, "The number of the model's classes or their names, if the data lacks some."),
     _flag("loop", str, "Who runs the time loop: model, or audit (one call per step)."),

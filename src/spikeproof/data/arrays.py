@@ -11,7 +11,16 @@ from torch import Tensor
 from spikeproof.data.formats.limits import MAX_CLASSES
 from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError
-from spikeproof.records.input import InputSpec, Kind, Range, Units, channel_axis, kind_of, rearranged, standard_order
+from spikeproof.records.input import (
+    InputSpec,
+    Kind,
+    Range,
+    Units,
+    channel_axis,
+    kind_of,
+    rearranged,
+    standard_order,
+)
 
 FRAME_AXES = 5
 MAX_CHANNELS = 4
@@ -102,7 +111,9 @@ def checked_samples(array: Any, where: str, options: DataOptions) -> tuple[Tenso
         raise InputError(f"{where} holds NaN or infinite values. Remove or repair those samples.")
     is_whole = not x.is_floating_point()
     fits_bytes = is_whole and low >= 0 and high <= 255
-    are_counts = low >= 0 and (is_whole or all(part.equal(part.round()) for part in x.split(SAMPLES_TO_JUDGE_BY)))
+    are_counts = low >= 0 and (
+        is_whole or all(part.equal(part.round()) for part in x.split(SAMPLES_TO_JUDGE_BY))
+    )
     are_events = x.ndim == FRAME_AXES or (are_counts and _may_be_events(x.ndim, options))
     bounds = options.bounds or (COUNTS if are_events else (0, 255 if fits_bytes else 1))
     slack = 0 if is_whole else max(ROUNDING, torch.finfo(dtype).eps) * max(1, abs(low), abs(high))
@@ -253,7 +264,9 @@ def _picture_axes(shape: tuple[int, ...]) -> str | None:
 
 def _advice(x: Tensor, low: float, high: float, options: DataOptions) -> str:
     if options.bounds:
-        return f"outside the range {options.bounds[0]:g},{options.bounds[1]:g}. Give one that holds every value."
+        return (
+            f"outside the range {options.bounds[0]:g},{options.bounds[1]:g}. Give one that holds every value."
+        )
     if x.ndim == FRAME_AXES:
         return (
             "but five axes mean event counts. Give each polarity a channel of its own, with counts of 0 or "

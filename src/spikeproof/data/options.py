@@ -65,7 +65,9 @@ class DataOptions(Settings):
             each = isinstance(ranges[0], list | tuple)
             pairs = [(float(low), float(high)) for low, high in (ranges if each else [ranges])]
         except (TypeError, ValueError, LookupError):
-            raise ValueError(f"Expected LOW,HIGH or such a pair for each channel, found {value!r:.80}.") from None
+            raise ValueError(
+                f"Expected LOW,HIGH or such a pair for each channel, found {value!r:.80}."
+            ) from None
         for low, high in pairs:
             if not low < high:
                 raise ValueError(f"Expected LOW,HIGH with LOW below HIGH, found {low:g},{high:g}.")
@@ -78,7 +80,9 @@ class DataOptions(Settings):
     def _check_axes(cls, text: str | None) -> str | None:
         if text is None:
             return None
-        orders = [order.removeprefix("N") for order in text.upper().replace(",", "").replace(" ", "").split(":")]
+        orders = [
+            order.removeprefix("N") for order in text.upper().replace(",", "").replace(" ", "").split(":")
+        ]
         for order in orders:
             if not 1 <= len(set(order) & LETTERS.keys()) == len(order) <= 4:
                 listed = ", ".join(f"{letter} ({meaning})" for letter, meaning in LETTERS.items())
@@ -99,7 +103,7 @@ class DataOptions(Settings):
     @property
     def bounds(self) -> Range | None:
         """The range that holds those of all channels."""
-        return self.range and hull(self.range)
+        return hull(self.range) if self.range else None
 
     @property
     def channel_ranges(self) -> tuple[Range, ...]:

@@ -22,12 +22,12 @@ from spikeproof.adapters.foreign.calling.suggesting import advice
 from spikeproof.adapters.foreign.copying.graph import Uncopyable
 from spikeproof.adapters.foreign.intercept import replaced
 from spikeproof.adapters.foreign.loading import unwrapped
-from spikeproof.records.flags import Driving
 from spikeproof.adapters.foreign.probe import probe
 from spikeproof.adapters.state import FreshState
 from spikeproof.errors import InputError
 from spikeproof.nn.gradients import GradientRun
 from spikeproof.records.audit import SpikingLayers
+from spikeproof.records.flags import Driving
 
 COPIED = "Attacks ran on a faster copy that was checked against the model. Every score is the model's own."
 

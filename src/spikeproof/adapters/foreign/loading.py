@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from spikeproof import seeds, usercode
 from spikeproof.adapters.foreign.backends import built_without_cupy
 from spikeproof.adapters.foreign.libraries import state_keys
-from spikeproof.records.flags import Driving
 from spikeproof.errors import InputError
 from spikeproof.models.factory import call_factory
+from spikeproof.records.flags import Driving
 from spikeproof.records.torch_files import Checkpoint
 from spikeproof.records.weights import load_weights
 

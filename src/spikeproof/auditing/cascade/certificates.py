@@ -16,7 +16,7 @@ CHECK = "certificate"
 NONE = "No certificate."
 # If none of that many is certified, the others are not tried.
 SAFEST = 32
-# The proof runs the bare model, so it needs one that these have found no fault with.
+# The proof needs a model that these have found no fault with.
 NEEDED_CHECKS = ("state", "batch-companions")
 
 
@@ -78,12 +78,12 @@ def _prove(cascade: Cascade, chosen: Tensor | None, give_up: bool = False) -> Pr
     if not chosen.any():
         return Proof(chosen.clone())
     x, y = cascade.samples.x[chosen], cascade.samples.y[chosen]
-    proof = prove(cascade.model.model, x, y, cascade.threat, give_up=give_up)
+    proof = prove(cascade.model.called, x, y, cascade.threat, give_up=give_up)
     return proof if proof.certified is None else Proof(chosen.masked_scatter(chosen, proof.certified))
 
 
 def _obstacle(cascade: Cascade) -> str | None:
-    """Why a proof about the bare model would not be one about the model as the audit runs it."""
+    """Why a proof about the module that the audit calls would not be one about the deployed model."""
     findings, adapter = cascade.findings, cascade.model
     if findings.randomized:
         return "The model is randomized, and a proof needs one answer for each input."
@@ -93,17 +93,4 @@ def _obstacle(cascade: Cascade) -> str | None:
         check.name for check in findings.checks if check.name in NEEDED_CHECKS and not check.passed
     ]:
         return f"The model failed the check {failed[0]}."
-    if not _is_called_plainly(cascade):
-        return (
-            "The audit changes the model's input or output, and a proof covers only the model's own forward."
-        )
     return None
-
-
-def _is_called_plainly(cascade: Cascade) -> bool:
-    adapter = cascade.model
-    x = cascade.samples.x[: min(4, cascade.findings.batch_size)].to(adapter.device, adapter.dtype)
-    try:
-        return bool(adapter.model(x.clone()).equal(adapter.deployed(x)))
-    except Exception:
-        return False

@@ -54,6 +54,7 @@ class Case:
     samples: Samples
     plan: Plan
     subject: Subject
+    spec: InputSpec
     source: Adapter | None = None
     notes: Sequence[str] = ()
     run: Path | None = None
@@ -77,8 +78,9 @@ class Case:
             plan.options.model_dump(include=_FINGERPRINT_OPTIONS),
             self.subject.settings,
         )
-        if (spec := self.subject.input) and spec.taken != spec.axes:
-            code.append(spec.taken)
+        if self.spec.taken != self.spec.axes:
+            code.append(self.spec.taken)
+        code += [repr(threat.channels) for threat in plan.threats if threat.channels]
         return digest(_FINGERPRINT_VERSION, models, code, described, *self.samples, *supplied)
 
     def fingerprints(self) -> list[str]:
@@ -111,7 +113,7 @@ def build_case(
     subject = subject.model_copy(
         update={**described, "bits": bits, "classes": subject.classes or dataset.classes}
     )
-    return Case(adapter, samples, plan, subject, source, (*notes, *dataset.notes), run)
+    return Case(adapter, samples, plan, subject, spec, source, (*notes, *dataset.notes), run)
 
 
 def make_plan(options: AuditOptions, eps: Any, x: Tensor, spec: InputSpec) -> Plan:

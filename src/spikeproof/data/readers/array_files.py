@@ -20,7 +20,9 @@ def collect_array_files(listing: Listing, first: Path, options: DataOptions) -> 
     check_limit(sample.size, MAX_FRAME_CELLS, "values", first)
     given = options.given_axes
     if given and len(given) != sample.ndim:
-        raise InputError(f"--axes names {len(given)} axes ({given}), but {first} has the shape {list(sample.shape)}.")
+        raise InputError(
+            f"--axes names {len(given)} axes ({given}), but {first} has the shape {list(sample.shape)}."
+        )
     are_frames = "T" in given if given else sample.ndim == 4 and sample.shape[1] <= MAX_CHANNELS
     if not (are_frames or options.range) or not (1 <= sample.ndim <= 4 and sample.size):
         raise InputError(
@@ -41,6 +43,7 @@ def collect_array_files(listing: Listing, first: Path, options: DataOptions) -> 
     found = listing.decode_once(ArrayDecoder(sample.shape, dtype, form.range), form, options)
     if given and given != axes:
         found.parts = {
-            role: replace(part, store=Rearranged(part.store, given, axes)) for role, part in found.parts.items()
+            role: replace(part, store=Rearranged(part.store, given, axes))
+            for role, part in found.parts.items()
         }
     return found

@@ -164,10 +164,13 @@ class _Converter:
         batch, values = checked_samples(
             (x if isinstance(x, torch.Tensor) else np.asarray(x))[None], where, self.options
         )
-        self.seen.add(values._replace(high=2 * (values.high > 1)) if values.dtype.is_floating_point else values)
+        self.seen.add(
+            values._replace(high=2 * (values.high > 1)) if values.dtype.is_floating_point else values
+        )
         # Whether counts fit in a byte differs from sample to sample.
         may_grow = batch.ndim == 5 or (
-            (self.options.range or "T" in (self.options.axes or "")) and values.dtype not in (torch.uint8, torch.bool)
+            (self.options.range or "T" in (self.options.axes or ""))
+            and values.dtype not in (torch.uint8, torch.bool)
         )
         return (batch.float() if may_grow else batch)[0].cpu().numpy()
 

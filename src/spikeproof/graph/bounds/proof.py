@@ -2,21 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from spikeproof.attacks.threat import ROUNDING, Threat, parse_eps, per_sample
-from spikeproof.data.arrays import as_inputs, as_labels
-from spikeproof.data.options import DataOptions
-from spikeproof.errors import InputError
+from spikeproof.attacks.threat import ROUNDING, Threat, per_sample
 from spikeproof.graph import Graph, NotUnderstood, layers, walk
 from spikeproof.graph.bounds.arithmetic import Arithmetic, arithmetic_of
 from spikeproof.graph.bounds.inputs import allowed_inputs, require_bounded
 from spikeproof.graph.bounds.margins import bound_margins
 from spikeproof.nn.modes import evaluating
-from spikeproof.records.settings import validate
 
 # A batch's largest tensor has about this many entries.
 BATCH_ENTRIES = 1 << 21

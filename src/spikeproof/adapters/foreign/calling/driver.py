@@ -62,7 +62,12 @@ class DrivenModel(nn.Module):
 
     def __init__(self, driver: Driver, state: FreshState) -> None:
         super().__init__()
-        self.model, self.driver, self.state, self.training = driver.model, driver, state, driver.model.training
+        self.model, self.driver, self.state, self.training = (
+            driver.model,
+            driver,
+            state,
+            driver.model.training,
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         driver = self.driver

@@ -13,9 +13,9 @@ from spikeproof.adapters.foreign.calling.axes import FEWER, MORE, SampleAxis, fi
 from spikeproof.adapters.foreign.calling.driver import Driver
 from spikeproof.adapters.foreign.calling.inputs import has_time
 from spikeproof.adapters.foreign.calling.outputs import Readout
-from spikeproof.records.flags import Driving
 from spikeproof.adapters.state import FreshState
 from spikeproof.errors import InputError
+from spikeproof.records.flags import Driving
 
 ODD_BATCH = 7  # It divides no usual batch size, so a model that folds to one of those mixes its samples.
 USUAL_BATCHES = (16, 32, 64, 128, 10, 100, 8, 4, 2, 1)

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from spikeproof.records.flags import Driving
-from spikeproof.records.input import channel_axis, rearranged, standard_order
 from spikeproof.data.arrays import MAX_CHANNELS
 from spikeproof.errors import InputError
 from spikeproof.nn.encoders import latency_spikes, poisson_spikes
+from spikeproof.records.flags import Driving
+from spikeproof.records.input import channel_axis, rearranged, standard_order
 
 FRAME_AXES, SEQUENCE_AXES = 5, 3
 ENCODERS = {"poisson": poisson_spikes, "latency": latency_spikes}

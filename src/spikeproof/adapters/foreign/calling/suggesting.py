@@ -9,8 +9,8 @@ from spikeproof.adapters.foreign.calling.axes import MORE
 from spikeproof.adapters.foreign.calling.driver import Driver
 from spikeproof.adapters.foreign.calling.fitting import Trial, with_readout
 from spikeproof.adapters.foreign.calling.inputs import FRAME_AXES, may_be_sequence
-from spikeproof.records.flags import Driving
 from spikeproof.errors import InputError
+from spikeproof.records.flags import Driving
 
 NO_WAY = {"loop": None, "layout": None, "steps": None, "input_shape": None}
 WAYS: list[dict[str, Any]] = [

@@ -6,8 +6,8 @@ from spikeproof.adapters.foreign.calling.axes import MORE, SampleAxis
 from spikeproof.adapters.foreign.detection.layers import SpikeMap
 from spikeproof.adapters.foreign.detection.survey import Survey
 from spikeproof.adapters.foreign.libraries import takes_one_step, takes_samples_first, takes_sequence
-from spikeproof.records.flags import Driving
 from spikeproof.errors import InputError
+from spikeproof.records.flags import Driving
 
 NO_LOOP = (
     "The model's neurons take one time step per call, and a call of the model runs each of them once. Give "
