@@ -138,7 +138,7 @@ class _Comparison:
             if self._noisy or not self._answers:
                 return "Its weights are not the same."
             self._exact = True
-        worst = torch.from_numpy(saved.x)
+        worst = self._case.spec.from_taken(torch.from_numpy(saved.x))
         return (
             self._other_answers(worst)
             or self._other_scores(
