@@ -10,7 +10,7 @@ import pytest
 
 from spikeproof.records.intervals import wilson
 from spikeproof.reporting.audits.page import write_report
-from spikeproof.reporting.audits.verdicts import eps_text
+from spikeproof.reporting.audits.names import eps_text
 from tests.reporting.audits import DOUBT, PROTOCOLS, attack, make_audit, make_run, plot_titles, point
 
 

@@ -37,12 +37,26 @@ class AuditResult:
     def __init__(
         self,
         record: AuditRecord,
-        adversarial: Adversarial,
+        adversarial: Adversarial | None,
         run: Path | None = None,
         answers: dict[str, torch.Tensor] | None = None,
     ) -> None:
-        self.record, self.adversarial, self._run, self._answers = record, adversarial, run, answers or {}
+        self.record, self._adversarial, self._run, self._answers = record, adversarial, run, answers or {}
         self.folder: Path | None = None
+
+    @property
+    def adversarial(self) -> Adversarial:
+        if self._adversarial is None:
+            raise InputError(f"{self.folder} had no {ADVERSARIAL}, so this result has only its figures.")
+        return self._adversarial
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *AuditRecord.model_fields]
+
+    def _repr_html_(self) -> str:
+        from spikeproof.reporting.audits.page import Report
+
+        return Report.of([self])._repr_html_()
 
     def __getattr__(self, key: str) -> Any:
         if key not in AuditRecord.model_fields:
@@ -57,11 +71,12 @@ class AuditResult:
     def read(cls, folder: Path) -> "AuditResult":
         record = read_audit(folder)
         run = None if record.subject.run is None else (folder / record.subject.run).resolve()
-        adversarial = read_adversarial(folder)
-        with np.load(folder / ADVERSARIAL) as arrays:
-            names = [name for name in arrays if name.startswith(ANSWER)]
-            answers = {name.removeprefix(ANSWER): torch.from_numpy(arrays[name]) for name in names}
-        result = cls(record, adversarial, run, answers)
+        result = cls(record, None, run)
+        if (folder / ADVERSARIAL).exists():
+            result._adversarial = read_adversarial(folder)
+            with np.load(folder / ADVERSARIAL) as arrays:
+                names = [name for name in arrays if name.startswith(ANSWER)]
+                result._answers = {n.removeprefix(ANSWER): torch.from_numpy(arrays[n]) for n in names}
         result.folder = folder
         return result
 
@@ -89,6 +104,12 @@ class AuditResult:
 
     def _same_as(self, other: "AuditResult") -> bool:
         return (self.record.clean, self.record.robust) == (other.record.clean, other.record.robust)
+
+
+def load_audit(folder: str | os.PathLike[str]) -> AuditResult:
+    """The audit in `folder`, as `audit` returned it. No model is loaded."""
+    path = Path(folder).expanduser()
+    return AuditResult.read(path.parent if path.name == AUDIT else path)
 
 
 def holds_finished(folder: Path, fingerprint: str, overwrite: bool) -> bool:

@@ -8,10 +8,13 @@ from spikeproof.cli.output import emit
 
 
 def command(
-    folders: Annotated[list[Path], typer.Argument(help="Audit folders, or run folders.")],
-    out: Annotated[Path, typer.Option(help="The file to write: .html, .md, .tex or .csv.")],
+    folders: Annotated[
+        list[Path], typer.Argument(help="Folders of audits or runs, or a study's .json file.")
+    ],
+    out: Annotated[Path, typer.Option(help="The file to write: .html, .md, .tex, .csv, .pdf or .svg.")],
     label: Annotated[
-        list[str] | None, typer.Option(help="A row's name. Repeat for each audit, in order.")
+        list[str] | None,
+        typer.Option(help="A row's name, once for each folder. Audits with one label are seeds."),
     ] = None,
     overwrite: Annotated[
         bool,
@@ -22,11 +25,15 @@ def command(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Write a page, or tables for a paper, from one or several audits."""
+    """Compare audits, and write a page, or a table or a figure for a paper."""
     from spikeproof.reporting.audits.page import write_report
-    from spikeproof.reporting.audits.verdicts import mismatches, verdict
 
-    entries = write_report(folders, out, labels=label, overwrite=overwrite)
-    audits = [{"label": entry.label, "folder": str(entry.folder)} for entry in entries]
-    record = {"report": str(out), "audits": audits, "warnings": mismatches(entries)}
-    emit(record, "\n".join([verdict(entries), *mismatches(entries), f"Wrote {out}"]), as_json)
+    found = write_report(folders, out, labels=label, overwrite=overwrite)
+    record = {
+        "report": str(out),
+        "audits": [{"label": entry.method, "folder": str(entry.folder)} for entry in found.entries],
+        "verdict": found.verdict,
+        "ranking": ranking.model_dump() if (ranking := found.ranking) else None,
+        "warnings": found.warnings,
+    }
+    emit(record, f"{found}\nWrote {out}", as_json)

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from spikeproof.records.audit import Accuracy
+from spikeproof.records.ranking import Ranking
 from spikeproof.records.run import parse_record
 from spikeproof.records.settings import validate
 from spikeproof.records.text import read_text
@@ -79,6 +80,8 @@ class RowRecord(BaseModel):
 class TableRecord(BaseModel):
     data: str
     rows: list[RowRecord]
+    rankings: list[Ranking] = []
+    """The paired tests, for each group of rows that have several seeds and were audited alike."""
 
 
 class StudyRecord(BaseModel):
@@ -99,6 +102,10 @@ class StudyRecord(BaseModel):
     x_label: str = ""
     tables: list[TableRecord]
     """One table for each data set."""
+
+    @property
+    def built_in(self) -> bool:
+        return self.file == self.name
 
     @property
     def outcomes(self) -> list[CellRecord]:

@@ -1,18 +1,18 @@
 """A study's tables and plots: the published figure, ours under the same attack, and ours under the audit."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from statistics import mean, stdev
+from statistics import mean
 
-from spikeproof.records.audit import Accuracy
 from spikeproof.records.outputs import write_output
 from spikeproof.records.study import Measured, RowRecord, StudyRecord, TableRecord
 from spikeproof.reporting.document.blocks import Block, Document, Plot, Plots, Section
 from spikeproof.reporting.document.plots import Series, line_plot
-from spikeproof.reporting.document.tables import Cell, Percent, Table
+from spikeproof.reporting.document.tables import Cell, Percent, Table, accuracy_over_seeds, over_seeds
 from spikeproof.reporting.formats import spreadsheet
-from spikeproof.reporting.formats.files import is_report, write_document
+from spikeproof.reporting.formats.files import is_report, write_document, write_tables
+from spikeproof.reporting.ranking import BOLD, differences_table, finding, how_tested
 
 NOT_AVAILABLE = "not available"
 # A model whose clean accuracy may lie within this of chance says nothing about its defense.
@@ -49,7 +49,8 @@ def write_study(record: StudyRecord, stem: Path) -> list[Path]:
         for row in t.rows
     ]
     flat = Table(["Data", "Scale", *tables[0].columns], rows)
-    return _write(stem, _document(record, pictures=True), _document(record, pictures=False), flat)
+    printed = [study_table(record, table) for table in record.tables]
+    return _write(stem, _document(record, pictures=True), _document(record, pictures=False), printed, flat)
 
 
 def write_scales(records: Sequence[StudyRecord], stem: Path) -> list[Path]:
@@ -60,13 +61,16 @@ def write_scales(records: Sequence[StudyRecord], stem: Path) -> list[Path]:
     tables = {data: scales_table(records, data, compact=False) for data in names}
     rows = [[data, scale, method, *rest] for data, t in tables.items() for method, scale, *rest in t.rows]
     columns = ["Data", "Scale", "Method", *next(iter(tables.values())).columns[2:]]
-    return _write(stem, document, document, Table(columns, rows))
+    return _write(
+        stem, document, document, [scales_table(records, data) for data in names], Table(columns, rows)
+    )
 
 
-def _write(stem: Path, page: Document, text: Document, flat: Table) -> list[Path]:
+def _write(stem: Path, page: Document, text: Document, printed: Sequence[Table], flat: Table) -> list[Path]:
     html, markdown, latex, csv = study_files(stem)
-    for document, path in ((page, html), (text, markdown), (text, latex)):
-        write_document(document, path)
+    write_document(page, html)
+    write_document(text, markdown)
+    write_tables(printed, latex)
     write_output(csv, spreadsheet.table(flat).encode())
     return [html, markdown, latex, csv]
 
@@ -75,11 +79,13 @@ def study_table(record: StudyRecord, table: TableRecord, compact: bool = True) -
     """With `compact`, columns that say nothing are left out."""
     sides = ("published", "ours") if record.source else ("ours",)
     names = [f"{column}, {side}" if record.source else column for column in record.columns for side in sides]
-    closing = _closing_columns([record], compact)
+    winners = {ranking.winner for ranking in table.rankings}
+    closing = _closing_columns([record], compact, winners)
     rows = [[row.name, *_cells(record, row), *(cell(row) for cell in closing.values())] for row in table.rows]
     found = [measured for row in table.rows for measured in _measured(row)]
-    caption = f"{record.title} Accuracy in % on {_data_name(record, table)}. {SCALES[record.scale]}".strip()
-    notes = [*_conditions(record, found), *_meanings(found), *record.notes, *_failures(table)]
+    audits = f", audited at {_audits(found)}" if found else ""
+    caption = f"{record.title} Accuracy in % on {_data_name(record, table)}{audits}. {_scale(record)}".strip()
+    notes = [*_conditions(record, found), *_tests(table), *_meanings(found), *record.notes, *_failures(table)]
     whole = Table(["Method", *names, *closing], rows, caption, notes)
     return whole.without_empty_columns() if compact else whole
 
@@ -94,7 +100,7 @@ def scales_table(records: Sequence[StudyRecord], data: str, compact: bool = True
     for record, row in ((record, row) for record, table in parts for row in table.rows):
         places = [record.columns.index(name) if name in record.columns else None for name in names]
         if found := _measured(row):
-            figures = [None if n is None else _over_seeds([m.columns[n] for m in found]) for n in places]
+            figures = [None if n is None else over_seeds([m.columns[n] for m in found]) for n in places]
             ours.setdefault(row.name, []).append(
                 [record.scale, *figures, *(cell(row) for cell in closing.values())]
             )
@@ -107,7 +113,10 @@ def scales_table(records: Sequence[StudyRecord], data: str, compact: bool = True
     for record, table in parts:
         if found := [measured for row in table.rows for measured in _measured(row)]:
             conditions = [line for line in _conditions(record, found) if not line.startswith("Published")]
-            notes.append(" ".join([SCALES[record.scale], f"On {_data_name(record, table)}.", *conditions]))
+            opening = _scale(record) or f"{record.scale.capitalize()} scale."
+            notes.append(
+                " ".join([opening, f"On {_data_name(record, table)}, at {_audits(found)}.", *conditions])
+            )
             everything += found
     caption = f"{records[0].title} Accuracy in % on {data}, by scale.".strip()
     whole = Table(["Method", "Scale", *names, *closing], rows, caption, [*notes, *_meanings(everything)])
@@ -133,8 +142,9 @@ def _measured(row: RowRecord) -> list[Measured]:
     return [outcome.measured for outcome in row.outcomes if outcome.measured]
 
 
-def _over_seeds(values: list[float]) -> Percent | None:
-    return Percent(mean(values), deviation=stdev(values) if len(values) > 1 else None) if values else None
+def _scale(record: StudyRecord) -> str:
+    """What a scale means for a built-in study. A user's own defines its scales itself."""
+    return SCALES[record.scale] if record.built_in else ""
 
 
 def _cells(record: StudyRecord, row: RowRecord) -> Iterator[Cell]:
@@ -143,16 +153,18 @@ def _cells(record: StudyRecord, row: RowRecord) -> Iterator[Cell]:
         if record.source:
             published = row.published[number] if row.published else None
             yield NOT_AVAILABLE if published is None else f"{100 * published:.2f}"
-        yield _over_seeds([measured.columns[number] for measured in found])
+        yield over_seeds([measured.columns[number] for measured in found])
 
 
-def _closing_columns(records: Sequence[StudyRecord], compact: bool) -> dict[str, Callable[[RowRecord], Cell]]:
+def _closing_columns(
+    records: Sequence[StudyRecord], compact: bool, winners: Container[str | None] = ()
+) -> dict[str, Callable[[RowRecord], Cell]]:
     """The columns that follow the study's own, each with the way to get a row's cell."""
     found = [o.measured for record in records for o in record.outcomes if o.measured]
     plots = {record.plot for record in records}
     columns: dict[str, Callable[[RowRecord], Cell]] = {
-        "Audited": lambda row: _with_interval([m.audited for m in _measured(row)]),
-        "Certified": lambda row: _with_interval([m.certified for m in _measured(row)]),
+        "Audited": lambda row: accuracy_over_seeds([m.audited for m in _measured(row)], row.name in winners),
+        "Certified": lambda row: accuracy_over_seeds([m.certified for m in _measured(row)]),
     }
     for name in dict.fromkeys(name for measured in found for name in measured.clipped):
         columns[f"{name}, clipped"] = partial(_clipped, name)
@@ -160,20 +172,11 @@ def _closing_columns(records: Sequence[StudyRecord], compact: bool) -> dict[str,
         columns["GTC"] = lambda row: _mean([m.gtc[-1] for m in _measured(row) if m.gtc])
     if "spikes" in plots or not compact or any(m.certified and m.certified.accuracy for m in found):
         columns["Spikes per image"] = lambda row: None if (count := _spikes(row)) is None else round(count)
-    return {**columns, "Status": _status}
-
-
-def _with_interval(seeds: list[Accuracy | None]) -> Percent | None:
-    """A seed without a certificate has proved nothing, and counts as 0 beside those that have one."""
-    if not any(seeds):
-        return None
-    if len(seeds) == 1 and seeds[0]:
-        return Percent(seeds[0].accuracy, (seeds[0].low, seeds[0].high))
-    return _over_seeds([seed.accuracy if seed else 0.0 for seed in seeds])
+    return {**columns, "Status": partial(_status, max(map(_most_seeds, records)))}
 
 
 def _clipped(name: str, row: RowRecord) -> Percent | None:
-    return _over_seeds([measured.clipped[name] for measured in _measured(row) if name in measured.clipped])
+    return over_seeds([measured.clipped[name] for measured in _measured(row) if name in measured.clipped])
 
 
 def _spikes(row: RowRecord) -> float | None:
@@ -191,13 +194,14 @@ def _meanings(found: list[Measured]) -> Iterator[str]:
         yield CLIPPED
 
 
-def _status(row: RowRecord) -> str | None:
+def _status(most_seeds: int, row: RowRecord) -> str | None:
     found, seeds = _measured(row), len(row.outcomes)
     failed = sum(outcome.error is not None for outcome in row.outcomes)
     counts = {
         "failed": failed,
         "earlier figures, not checked again": sum(bool(o.error and o.measured) for o in row.outcomes),
         "not run": sum(not (outcome.error or outcome.measured) for outcome in row.outcomes),
+        "one checkpoint": int(seeds == 1 < most_seeds),
         "uninformative": sum(m.clean.low < 1 / m.classes + NEAR_CHANCE for m in found),
         "not trusted": sum(not measured.trusted for measured in found),
     }
@@ -211,12 +215,27 @@ def _conditions(record: StudyRecord, found: list[Measured]) -> Iterator[str]:
         yield f"Published: {record.source}."
     if not found:
         return
-    audits = dict.fromkeys(f"{m.level or 'named attacks only'} on {m.samples:,} samples" for m in found)
-    seeds = max(len(row.outcomes) for table in record.tables for row in table.rows)
+    seeds = _most_seeds(record)
     spread = f"mean ± deviation over {seeds} seeds" if seeds > 1 else "one seed, with a 95% interval"
-    yield f"Audited: the worst case per sample; {', '.join(audits)}; {spread}."
+    yield f"Audited: the worst case per sample; {spread}."
     if models := dict.fromkeys(measured.model for measured in found if measured.model):
-        yield f"Ours: {'; '.join(models)}."
+        yield f"{'Ours' if record.source else 'Models'}: {'; '.join(models)}."
+
+
+def _most_seeds(record: StudyRecord) -> int:
+    return max(len(row.outcomes) for table in record.tables for row in table.rows)
+
+
+def _audits(found: list[Measured]) -> str:
+    levels = (f"level {m.level or 'named attacks only'} on {m.samples:,} samples" for m in found)
+    return " and ".join(dict.fromkeys(levels))
+
+
+def _tests(table: TableRecord) -> Iterator[str]:
+    if any(ranking.winner for ranking in table.rankings):
+        yield BOLD
+    yield from map(finding, table.rankings)
+    yield from map(how_tested, table.rankings[:1])
 
 
 def _failures(table: TableRecord) -> list[str]:
@@ -228,12 +247,15 @@ def _failures(table: TableRecord) -> list[str]:
 def _document(record: StudyRecord, pictures: bool) -> Document:
     sections = []
     for table in record.tables:
-        blocks: list[Block] = [study_table(record, table)]
+        blocks: list[Block] = [study_table(record, table), *map(differences_table, table.rankings)]
         if pictures and record.plot and (plots := PLOTS[record.plot](record, table)):
             blocks.append(Plots(plots))
         sections.append(Section(table.data, blocks))
     return Document(
-        f"Study {record.name}", f"{record.title} {summary(record)}", sections, SCALES[record.scale]
+        f"Study {record.name}",
+        f"{record.title} {summary(record)}".strip(),
+        sections,
+        _scale(record) or f"Scale: {record.scale}.",
     )
 
 
@@ -262,7 +284,7 @@ def _accuracy_plots(record: StudyRecord, table: TableRecord) -> list[Plot]:
             [Series(column, s.x, s.y) for column in lines for s in lines[column] if s.label == name],
             record.x_label,
             "Accuracy, %",
-            SCALES[record.scale],
+            _scale(record),
             y_range=(0, None),
         )
         for name in (series.label for series in lines["Audited"])
@@ -274,16 +296,14 @@ def _gtc_plots(record: StudyRecord, table: TableRecord) -> list[Plot]:
     for row in table.rows:
         if curve := [mean(values) for values in zip(*(m.gtc for m in _measured(row)), strict=True)]:
             series.append(Series(row.name, range(1, len(curve) + 1), curve))
-    curves = (
-        [line_plot("GTC during training", series, "Epoch", "GTC", SCALES[record.scale])] if series else []
-    )
+    curves = [line_plot("GTC during training", series, "Epoch", "GTC", _scale(record))] if series else []
     return [*curves, *_accuracy_plots(record, table)]
 
 
 def _spike_plots(record: StudyRecord, table: TableRecord) -> list[Plot]:
     series = _lines(table, _spikes, lambda measured: measured.audited.accuracy)
     axes = ("Spikes per image", "Audited accuracy, %")
-    return [line_plot("Robustness against cost", series, *axes, SCALES[record.scale])] if series else []
+    return [line_plot("Robustness against cost", series, *axes, _scale(record))] if series else []
 
 
 PLOTS = {"accuracy": _accuracy_plots, "gtc": _gtc_plots, "spikes": _spike_plots}

@@ -238,7 +238,14 @@ def _lineage(path: Path, depth: int = 0) -> list[dict[str, Any]]:
         raise InputError(f"{path} extends more than {MAX_BASES} studies in a row. Do they form a circle?")
     built_in = GRIDS / f"{base}.toml"
     bases = _lineage(built_in if built_in.is_file() else path.parent / str(base), depth + 1)
-    return [*bases, _over(bases[-1], table)]
+    leaves_ours = built_in.is_file() and path.parent != GRIDS
+    return [*bases, _over(_uncaptioned(bases[-1]) if leaves_ours else bases[-1], table)]
+
+
+def _uncaptioned(table: Mapping[str, Any]) -> dict[str, Any]:
+    """A built-in study's title and notes describe its own rows, and not those of a study that extends it."""
+    kept = {key: value for key, value in table.items() if key not in ("title", "notes")}
+    return kept | {scale: _uncaptioned(kept[scale]) for scale in SCALES if scale in kept}
 
 
 def _at_scale(table: Mapping[str, Any], scale: str) -> dict[str, Any]:

@@ -51,4 +51,4 @@ def run_demo(out: Path, device: str | None = None, overwrite: bool = False) -> l
                 if not overwrite:
                     raise
                 work(overwrite=True)
-    return write_report([out / "audits" / name for name in NETWORKS], out / REPORT)
+    return write_report([out / "audits" / name for name in NETWORKS], out / REPORT).entries

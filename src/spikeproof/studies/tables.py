@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from itertools import groupby
+from math import comb
 from pathlib import Path
 
 from filelock import FileLock
@@ -11,8 +12,11 @@ from filelock import FileLock
 from spikeproof.errors import InputError
 from spikeproof.records.atomic import write_json
 from spikeproof.records.folders import LOCK, guard_folder
+from spikeproof.records.ranking import Ranking
 from spikeproof.records.study import CellRecord, RowRecord, Scale, StudyRecord, TableRecord, read_study
 from spikeproof.records.text import read_toml
+from spikeproof.reporting.audits.entries import study_entries
+from spikeproof.reporting.audits.methods import Method, methods_of, mismatches, ranking_of
 from spikeproof.reporting.study import is_study_table, study_files, write_scales, write_study
 from spikeproof.studies.definition import SCALES, STUDIES, StudyDefinition
 from spikeproof.studies.grid import StudyCell
@@ -79,16 +83,21 @@ class StudyTables:
         tables = []
         for data, cells in groupby(self.cells, lambda cell: cell.data.name):
             rows = [self._row([*seeds], outcomes) for _, seeds in groupby(cells, lambda cell: cell.row)]
-            tables.append(TableRecord(data=data, rows=rows))
+            tables.append(table := TableRecord(data=data, rows=rows))
+            table.rankings = _rankings(self.folder, table)
+        built_in = self.file in STUDIES.values()
+        # A study that extends a built-in one inherits its source, whether or not any row is from there.
+        cited = built_in or any(row.published for table in tables for row in table.rows)
         return StudyRecord(
+            source=self.study.source if cited else None,
             version=version("spikeproof"),
             name=self.file.stem,
-            file=self.file.stem if self.file in STUDIES.values() else _relative(self.file, self.folder),
+            file=self.file.stem if built_in else _relative(self.file, self.folder),
             scale=self.scale,
             columns=[column.name for column in self.study.columns],
             x_label=next((cell.x_label for cell in self.cells if cell.x_label), ""),
             tables=tables,
-            **self.study.model_dump(include={"title", "source", "notes", "plot"}),
+            **self.study.model_dump(include={"title", "notes", "plot"}),
         )
 
     def _row(self, seeds: list[StudyCell], outcomes: Mapping[str, CellRecord]) -> RowRecord:
@@ -111,6 +120,20 @@ class StudyTables:
         if outcome.error and earlier and earlier.key in (None, cell.key):
             outcome.measured, outcome.audit = earlier.measured, earlier.audit
         return outcome
+
+
+def _rankings(folder: Path, table: TableRecord) -> list[Ranking]:
+    """Rows that differ in their threat are not compared. The correction covers all pairs in the table."""
+    rows = [row for row in table.rows if len(row.outcomes) > 1]
+    groups: list[list[Method]] = []
+    for method in methods_of(study_entries(folder, [TableRecord(data=table.data, rows=rows)])):
+        alike = (group for group in groups if not mismatches([group[0].seeds[0], method.seeds[0]]))
+        if group := next(alike, None):
+            group.append(method)
+        else:
+            groups.append([method])
+    pairs = sum(comb(sum(method.trusted for method in group), 2) for group in groups)
+    return [ranking for group in groups if (ranking := ranking_of(group, pairs))]
 
 
 def _relative(file: Path, folder: Path) -> str:

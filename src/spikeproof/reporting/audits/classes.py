@@ -4,7 +4,7 @@ from spikeproof.records.audit import AuditRecord
 from spikeproof.records.intervals import wilson
 from spikeproof.reporting.audits.comparison import optional_percent, percent
 from spikeproof.reporting.audits.entries import Entry
-from spikeproof.reporting.audits.verdicts import threat_text
+from spikeproof.reporting.audits.names import threat_text
 from spikeproof.reporting.document.tables import Percent, Table
 
 MOST_CLASSES = 20

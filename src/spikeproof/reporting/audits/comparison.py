@@ -1,13 +1,17 @@
 """The tables and charts that set audits side by side. A single audit is a comparison with one row."""
 
 from collections.abc import Sequence
+from math import inf
+from typing import Any
 
 from spikeproof.records.audit import Accuracy, CurvePoint
 from spikeproof.records.intervals import wilson
 from spikeproof.reporting.audits.entries import Entry
-from spikeproof.reporting.audits.verdicts import claimed_key, literature_name, mismatches, threat_text
+from spikeproof.reporting.audits.methods import Method, methods_of, mismatches, ranking_of
+from spikeproof.reporting.audits.names import claimed_key, eps_text, literature_name, threat_text
 from spikeproof.reporting.document.blocks import Bar, Bars
-from spikeproof.reporting.document.tables import Cell, Percent, Table
+from spikeproof.reporting.document.tables import Cell, Percent, Table, accuracy_over_seeds, over_seeds
+from spikeproof.reporting.ranking import BOLD, how_tested
 
 FOOTNOTES = {
     "†": "A self-check left doubt: the true figure may be far lower.",
@@ -16,6 +20,7 @@ FOOTNOTES = {
     "¶": "The audit was cut short by its time limit: the true figure may be far lower.",
 }
 BRACKET = "Certified: proved against every attack. The true accuracy lies between it and the audited one."
+MEDIAN = "Median ε: the smallest audited ε that broke half of the samples."
 
 
 def percent(accuracy: Accuracy, strong: bool = False) -> Percent:
@@ -31,54 +36,52 @@ def optional_percent(value: float | None) -> Percent | None:
 
 
 def comparison_table(entries: Sequence[Entry]) -> Table:
-    """Data, samples and threat stand in the caption where the rows share them, and in columns otherwise."""
-    keys = _literature_keys(entries)
-    conditions = [_conditions(entry) for entry in entries]
+    """A row for each method. What all rows share stands in the caption, and the rest in columns."""
+    methods = methods_of(entries)
+    ranking = ranking_of(methods)
+    winner, conditions = ranking and ranking.winner, [_conditions(method) for method in methods]
     varying = [name for name in conditions[0] if len({each[name] for each in conditions}) > 1]
-    proved = any(entry.audit.certified for entry in entries)
+    attacks = [[_attack_scores(entry) for entry in method.seeds] for method in methods]
+    names = list(dict.fromkeys(name for seeds in attacks for scores in seeds for name in scores))
     rows = [
         [
-            marked_label(entry),
+            marked_label(method),
             *(condition[name] for name in varying),
-            Percent(entry.audit.clean.accuracy),
-            *(optional_percent(entry.audit.literature.get(key)) for key in keys),
-            percent(entry.audit.robust, strong=True),
-            *([optional_accuracy(entry.audit.certified, strong=True)] if proved else []),
+            over_seeds([audit.clean.accuracy for audit in method.audits]),
+            *(
+                over_seeds([s[name] for s in seeds] if all(name in s for s in seeds) else [])
+                for name in names
+            ),
+            accuracy_over_seeds([audit.robust for audit in method.audits], strong=method.label == winner),
+            accuracy_over_seeds([audit.certified for audit in method.audits]),
+            _median(method),
         ]
-        for entry, condition in zip(entries, conditions, strict=True)
+        for method, condition, seeds in zip(methods, conditions, attacks, strict=True)
     ]
-    columns = [
-        "Model",
-        *varying,
-        "Clean",
-        *map(literature_name, keys),
-        "Audited",
-        *(["Certified"] if proved else []),
-    ]
-    caption = f"Accuracy in %, with 95% intervals in brackets. {shared_conditions(entries)}"
+    first = "Method" if any(len(method.seeds) > 1 for method in methods) else "Model"
+    columns = [first, *varying, "Clean", *names, "Audited", "Certified", "Median ε"]
     warning = [" ".join(["Not directly comparable.", *lines])] if (lines := mismatches(entries)) else []
-    return Table(
-        columns, rows, caption.strip(), [*([BRACKET] if proved else []), *_footnotes(entries), *warning]
-    )
+    notes = [
+        *([f"{BOLD} {how_tested(ranking)}"] if ranking and winner else []),
+        *([BRACKET] if any(row[-2] for row in rows) else []),
+        *([MEDIAN] if any(row[-1] for row in rows) else []),
+        *_footnotes(methods),
+        *warning,
+    ]
+    caption = f"Accuracy in %, {_uncertainties(methods)}. {shared_conditions(entries)}"
+    return Table(columns, rows, caption.strip(), notes).without_empty_columns()
 
 
 def shared_conditions(entries: Sequence[Entry]) -> str:
-    first, *others = map(_conditions, entries)
+    first, *others = map(_conditions, methods_of(entries))
     shared = {name: value for name, value in first.items() if value and all(o[name] == value for o in others)}
-    texts = [f"{value:,} samples" if name == "Samples" else str(value) for name, value in shared.items()]
+    words = {
+        "Samples": "{:,} samples",
+        "Level": "audit level: {}",
+        "Seeds": "{} seeds each" if others else "{} seeds",
+    }
+    texts = [words.get(name, "{}").format(v) for name, v in shared.items() if (name, v) != ("Seeds", 1)]
     return "; ".join(texts) + "." if texts else ""
-
-
-def named_attacks_table(entries: Sequence[Entry]) -> Table | None:
-    """Accuracy under each attack that was asked for by name, and so ran on every sample."""
-    scores = [_named_scores(entry.points[-1]) for entry in entries]
-    names = list(dict.fromkeys(name for score in scores for name in score))
-    rows = [
-        [marked_label(entry), *(optional_percent(score.get(name)) for name in names)]
-        for entry, score in zip(entries, scores, strict=True)
-    ]
-    caption = f"Accuracy in % under each attack alone. {shared_conditions(entries)}"
-    return Table(["Model", *names], rows, caption.strip()) if names else None
 
 
 def flat_table(entries: Sequence[Entry]) -> Table:
@@ -89,26 +92,27 @@ def flat_table(entries: Sequence[Entry]) -> Table:
 
 
 def accuracy_bars(entries: Sequence[Entry]) -> Bars:
-    groups = []
-    for entry in entries:
-        audit = entry.audit
-        bars = [Bar("Clean", "clean", percent(audit.clean))]
-        if key := claimed_key(audit.literature):
-            claimed = percent(wilson(audit.literature[key], audit.samples))
-            bars.append(Bar(f"Claimed ({literature_name(key)})", "claimed", claimed))
-        bars.append(
-            Bar("Audited" if audit.trusted else "Audited, in doubt", "audited", percent(audit.robust))
-        )
-        if audit.certified:
-            bars.append(Bar("Certified", "certified", percent(audit.certified)))
-        groups.append((entry.label if len(entries) > 1 else "", bars))
-    return Bars(groups, "Accuracy in %. Whiskers and brackets give 95% intervals over the choice of samples.")
+    groups, methods = [], methods_of(entries)
+    for method in methods:
+        audits, key = method.audits, claimed_key(method.audits[0].literature)
+        claims = [wilson(a.literature[key], a.samples) for a in audits if key in a.literature] if key else []
+        figures: list[tuple[str, Any, Sequence[Accuracy | None]]] = [
+            ("Clean", "clean", [audit.clean for audit in audits]),
+            (f"Claimed ({literature_name(key or '')})", "claimed", claims),
+            ("Audited" if method.trusted else "Audited, in doubt", "audited", [a.robust for a in audits]),
+            ("Certified", "certified", [audit.certified for audit in audits]),
+        ]
+        bars = [
+            Bar(name, kind, cell) for name, kind, seeds in figures if (cell := accuracy_over_seeds(seeds))
+        ]
+        groups.append((method.label if len(methods) > 1 else "", bars))
+    return Bars(groups, f"Accuracy in %, {_uncertainties(methods)}.")
 
 
 def _flat_row(entry: Entry, point: CurvePoint) -> dict[str, Cell]:
     audit = entry.audit
     return {
-        "model": entry.label,
+        "model": entry.method,
         "data": audit.subject.data,
         "samples": audit.samples,
         "norm": audit.threat.norm,
@@ -126,6 +130,8 @@ def _flat_row(entry: Entry, point: CurvePoint) -> dict[str, Cell]:
         "certified": optional_accuracy(point.certified),
         "complete": str(audit.complete).lower(),
         "bits": audit.subject.bits,
+        "audit": entry.label,
+        "median_breaking_eps": audit.median_breaking_eps,
         "notes": " ".join(audit.notes),
         **{
             f"class_{each.label}_{key}": getattr(each, key)
@@ -139,30 +145,54 @@ def _named_scores(point: CurvePoint) -> dict[str, float]:
     return {a.name: a.accuracy for a in point.attacks if a.role == "named" and a.accuracy is not None}
 
 
-def _literature_keys(entries: Sequence[Entry]) -> list[str]:
-    return list(dict.fromkeys(key for entry in entries for key in entry.audit.literature))
+def _attack_scores(entry: Entry) -> dict[str, float]:
+    """The accuracy under each attack that ran on every sample: the literature's, and those asked for by name."""
+    literature = entry.audit.literature
+    named = {name: score for name, score in _named_scores(entry.points[-1]).items() if name not in literature}
+    return {literature_name(key): score for key, score in literature.items()} | named
 
 
-def _conditions(entry: Entry) -> dict[str, Cell]:
-    audit = entry.audit
-    return {"Data": audit.subject.data, "Samples": audit.samples, "Threat": threat_text(audit.threat)}
+def _median(method: Method) -> str | None:
+    if len(method.budgets) < 2:
+        return None
+    median = method.median_breaking_eps
+    return f"> {eps_text(method.budgets[-1])}" if median == inf else eps_text(median)
 
 
-def _marks(entry: Entry) -> list[str]:
-    audit = entry.audit
+def _uncertainties(methods: Sequence[Method]) -> str:
+    kinds = {len(method.seeds) > 1 for method in methods}
+    words = {
+        True: "as mean ± standard deviation over seeds",
+        False: "with 95% intervals over samples in brackets",
+    }
+    return " or ".join(text for several, text in words.items() if several in kinds)
+
+
+def _conditions(method: Method) -> dict[str, Cell]:
+    audit = method.audits[0]
+    return {
+        "Data": audit.subject.data,
+        "Samples": audit.samples,
+        "Threat": threat_text(audit.threat),
+        "Level": audit.level or "named attacks only",
+        "Seeds": len(method.seeds),
+    }
+
+
+def _marks(method: Method) -> list[str]:
     applies = {
-        "†": not audit.trusted and audit.complete,
-        "‡": audit.randomized,
-        "§": audit.level is None,
-        "¶": not audit.complete,
+        "†": any(not audit.trusted and audit.complete for audit in method.audits),
+        "‡": any(audit.randomized for audit in method.audits),
+        "§": any(audit.level is None for audit in method.audits),
+        "¶": any(not audit.complete for audit in method.audits),
     }
     return [mark for mark in FOOTNOTES if applies[mark]]
 
 
-def marked_label(entry: Entry) -> str:
-    return f"{entry.label} {''.join(_marks(entry))}".rstrip()
+def marked_label(method: Method) -> str:
+    return f"{method.label} {''.join(_marks(method))}".rstrip()
 
 
-def _footnotes(entries: Sequence[Entry]) -> list[str]:
-    used = {mark for entry in entries for mark in _marks(entry)}
+def _footnotes(methods: Sequence[Method]) -> list[str]:
+    used = {mark for method in methods for mark in _marks(method)}
     return [f"{mark} {note}" for mark, note in FOOTNOTES.items() if mark in used]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from spikeproof.records.audit import Protocols
 from spikeproof.reporting.audits.entries import Entry, History
-from spikeproof.reporting.audits.verdicts import NORMS, claimed_key, eps_text, literature_name
+from spikeproof.reporting.audits.names import NORMS, claimed_key, eps_text, literature_name
 from spikeproof.reporting.document.blocks import Plot
 from spikeproof.reporting.document.plots import BLUE, GREEN, ORANGE, Series, line_plot
 
@@ -47,7 +47,7 @@ def eps_plot(entry: Entry) -> Plot:
         ACCURACY,
         f"{band} Only the marked points were measured.",
         y_range=(0, 100),
-        x_ticks=_spaced_ticks(list(scores)),
+        x_ticks=spaced_ticks(list(scores)),
     )
 
 
@@ -90,10 +90,10 @@ def _count_plot(accuracies: dict[int, float], title: str, x_label: str, caption:
     return line_plot(title, series, x_label, ACCURACY, caption, y_range=(0, top), x_ticks=ticks, log_x=True)
 
 
-def _spaced_ticks(values: list[float]) -> dict[float, str]:
+def spaced_ticks(values: list[float]) -> dict[float, str]:
     """As many of the measured values as can be labelled without overlap, always with the largest."""
     ticks = [values[-1]]
     for value in reversed(values[:-1]):
-        if ticks[-1] - value >= values[-1] / 8.01:
+        if ticks[-1] - value >= values[-1] / 8.01 > 0:
             ticks.append(value)
     return {tick: eps_text(tick) for tick in ticks}

@@ -7,7 +7,7 @@ from spikeproof.reporting.audits.comparison import optional_accuracy, optional_p
 from spikeproof.reporting.audits.curves import draws_plots, eps_plot
 from spikeproof.reporting.audits.entries import Entry
 from spikeproof.reporting.audits.examples import example_blocks
-from spikeproof.reporting.audits.verdicts import NORMS, eps_text, literature_name, threat_text
+from spikeproof.reporting.audits.names import NORMS, eps_text, literature_name, threat_text
 from spikeproof.reporting.document.blocks import Block, CheckCard, Facts, Plots, Tone
 from spikeproof.reporting.document.tables import Cell, Percent, Table
 
@@ -32,13 +32,13 @@ def audit_parts(entry: Entry, pictures: bool) -> dict[str, list[Block]]:
     """The blocks under each title. Without `pictures`, nothing is drawn."""
     audit = entry.audit
     parts: dict[str, list[Block]] = {
-        "Classes": [table] if (table := class_table(entry)) else [],
-        "Attacks": _attack_blocks(audit),
         "Self-checks": _check_blocks(audit),
         "Accuracy against ε": _curve_blocks(entry, pictures),
         "Randomness": _protocol_blocks(entry.label, audit.protocols, pictures) if audit.protocols else [],
+        "Classes": [table] if (table := class_table(entry)) else [],
+        "Attacks": _attack_blocks(audit),
         "Attacks without a bound on ε": _unbounded_blocks(audit),
-        "Adversarial examples": example_blocks(entry.folder, audit) if pictures else [],
+        "Adversarial examples": example_blocks(entry) if pictures else [],
         "What ran": [_facts(audit)],
     }
     return {title: blocks for title, blocks in parts.items() if blocks}

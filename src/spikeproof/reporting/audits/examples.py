@@ -3,14 +3,14 @@
 import math
 import zipfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
 
-from spikeproof.records.audit import ADVERSARIAL, AuditRecord
+from spikeproof.records.audit import ADVERSARIAL
 from spikeproof.reporting.audits.classes import class_name
+from spikeproof.reporting.audits.entries import UNREADABLE, Entry
 from spikeproof.reporting.document.blocks import Block, Gallery, Picture, Plot, Plots
 from spikeproof.reporting.document.pictures import MOST_FRAMES, input_frames, signed_frames
 from spikeproof.reporting.document.plots import BLUE, GREY, ORANGE, Series, line_plot, raster_plot
@@ -42,12 +42,12 @@ class Example(NamedTuple):
         return f"{self.title}. The answer is {before} to the original, and {after} after the attack."
 
 
-def example_blocks(folder: Path, audit: AuditRecord) -> list[Block]:
-    subject = audit.subject
+def example_blocks(entry: Entry) -> list[Block]:
+    audit, subject = entry.audit, entry.audit.subject
     kind = subject.kind or ("frames" if subject.events or len(subject.shape) == 4 else "image")
     try:
-        examples = _read_examples(folder, audit, SHOWN[kind])
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        examples = _read_examples(entry, SHOWN[kind])
+    except UNREADABLE:
         return [f"No examples are shown, because {ADVERSARIAL} is missing or cannot be read."]
     answer = "commonest answer" if audit.randomized else "answer"
     caption = f"Each input is shown with the model's {answer}. Samples that the audit broke come first."
@@ -73,11 +73,19 @@ def choose_rows(y: np.ndarray, before: np.ndarray, after: np.ndarray, count: int
     return np.lexsort((repeat, kind))[:count].tolist()
 
 
-def _read_examples(folder: Path, audit: AuditRecord, count: int) -> list[Example]:
-    with np.load(folder / ADVERSARIAL, allow_pickle=False) as arrays:
-        y, index, before, after = (arrays[key] for key in LABELS)
+def _read_examples(entry: Entry, count: int) -> list[Example]:
+    audit = entry.audit
+    if held := entry.arrays:
+        y, index, before, after = (getattr(held, key) for key in LABELS)
         rows = choose_rows(y, before, after, count)
-        clean, worst = (_read_rows(arrays.zip, key, rows) for key in ("x_clean", "x"))
+        clean, worst = list(held.x_clean[rows]), list(held.x[rows])
+    elif entry.folder is None:
+        raise FileNotFoundError(ADVERSARIAL)
+    else:
+        with np.load(entry.folder / ADVERSARIAL, allow_pickle=False) as arrays:
+            y, index, before, after = (arrays[key] for key in LABELS)
+            rows = choose_rows(y, before, after, count)
+            clean, worst = (_read_rows(arrays.zip, key, rows) for key in ("x_clean", "x"))
     return [
         Example(
             f"Sample {index[row]}: {class_name(audit, int(y[row]))}",

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from spikeproof.records.audit import Accuracy
 from spikeproof.reporting.audits.comparison import marked_label, optional_accuracy
 from spikeproof.reporting.audits.entries import Entry
-from spikeproof.reporting.audits.verdicts import mismatches
+from spikeproof.reporting.audits.methods import Method, mismatches
 from spikeproof.reporting.document.tables import Cell, Points, Table
 
 
@@ -34,15 +34,19 @@ def _is_made_from(entry: Entry, original: Entry) -> bool:
 
 def _rows(original: Entry, rounded: Sequence[Entry]) -> Iterator[list[Cell]]:
     before = _scores(original)
-    yield [marked_label(original), "Float", *map(optional_accuracy, before)]
+    yield [_name(original), "Float", *map(optional_accuracy, before)]
     for entry in rounded:
         after, bits = _scores(entry), entry.audit.subject.bits
-        yield [marked_label(entry), f"{bits} bits", *map(optional_accuracy, after)]
+        yield [_name(entry), f"{bits} bits", *map(optional_accuracy, after)]
         changes = (
             Points(new.accuracy - old.accuracy) if new and old else None
             for new, old in zip(after, before, strict=True)
         )
         yield ["", "Change in points", *changes]
+
+
+def _name(entry: Entry) -> str:
+    return marked_label(Method(entry.label, [entry]))
 
 
 def _scores(entry: Entry) -> list[Accuracy | None]:

@@ -1,6 +1,6 @@
 """What a report is made of, apart from any file format. A plain `str` is a paragraph."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -103,6 +103,3 @@ class Document:
     sections: Sequence[Section]
     subtitle: str = ""
     notices: Sequence[Notice] = ()
-
-    def tables(self) -> Iterator[Table]:
-        return (block for section in self.sections for block in section.blocks if isinstance(block, Table))

@@ -1,7 +1,10 @@
 """One table type for every output format. A `str` cell is always text, whatever it looks like."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import mean, stdev
+
+from spikeproof.records.audit import Accuracy
 
 MISSING = "–"
 
@@ -30,6 +33,7 @@ class Table:
     rows: Sequence[Sequence[Cell]]
     caption: str = ""
     notes: Sequence[str] = ()
+    asides: Sequence[str] = ()  # For the author of a paper and not for its readers: comments in LaTeX.
 
     def __post_init__(self) -> None:
         if any(len(row) != len(self.columns) for row in self.rows):
@@ -43,7 +47,23 @@ class Table:
     def without_empty_columns(self) -> "Table":
         kept = [i for i in range(len(self.columns)) if any(row[i] is not None for row in self.rows)]
         rows = [[row[i] for i in kept] for row in self.rows]
-        return Table([self.columns[i] for i in kept], rows, self.caption, self.notes)
+        return replace(self, columns=[self.columns[i] for i in kept], rows=rows)
+
+
+def over_seeds(values: Sequence[float], strong: bool = False) -> Percent | None:
+    """The mean, with the standard deviation if there are several."""
+    if not values:
+        return None
+    return Percent(mean(values), deviation=stdev(values) if len(values) > 1 else None, strong=strong)
+
+
+def accuracy_over_seeds(seeds: Sequence[Accuracy | None], strong: bool = False) -> Percent | None:
+    """One seed has its interval. A seed without a certificate has proved nothing, and counts as 0 beside others."""
+    if not any(seeds):
+        return None
+    if len(seeds) == 1 and seeds[0]:
+        return Percent(seeds[0].accuracy, (seeds[0].low, seeds[0].high), strong=strong)
+    return over_seeds([seed.accuracy if seed else 0.0 for seed in seeds], strong)
 
 
 def cell_text(cell: Cell) -> str:
@@ -52,7 +72,7 @@ def cell_text(cell: Cell) -> str:
         case None:
             return MISSING
         case Points():
-            return f"{round(100 * cell.value, 1) + 0.0:+.1f}".replace("-", "−")
+            return _signed(cell.value)
         case Percent():
             return f"{100 * cell.value:.1f}"
         case int():
@@ -65,9 +85,15 @@ def cell_text(cell: Cell) -> str:
 def uncertainty_text(cell: Cell) -> str:
     if not isinstance(cell, Percent):
         return ""
+    if cell.interval and isinstance(cell, Points):
+        return "({} to {})".format(*map(_signed, cell.interval))
     if cell.interval:
         return "({:.1f}–{:.1f})".format(*(100 * end for end in cell.interval))
     return "" if cell.deviation is None else f"± {100 * cell.deviation:.1f}"
+
+
+def _signed(fraction: float) -> str:
+    return f"{round(100 * fraction, 1) + 0.0:+.1f}".replace("-", "−")
 
 
 def is_strong(cell: Cell) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from spikeproof.reporting.document.tables import Cell, Table, cell_text, is_strong, uncertainty_text
 from spikeproof.reporting.formats.markdown import one_line
@@ -38,12 +38,15 @@ def escape(text: str) -> str:
     return "{}".join("".join(map(_character, part)) for part in re.split(r"(?<=-)(?=-)", text))
 
 
-def table(content: Table) -> str:
+def table(content: Table, label: str = "") -> str:
     alignment = "".join("r" if numeric else "l" for numeric in content.numeric)
+    notes = escape(" ".join(content.notes))
     lines = [
+        *(f"% {one_line(aside)}" for aside in content.asides),
         r"\begin{table}[htbp]",
         r"\centering" + (r"\small" if len(content.columns) <= ROOMY_COLUMNS else TIGHT),
         *([rf"\caption{{{escape(content.caption)}}}"] if content.caption else []),
+        *([rf"\label{{tab:{label}}}"] if content.caption and label else []),
         rf"\begin{{tabular}}{{{alignment}}}",
         r"\toprule",
         _row(map(escape, content.columns)),
@@ -51,14 +54,17 @@ def table(content: Table) -> str:
         *(_row(map(_cell, row)) for row in content.rows),
         r"\bottomrule",
         r"\end{tabular}",
-        *(rf"\par\smallskip{{\footnotesize {escape(note)}\par}}" for note in content.notes),
+        *([rf"\par\smallskip{{\footnotesize\raggedright {notes}\par}}"] if notes else []),
         r"\end{table}",
     ]
     return "\n".join(lines)
 
 
-def tables(contents: Iterable[Table]) -> str:
-    return "\n\n".join([SIGNATURE, *map(table, contents)]) + "\n"
+def tables(contents: Sequence[Table], name: str) -> str:
+    """The label of the first is `tab:NAME`, and that of the second `tab:NAME-2`."""
+    name = "-".join(re.findall("[A-Za-z0-9_]+", name)) or "results"
+    floats = (table(each, f"{name}-{n}" if n > 1 else name) for n, each in enumerate(contents, 1))
+    return "\n\n".join([SIGNATURE, *floats]) + "\n"
 
 
 def _character(character: str) -> str:
