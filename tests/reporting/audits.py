@@ -62,6 +62,7 @@ def make_audit(folder, robust=0.25, shape=(1, 6, 6), subject=None, **fields):
         "checks": [{"name": "finite gradients", "passed": True, "detail": "All were finite."}],
         "kernel": "numba",
         "sample_ids": list(range(SAMPLES)),
+        "correct": [float(place < round(robust * SAMPLES)) for place in range(SAMPLES)],
         "subject": {
             "model": folder.name,
             "data": "Shapes",

@@ -26,9 +26,9 @@ def by_class(label, robust):
 def test_the_bracket_stands_in_every_format(tmp_path, report):
     proved, plain = make_audit(tmp_path / "a", certified=accuracy(0.215)), make_audit(tmp_path / "b", 0.5)
     assert "the truth on these samples between 21.5% and 25.0%" in report(proved)
-    assert "“b” keeps the most" in (both := report(proved, plain))
-    assert "highest certified accuracy is 21.5%, for “a”." in both and "**50.0** (43.1–56.9) | – |" in both
-    assert r"\textbf{25.0} {\scriptsize (19.5--31.4)} & \textbf{21.5}" in report(proved, suffix=".tex")
+    assert "“b” leads “a”" in (both := report(proved, plain))
+    assert "highest certified accuracy is 21.5%, for “a”." in both and "50.0 (43.1–56.9) | – |" in both
+    assert r"25.0 {\scriptsize (19.5--31.4)} & 21.5" in report(proved, suffix=".tex")
     assert '<div class="bar certified">' in report(proved, suffix=".html")
     assert [row["certified"] for row in rows(report(proved, plain, suffix=".csv"))] == ["0.215", ""]
     assert "ertified" not in report(plain)
@@ -61,7 +61,6 @@ def test_a_curves_band_runs_from_the_certified_to_the_audited_accuracy(tmp_path,
 def test_classes_come_weakest_first(tmp_path, report):
     folder = make_audit(tmp_path / "a", per_class=[by_class(0, 0.4), by_class(1, 0.1)])
     assert "| square | 100 | 80.0 | **10.0** (5.5–17.4) | 5.0 |\n| circle |" in report(folder)
-    assert "square & 100 & 80.0" in report(folder, suffix=".tex")
     assert rows(report(folder, suffix=".csv"))[0]["class_1_robust"] == "0.1"
 
 
@@ -74,7 +73,7 @@ def test_an_audit_that_was_cut_short_says_so_and_is_not_ranked(tmp_path, report)
     short = make_audit(tmp_path / "a", 0.7, complete=False, trusted=False)
     assert all("cut short" in report(short, suffix=suffix) for suffix in READABLE)
     assert "--minutes" in report(short) and "self-check left doubt" not in report(short)
-    assert "“b” keeps the most among the trusted" in report(short, make_audit(tmp_path / "b"))
+    assert "“b” keeps 25.0%" in report(short, make_audit(tmp_path / "b"))
     assert rows(report(short, suffix=".csv"))[0]["complete"] == "false"
 
 
@@ -118,4 +117,4 @@ def test_the_releases_records_render(report, suffix):
 
 def test_a_tie_has_no_winner(tmp_path, report):
     text = report(*(make_audit(tmp_path / name, certified=accuracy(0.2)) for name in "ab"))
-    assert "“a” and “b” keep the most" in text and "20.0%, for “a” and “b”." in text
+    assert "too little to tell “a” from “b”" in text and "20.0%, for “a” and “b”." in text

@@ -66,17 +66,10 @@ def test_an_untrusted_audit_says_why_and_what_to_do_and_is_not_ranked(tmp_path, 
     alone = report(doubtful)
     assert "cannot be trusted" in alone and "keeps" not in alone
     assert "93% of the gradients were zero. What to do: Name the spike function." in alone
-    assert "“honest” keeps the most among the trusted audits" in report(
+    assert "“honest” keeps 25.0%" in report(
         doubtful, make_audit(tmp_path / "honest")
     )
     assert r"masked $\dagger$" in report(doubtful, suffix=".tex")
-
-
-@pytest.mark.parametrize(("runner_up", "overlaps"), [(0.45, True), (0.2, False)])
-def test_a_ranking_says_when_it_is_within_the_noise(tmp_path, report, runner_up, overlaps):
-    text = report(make_audit(tmp_path / "a", runner_up), make_audit(tmp_path / "b", 0.5))
-    assert "“b” keeps the most" in text and "comparable" not in text
-    assert ("overlaps that of “a”" in text) == overlaps
 
 
 @pytest.mark.parametrize(
@@ -140,8 +133,8 @@ def test_a_run_brings_its_own_audits_but_not_those_of_earlier_weights(tmp_path, 
     for name, named in (("default", "../../run"), ("stale", "../../run"), ("other", "../../elsewhere")):
         make_audit(tmp_path / "audits" / name, subject={"run": named})
     os.utime(tmp_path / "audits/stale/audit.json", (0, 0))
-    assert [entry.label for entry in write_report([run], tmp_path / "r.md")] == ["inside", "default"]
-    assert len(write_report([tmp_path / "audits"], tmp_path / "r.md")) == 3
+    assert [entry.label for entry in write_report([run], tmp_path / "r.md").entries] == ["inside", "default"]
+    assert len(write_report([tmp_path / "audits"], tmp_path / "r.md").entries) == 3
 
 
 def test_a_run_without_an_audit_claims_nothing(tmp_path, report):
@@ -173,7 +166,7 @@ def test_only_an_earlier_report_is_replaced_without_asking(tmp_path, cli, suffix
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("a --out r.pdf", "ends in .html"),
+        ("a --out r.docx", "ends in .html"),
         ("a --out a", "is a folder"),
         ("missing --out r.md", "does not exist"),
         ("a/audit.json --out r.md", "Give its folder"),

@@ -125,11 +125,20 @@ def test_seeds_are_checkpoints_that_share_their_samples(cli):
     )
     one, three = cli("study", "seeds.toml", "--out", "out", "--json").json["tables"][0]["rows"]
     assert len(one["outcomes"]) == 1
+    text = Path("out/seeds-small.md").read_text(encoding="utf-8")
+    assert "one checkpoint" in text and "too little to tell" in text and "Small scale" not in text
+    assert cli("report", "out/seeds-small.json", "--out", "curves.svg", "--json").json["audits"][-1]["label"] == "Three"
     audits = [read_audit(Path("out", outcome["audit"])) for outcome in three["outcomes"]]
     assert len({tuple(audit.sample_ids) for audit in audits}) == 1
     # Each checkpoint always answers its own class, so on shared samples their accuracies add up to 1.
     assert sum(audit.clean.accuracy for audit in audits) == pytest.approx(1)
-    assert "±" not in Path("out/seeds-small.md").read_text(encoding="utf-8").split("| One")[1].split("\n")[0]
+    assert "±" not in text.split("| One")[1].split("\n")[0]
+
+
+def test_a_study_that_extends_a_built_in_one_has_its_own_captions():
+    Path("more.toml").write_text('extends = "ctrw-table1"')
+    ours, extended = (read_definition(name, "small") for name in ("ctrw-table1", "more.toml"))
+    assert ours.title and ours.notes and not (extended.title or extended.notes)
 
 
 def test_a_column_is_what_its_name_says():

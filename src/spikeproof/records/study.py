@@ -81,7 +81,7 @@ class TableRecord(BaseModel):
     data: str
     rows: list[RowRecord]
     rankings: list[Ranking] = []
-    """The paired tests, for each group of rows that have several seeds and were audited alike."""
+    """The paired tests, in a study with several seeds: one for each group of rows that were audited alike."""
 
 
 class StudyRecord(BaseModel):

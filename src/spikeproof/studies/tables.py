@@ -124,9 +124,14 @@ class StudyTables:
 
 def _rankings(folder: Path, table: TableRecord) -> list[Ranking]:
     """Rows that differ in their threat are not compared. The correction covers all pairs in the table."""
-    rows = [row for row in table.rows if len(row.outcomes) > 1]
+    if all(len(row.outcomes) == 1 for row in table.rows):
+        return []
+    try:
+        entries = study_entries(folder, [table])
+    except InputError:  # Another process is replacing an audit, and will write the tables after it.
+        return []
     groups: list[list[Method]] = []
-    for method in methods_of(study_entries(folder, [TableRecord(data=table.data, rows=rows)])):
+    for method in methods_of(entries):
         alike = (group for group in groups if not mismatches([group[0].seeds[0], method.seeds[0]]))
         if group := next(alike, None):
             group.append(method)
