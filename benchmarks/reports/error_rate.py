@@ -14,9 +14,10 @@ from spikeproof.records.ranking import rank
 TRIALS = 2000
 # Each method's number of seeds and their spread, and the number of samples. A spread of 0.1 is 2 points.
 CASES = {
-    "3 seeds, 2 points apart": ([(3, 0.1)] * 2, 200),
-    "3 seeds, 6 points apart": ([(3, 0.3)] * 2, 200),
+    "3 seeds, 2 points of spread": ([(3, 0.1)] * 2, 200),
+    "3 seeds, 6 points of spread": ([(3, 0.3)] * 2, 200),
     "3 seeds, one method erratic": ([(3, 0.9), (3, 0.2)], 500),
+    "3 seeds against 8": ([(3, 0.6), (8, 0.1)], 300),
     "2 seeds against 5": ([(2, 0.5), (5, 0.05)], 300),
     "5 seeds, 20 samples": ([(5, 0.1)] * 2, 20),
     "4 methods of 3 seeds": ([(3, 0.1)] * 4, 200),
