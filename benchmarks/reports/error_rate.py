@@ -54,7 +54,9 @@ def main() -> None:
             "samples": case[1],
             "errors": np.mean([any(d.shown for d in rank(scores).differences) for scores in equal]),
             "errors_of_best_seeds": np.mean([best_seeds_apart(scores) for scores in equal]),
-            "detected": np.mean([rank(simulated(random, *case, LEAD)).winner == "0" for _ in range(TRIALS // 4)]),
+            "detected": np.mean(
+                [rank(simulated(random, *case, LEAD)).winner == "0" for _ in range(TRIALS // 4)]
+            ),
             "covered": np.mean([each.low <= 0.5 <= each.high for each in first]),
         }
         print(name, found[name], flush=True)

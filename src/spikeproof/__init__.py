@@ -10,10 +10,12 @@ if TYPE_CHECKING:
     from spikeproof import nn
     from spikeproof.auditing.api import audit
     from spikeproof.auditing.certify import certify
+    from spikeproof.auditing.result import load_audit
     from spikeproof.data.sources import load_data
     from spikeproof.defenses.base import Defense
     from spikeproof.errors import InputError
     from spikeproof.models.catalog import build
+    from spikeproof.reporting.api import report
     from spikeproof.runs.run import load
     from spikeproof.training.api import train
 
@@ -25,11 +27,25 @@ _HOMES = {
     "build": "spikeproof.models.catalog",
     "certify": "spikeproof.auditing.certify",
     "load": "spikeproof.runs.run",
+    "load_audit": "spikeproof.auditing.result",
     "load_data": "spikeproof.data.sources",
+    "report": "spikeproof.reporting.api",
     "train": "spikeproof.training.api",
 }
 
-__all__ = ["Defense", "InputError", "audit", "build", "certify", "load", "load_data", "nn", "train"]
+__all__ = [
+    "Defense",
+    "InputError",
+    "audit",
+    "build",
+    "certify",
+    "load",
+    "load_audit",
+    "load_data",
+    "nn",
+    "report",
+    "train",
+]
 
 
 def _load(name: str) -> Any:

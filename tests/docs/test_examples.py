@@ -99,7 +99,8 @@ def test_the_named_attacks_run(line, norm, eps, count):
 def test_reports(cli):
     make_run(Path("runs/a"))
     for name in ("plain", "stod"):
-        make_audit(Path("audits") / name)
+        for folder in (f"audits/{name}", f"{name}0", f"{name}1"):
+            make_audit(Path(folder))
     run_commands("guides/reports.md", cli)
     assert "STOD & 80.0" in Path("table.tex").read_text()
 
@@ -129,7 +130,7 @@ def test_a_study_of_ones_own(cli):
     Path("their_model.py").write_text(
         "from torch import nn\ndef build(): return nn.Sequential(nn.Flatten(), nn.Linear(64, 3))"
     )
-    torch.save(torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 3)).state_dict(), "theirs.pt")
+    torch.save(torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 3)).state_dict(), "theirs0.pt")
     record = cli("study", "smaller.toml", "--data", "small.npz", "--seeds", 1, "--out", "out", "--json").json
     assert [row["outcomes"][0]["error"] for row in record["tables"][0]["rows"]] == [None] * 3
     assert "3 of 3 cells are done" in Path("out/smaller-small.md").read_text()

@@ -7,7 +7,9 @@ from spikeproof.records.intervals import over_devices, paired_test, wilson
 from spikeproof.records.ranking import rank
 
 
-@pytest.mark.parametrize("methods", [[(3, 0.3)] * 2, [(3, 0.9), (3, 0.2)], [(2, 0.5), (5, 0)], [(5, 0.3)] * 4])
+@pytest.mark.parametrize(
+    "methods", [[(3, 0.3)] * 2, [(3, 0.9), (3, 0.2)], [(2, 0.5), (5, 0)], [(5, 0.3)] * 4]
+)
 def test_equal_methods_are_told_apart_no_more_often_than_promised(methods):
     random = np.random.default_rng(0)
     errors = [any(d.shown for d in rank(simulated(random, methods, 200)).differences) for _ in range(400)]
@@ -31,7 +33,11 @@ def test_two_checkpoints_get_the_paired_t_test():
 
 
 def test_a_handful_of_samples_shows_nothing():
-    assert paired_test(np.ones((3, 5)), np.zeros((3, 5))).p > 0.05 > paired_test(np.ones((3, 8)), np.zeros((3, 8))).p
+    assert (
+        paired_test(np.ones((3, 5)), np.zeros((3, 5))).p
+        > 0.05
+        > paired_test(np.ones((3, 8)), np.zeros((3, 8))).p
+    )
 
 
 def test_an_interval_over_devices_widens_with_their_spread():

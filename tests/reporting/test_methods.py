@@ -65,7 +65,9 @@ def test_one_untrusted_seed_takes_its_method_out_of_the_ranking(tmp_path, report
 
 def test_samples_are_paired_by_their_place_in_the_test_set(tmp_path):
     first = make_audit(tmp_path / "a")
-    backwards = {key: json.loads((first / "audit.json").read_text())[key][::-1] for key in ("correct", "sample_ids")}
+    backwards = {
+        key: json.loads((first / "audit.json").read_text())[key][::-1] for key in ("correct", "sample_ids")
+    }
     (same,) = spikeproof.report([first, make_audit(tmp_path / "b", **backwards)]).ranking.differences
     assert same.high < 0.015
 
@@ -73,7 +75,10 @@ def test_samples_are_paired_by_their_place_in_the_test_set(tmp_path):
 def test_a_label_may_name_a_folder_of_seeds(tmp_path):
     for name, robust in (("at", 0.5), ("plain", 0.1)):
         seeds(tmp_path / name, seed=[robust] * 3)
-    assert spikeproof.report([tmp_path / "at", tmp_path / "plain"], labels=["AT", "Plain"]).ranking.winner == "AT"
+    assert (
+        spikeproof.report([tmp_path / "at", tmp_path / "plain"], labels=["AT", "Plain"]).ranking.winner
+        == "AT"
+    )
 
 
 def test_stored_audits_are_tested_from_their_saved_predictions(tmp_path):
@@ -84,7 +89,9 @@ def test_stored_audits_are_tested_from_their_saved_predictions(tmp_path):
     assert "needs each sample's result" in spikeproof.report([stored, spikeproof.load_audit(copy)]).verdict
 
 
-@pytest.mark.parametrize(("middle", "last", "median"), [(0.5, 0.2, "0.1"), (0.6, 0.2, "0.2"), (0.7, 0.6, r"\> 0.2")])
+@pytest.mark.parametrize(
+    ("middle", "last", "median"), [(0.5, 0.2, "0.1"), (0.6, 0.2, "0.2"), (0.7, 0.6, r"\> 0.2")]
+)
 def test_the_median_breaking_eps_is_where_half_have_fallen(tmp_path, report, middle, last, median):
     folder = make_audit(tmp_path / "a", last, curve=[point(0.1, middle), point(0.2, last)])
     assert f") | {median} |" in report(folder)
@@ -92,12 +99,19 @@ def test_the_median_breaking_eps_is_where_half_have_fallen(tmp_path, report, mid
 
 def test_a_curve_joins_the_audits_of_one_label(tmp_path):
     folders = [
-        make_audit(tmp_path / f"{n}-{eps}", robust + n / 10, threat={"norm": "linf", "eps": eps}, subject={"model_hash": str(n)})
+        make_audit(
+            tmp_path / f"{n}-{eps}",
+            robust + n / 10,
+            threat={"norm": "linf", "eps": eps},
+            subject={"model_hash": str(n)},
+        )
         for n in range(3)
         for eps, robust in ((0.1, 0.4), (0.2, 0.1))
     ]
     (line,) = eps_panel(gather(folders, ["A"] * 6)[0]).series
-    assert np.allclose([line.x, line.y, *line.band], [[0, 0.1, 0.2], [80, 50, 20], [80, 40, 10], [80, 60, 30]])
+    assert np.allclose(
+        [line.x, line.y, *line.band], [[0, 0.1, 0.2], [80, 50, 20], [80, 40, 10], [80, 60, 30]]
+    )
     with pytest.raises(spikeproof.InputError, match="different values of ε"):
         spikeproof.report(folders[:5], tmp_path / "f.svg", labels=["A"] * 5)
 
@@ -118,7 +132,11 @@ def test_a_figure_replaces_only_an_earlier_one(tmp_path, cli, suffix, start):
 def test_checks_and_the_curve_come_before_the_classes(tmp_path, report):
     classes = [{"label": 0, "samples": 200, "clean": 0.8, "robust": 0.25}]
     folder = make_audit(tmp_path / "a", curve=[point(0.1, 0.5), point(0.2, 0.25)], per_class=classes)
-    assert re.findall("^## (.*)", report(folder), re.M)[1:4] == ["Self-checks", "Accuracy against ε", "Classes"]
+    assert re.findall("^## (.*)", report(folder), re.M)[1:4] == [
+        "Self-checks",
+        "Accuracy against ε",
+        "Classes",
+    ]
 
 
 def test_a_result_in_a_notebook(tmp_path):

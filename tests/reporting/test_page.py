@@ -9,8 +9,8 @@ import matplotlib
 import pytest
 
 from spikeproof.records.intervals import wilson
-from spikeproof.reporting.audits.page import write_report
 from spikeproof.reporting.audits.names import eps_text
+from spikeproof.reporting.audits.page import write_report
 from tests.reporting.audits import DOUBT, PROTOCOLS, attack, make_audit, make_run, plot_titles, point
 
 
@@ -66,9 +66,7 @@ def test_an_untrusted_audit_says_why_and_what_to_do_and_is_not_ranked(tmp_path, 
     alone = report(doubtful)
     assert "cannot be trusted" in alone and "keeps" not in alone
     assert "93% of the gradients were zero. What to do: Name the spike function." in alone
-    assert "“honest” keeps 25.0%" in report(
-        doubtful, make_audit(tmp_path / "honest")
-    )
+    assert "“honest” keeps 25.0%" in report(doubtful, make_audit(tmp_path / "honest"))
     assert r"masked $\dagger$" in report(doubtful, suffix=".tex")
 
 

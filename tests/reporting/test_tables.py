@@ -120,7 +120,9 @@ def test_latex_spells_out_commands_and_what_pdflatex_cannot_set():
 def test_latex_compiles_whatever_the_text(tmp_path):
     texts = [*AWKWARD, "".join(map(chr, range(0x250))), "".join(latex._REPLACEMENTS)]
     awkward = Table(["[x]", "y"], [[text, 1] for text in texts], AWKWARD[0], texts)
-    (tmp_path / "tables.tex").write_text(latex.tables([SCORES, replace(awkward, asides=texts)], AWKWARD[0]), encoding="utf-8")
+    (tmp_path / "tables.tex").write_text(
+        latex.tables([SCORES, replace(awkward, asides=texts)], AWKWARD[0]), encoding="utf-8"
+    )
     paper = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{tables}\end{document}"
     (tmp_path / "paper.tex").write_text(paper)
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "-no-shell-escape", "paper.tex"]

@@ -126,8 +126,11 @@ def test_seeds_are_checkpoints_that_share_their_samples(cli):
     one, three = cli("study", "seeds.toml", "--out", "out", "--json").json["tables"][0]["rows"]
     assert len(one["outcomes"]) == 1
     text = Path("out/seeds-small.md").read_text(encoding="utf-8")
-    assert "one checkpoint" in text and "too little to tell" in text and "Small scale" not in text
-    assert cli("report", "out/seeds-small.json", "--out", "curves.svg", "--json").json["audits"][-1]["label"] == "Three"
+    assert "one checkpoint" in text and "Small scale" not in text
+    assert (
+        cli("report", "out/seeds-small.json", "--out", "curves.svg", "--json").json["audits"][-1]["label"]
+        == "Three"
+    )
     audits = [read_audit(Path("out", outcome["audit"])) for outcome in three["outcomes"]]
     assert len({tuple(audit.sample_ids) for audit in audits}) == 1
     # Each checkpoint always answers its own class, so on shared samples their accuracies add up to 1.

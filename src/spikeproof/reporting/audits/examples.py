@@ -86,6 +86,8 @@ def _read_examples(entry: Entry, count: int) -> list[Example]:
             y, index, before, after = (arrays[key] for key in LABELS)
             rows = choose_rows(y, before, after, count)
             clean, worst = (_read_rows(arrays.zip, key, rows) for key in ("x_clean", "x"))
+    if spec := audit.subject.input:
+        clean, worst = (list(spec.from_taken(np.stack(each))) for each in (clean, worst))
     return [
         Example(
             f"Sample {index[row]}: {class_name(audit, int(y[row]))}",
