@@ -1,5 +1,10 @@
-"""The layers of a graph. Each maps sequences [T, N, ...] to one, and T is 1 for what is constant in time."""
+"""The layers of a graph. Each maps sequences [T, N, ...] to one, and T is 1 for what is constant in time.
 
+A new layer is a subclass of `Weighted`, `Averaging`, `Moving` or `Monotone`, which is all that running and
+bounding it need to know.
+"""
+
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Self
@@ -61,6 +66,35 @@ class Layer:
 
 
 @dataclass(frozen=True, eq=False)
+class Weighted(Layer):
+    """Each output is a bias plus a sum of entries times their weights."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    @property
+    def terms(self) -> int:
+        """The most products in one sum."""
+        return self.weight[0].numel()
+
+
+class Averaging(Layer):
+    """Each output is a sum of entries, times one positive number."""
+
+    def terms(self, shape: tuple[int, ...]) -> int:
+        """The most entries in one sum, for samples of `shape`."""
+        return math.prod(shape[-2:])
+
+
+class Moving(Layer):
+    """Each output is one entry of an input, or zero."""
+
+
+class Monotone(Layer):
+    """No output falls when an entry rises."""
+
+
+@dataclass(frozen=True, eq=False)
 class Input(Layer):
     """The model's input. With `frames`, the axis after the batch is time."""
 
@@ -71,11 +105,9 @@ class Input(Layer):
 
 
 @dataclass(frozen=True, eq=False)
-class Conv(Layer):
+class Conv(Weighted):
     """A convolution over one or two axes, padded with zeros."""
 
-    weight: Tensor
-    bias: Tensor | None
     stride: tuple[int, ...]
     padding: tuple[int, ...] | str
     dilation: tuple[int, ...]
@@ -94,10 +126,23 @@ class Conv(Layer):
 
 
 @dataclass(frozen=True, eq=False)
-class Linear(Layer):
-    weight: Tensor
-    bias: Tensor | None
+class TransposedConv(Weighted):
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    output_padding: tuple[int, ...]
+    groups: int
+    dilation: tuple[int, ...]
 
+    @property
+    def terms(self) -> int:
+        return self.weight[:, 0].numel()
+
+    def per_step(self, x: Tensor) -> Tensor:
+        return (F.conv_transpose1d if x.ndim == 3 else F.conv_transpose2d)(x, *self.settings().values())
+
+
+@dataclass(frozen=True, eq=False)
+class Linear(Weighted):
     def per_step(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
 
@@ -144,7 +189,7 @@ class Affine(Layer):
 
 
 @dataclass(frozen=True, eq=False)
-class AveragePool(Layer):
+class AveragePool(Averaging):
     """`avg_pool2d`. With a `divisor` of 1 it sums each window.
 
     `windows` is how many of them the model adds up in one go, which matters only to the rounding.
@@ -158,6 +203,9 @@ class AveragePool(Layer):
     divisor: int | None = None
     windows: int = 1
 
+    def terms(self, shape: tuple[int, ...]) -> int:
+        return math.prod(self.kernel) * self.windows
+
     def per_step(self, x: Tensor) -> Tensor:
         return F.avg_pool2d(
             x, self.kernel, self.stride, self.padding, self.ceil_mode, self.count_padding, self.divisor
@@ -165,7 +213,7 @@ class AveragePool(Layer):
 
 
 @dataclass(frozen=True, eq=False)
-class AdaptivePool(Layer):
+class AdaptivePool(Averaging):
     """`adaptive_avg_pool2d` to a size that does not divide the image's."""
 
     size: Pair
@@ -175,7 +223,7 @@ class AdaptivePool(Layer):
 
 
 @dataclass(frozen=True, eq=False)
-class MaxPool(Layer):
+class MaxPool(Monotone):
     kernel: Pair
     stride: Pair
     padding: Pair
@@ -187,7 +235,25 @@ class MaxPool(Layer):
 
 
 @dataclass(frozen=True, eq=False)
-class Clip(Layer):
+class AdaptiveMaxPool(Monotone):
+    size: Pair
+
+    def per_step(self, x: Tensor) -> Tensor:
+        return F.adaptive_max_pool2d(x, self.size)
+
+
+@dataclass(frozen=True, eq=False)
+class Softmax(Layer):
+    """Over a sample's last axis, or with `log` its logarithm."""
+
+    log: bool
+
+    def per_step(self, x: Tensor) -> Tensor:
+        return x.log_softmax(-1) if self.log else x.softmax(-1)
+
+
+@dataclass(frozen=True, eq=False)
+class Clip(Monotone):
     """A ReLU, plain or clipped. Either end may be infinite."""
 
     low: float
@@ -198,7 +264,7 @@ class Clip(Layer):
 
 
 @dataclass(frozen=True, eq=False)
-class Reshape(Layer):
+class Reshape(Moving):
     """Each sample's entries in their order, in another shape."""
 
     shape: tuple[int, ...]
@@ -208,7 +274,7 @@ class Reshape(Layer):
 
 
 @dataclass(frozen=True, eq=False)
-class Select(Layer):
+class Select(Moving):
     """Each sample's entries at the flat positions `index`, with zero for −1: slices, permutations, padding."""
 
     index: Tensor
@@ -218,13 +284,24 @@ class Select(Layer):
 
 
 @dataclass(frozen=True, eq=False)
+class Concat(Moving):
+    """The inputs side by side, along this `axis` of a sample."""
+
+    axis: int
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        steps = max(map(len, inputs))
+        return torch.cat([x.expand(steps, *x.shape[1:]) for x in inputs], self.axis + 2)
+
+
+@dataclass(frozen=True, eq=False)
 class Add(Layer):
     def __call__(self, *inputs: Tensor) -> Tensor:
         return inputs[0] + inputs[1]
 
 
 @dataclass(frozen=True, eq=False)
-class Round(Layer):
+class Round(Monotone):
     """The whole number nearest to scale·x, in float64. The gradient passes straight through."""
 
     whole_numbers: ClassVar[bool] = True  # Every sum after this layer is exact.
@@ -236,7 +313,7 @@ class Round(Layer):
 
 
 @dataclass(frozen=True, eq=False)
-class Delay(Layer):
+class Delay(Monotone):
     """Each entry of the input, so many `steps` later, and `initial` until then.
 
     It alone may read a later node, which closes a cycle. Its `steps` are then at least 1.
@@ -315,13 +392,13 @@ class Total(Readout):
 
 
 @dataclass(frozen=True, eq=False)
-class LastStep(Readout):
+class LastStep(Readout, Monotone):
     def __call__(self, *inputs: Tensor) -> Tensor:
         return inputs[0][-1:]
 
 
 @dataclass(frozen=True, eq=False)
-class Peak(Readout):
+class Peak(Readout, Monotone):
     """The largest value of any step."""
 
     def __call__(self, *inputs: Tensor) -> Tensor:

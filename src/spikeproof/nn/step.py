@@ -148,9 +148,7 @@ def spikes_of(neuron: Neuron, membrane: Tensor, distance: Tensor, fire: Firing =
     if neuron.most_spikes == 0:
         return torch.zeros_like(membrane)
     if neuron.most_spikes > 1:
-        spikes = torch.div(membrane.detach(), neuron.threshold, rounding_mode="floor").clamp(
-            0, neuron.most_spikes
-        )
+        spikes = (membrane / neuron.threshold).detach().floor().clamp(0, neuron.most_spikes)
         passed = (distance / neuron.threshold).detach().round().clamp(0, neuron.most_spikes - 1)
         distance = distance - passed * neuron.threshold
     elif neuron.strict:

@@ -14,7 +14,7 @@ from spikeproof.graph.bounds.arithmetic import EXACT, FLOAT32
 from spikeproof.graph.bounds.inputs import allowed_inputs
 from spikeproof.graph.bounds.interval import Interval
 from spikeproof.graph.bounds.margins import intervals
-from spikeproof.graph.bounds.neurons import membrane_bounds, spike_counts
+from spikeproof.graph.bounds.neurons import leaking_sums, membrane_bounds, spike_counts
 from spikeproof.graph.bounds.rules import bound
 from spikeproof.models.catalog import MODELS
 from spikeproof.nn import LIF
@@ -42,7 +42,7 @@ def assert_holds(model, x, candidates, threat):
 
 def test_counts_of_a_hand_computed_trace():
     charge = torch.tensor([0.4, 2.9, 2.9, 0.0, 3.5])
-    assert spike_counts(charge, LIF(None, initial=0.5).neuron).tolist() == [0, 1, 2, 2, 3]
+    assert spike_counts(charge + 0.5, LIF(None, initial=0.5).neuron).tolist() == [0, 1, 2, 2, 3]
 
 
 @pytest.mark.parametrize("name", NEURONS)
@@ -50,8 +50,10 @@ def test_neuron_bounds_of_a_point_are_its_spikes(name):
     neuron = LIF(**NEURONS[name]).neuron
     currents = torch.randn(6, 200, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     spikes = spike_train(currents, neuron)
-    assert all(torch.equal(end, spikes) for end in membrane_bounds(currents, currents, neuron))
-    assert torch.equal(spike_counts(currents.cumsum(0), neuron), spikes.cumsum(0)) == ("counting" in name)
+    found, _ = membrane_bounds(Interval(currents, 0 * currents), neuron)
+    assert torch.equal(found.centre, spikes) and not found.radius.any()
+    counts = spike_counts(leaking_sums(currents, neuron.leak, neuron.initial), neuron)
+    assert torch.equal(counts, spikes.cumsum(0)) != neuron.hard_reset
 
 
 @pytest.mark.parametrize("name", NEURONS)
@@ -62,10 +64,7 @@ def test_one_neuron_under_every_sequence_of_currents(name):
     counts = spike_train(centre + moves * radius / 4, neuron).cumsum(0)
     found = bound(layers.Fire(neuron, 4), EXACT, Interval(centre, radius / 4)).running(4)
     assert (found.lower <= counts).all() and (counts <= found.upper).all()
-    if "counting" in name:
-        assert torch.equal(found.lower[:, 0], counts.amin(1)) and torch.equal(
-            found.upper[:, 0], counts.amax(1)
-        )
+    assert torch.equal(found.lower[:, 0], counts.amin(1)) and torch.equal(found.upper[:, 0], counts.amax(1))
 
 
 @pytest.mark.parametrize("name", NEURONS)

@@ -13,7 +13,7 @@ from spikeproof.graph.bounds.arithmetic import EXACT
 from spikeproof.graph.bounds.proportional import with_proportional_steps
 from spikeproof.graph.bounds.training import training_margins
 from spikeproof.nn.backend import reference_kernels
-from spikeproof.nn.kernels import cpu
+from spikeproof.nn.kernels import counts
 from tests.graph.bounds.networks import NEURONS, Stack, bounds
 from tests.training import tiny
 
@@ -39,7 +39,7 @@ def test_the_kernel_matches_the_reference(frames, neuron, rates, monkeypatch):
         with path():
             found = training_margins(graph.current(), x, y, THREAT, rates).lowest
         results.append((found, torch.autograd.grad(found.sin().sum(), [*model.parameters()])))
-        monkeypatch.setattr(cpu, "count", None)
+        monkeypatch.setattr(counts, "bound_spikes", None)
     assert all(gradient.any() for gradient in results[0][1])
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
 
@@ -49,7 +49,9 @@ def test_training_sees_the_bounds_of_the_model_that_it_leaves(neuron, monkeypatc
     monkeypatch.setattr("spikeproof.graph.bounds.training.MOMENTUM", 1.0)
     model, x, y = setting("spiking-convnet", (), neuron)
     trained_on = training_margins(walk(model, x).current(), x, y, THREAT).lowest
-    torch.testing.assert_close(trained_on, bounds(model.eval(), x, y, THREAT, EXACT).float())
+    proved = bounds(model.eval(), x, y, THREAT, EXACT).float()
+    assert (trained_on <= proved + 1e-5).all()
+    assert neuron == "leaky" or torch.allclose(trained_on, proved, atol=1e-5)
 
 
 def test_winograds_form_gives_the_bounds_of_the_direct_one():

@@ -33,7 +33,9 @@ class Arithmetic:
         """γ for so many roundings and one more, which covers the float64 arithmetic of the bounds themselves."""
         worst = (roundings + 1) * self.unit
         if worst > 0.5:
-            raise NotUnderstood(f"A sum of {roundings:,} terms is too long to bound its rounding in float32.")
+            raise NotUnderstood(
+                f"has a sum of {roundings:,} terms, too long to bound its rounding in float32"
+            )
         return worst / (1 - worst)
 
     def error(self, size: Tensor, roundings: int) -> Tensor:
@@ -42,7 +44,10 @@ class Arithmetic:
 
     def widen(self, x: Interval, roundings: int) -> Interval:
         """`x` with room for the error that each entry brings to such a sum."""
-        return replace(x, radius=x.radius + self.error(x.size(), roundings)) if self.unit else x
+        if not self.unit:
+            return x
+        singles = x.singles and self.widen(x.singles, roundings)
+        return replace(x, radius=x.radius + self.error(x.size(), roundings), singles=singles)
 
 
 EXACT = Arithmetic(0.0)
@@ -51,7 +56,7 @@ FLOAT32 = Arithmetic(2.0**-24)
 
 def arithmetic_of(graph: Graph, x: Tensor) -> Arithmetic:
     """The allowance for running `graph` on `x` with PyTorch as it is set now."""
-    if any(node.layer.whole_numbers for node in graph.nodes):
+    if graph.whole_numbers:
         return EXACT
     if x.device.type != "cpu":
         raise NotUnderstood(

@@ -1,6 +1,7 @@
 """From a threat to bounds on the model's input."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from spikeproof.attacks.shifts import cumulative_range
 from spikeproof.attacks.threat import Threat
 from spikeproof.graph import Graph, NotUnderstood
 from spikeproof.graph.bounds.interval import Interval
+from spikeproof.graph.bounds.margins import needs_only_counts
 from spikeproof.graph.bounds.neurons import counts_spikes
 from spikeproof.graph.bounds.sparse import Sparse
 
@@ -27,28 +29,24 @@ def require_bounded(threat: Threat) -> None:
 def allowed_inputs(graph: Graph, x: Tensor, threat: Threat, slack: Tensor | float = 0.0) -> Interval | Sparse:
     """Bounds [T, N, ...] that hold every input which `threat` allows around `x`, with `slack` added to ε."""
     require_bounded(threat)
-    sequence, span = graph.nodes[0].layer(x), (threat.low, threat.high)
-    neurons = [node.layer for node in graph.nodes if hasattr(node.layer, "neuron")]
-    cumulative = len(sequence) > 1 and any(counts_spikes(layer.neuron) for layer in neurons)
+    frames, (low, high) = graph.nodes[0].layer, threat.limits(x)
+    sequence = frames(x)
+    neurons = [node.layer.neuron for node in graph.nodes if hasattr(node.layer, "neuron")]
+    cumulative = len(sequence) > 1 and any(map(counts_spikes, neurons))
     if threat.norm == "linf":
-        reach = threat.eps + slack
+        reach = threat.eps * threat.shares(x) + slack
         # A clean input outside the range is still one of the inputs that the proof speaks of.
-        lower, upper = (
-            (x - reach).clamp(min=threat.low).minimum(x),
-            (x + reach).clamp(max=threat.high).maximum(x),
-        )
-        return Interval.between(graph.nodes[0].layer(lower), graph.nodes[0].layer(upper))
+        lower, upper = (x - reach).clamp(min=low).minimum(x), (x + reach).clamp(max=high).maximum(x)
+        return Interval.between(frames(lower), frames(upper))
     if threat.norm == "l0":
         # Training raises the budget gradually: between two whole numbers, each entry may move only part way.
         budget = math.ceil(threat.eps)
-        down, up = (
-            room.relu() * (threat.eps / max(budget, 1)) for room in (sequence - span[0], span[1] - sequence)
-        )
+        down, up = (frames(room).relu() * (threat.eps / max(budget, 1)) for room in (x - low, high - x))
         return Sparse(Interval(sequence, torch.zeros_like(sequence)), down, up, budget, cumulative)
-    if not graph.nodes[0].layer.settings()["frames"]:
+    if not frames.settings()["frames"]:
         raise NotUnderstood("Under shift the model must take the axis after the batch as its time steps.")
     counts = _shifted_counts(x, threat.eps)
-    return counts if cumulative else counts.per_step()
+    return counts if needs_only_counts(graph) else replace(counts, singles=counts.per_step())
 
 
 def _shifted_counts(frames: Tensor, reach: float) -> Interval:

@@ -1,69 +1,247 @@
-"""Two ways to bound a neuron's spikes, given bounds on its currents."""
+"""Bounds on a neuron's spikes and membrane, from bounds on what each step adds to the membrane.
 
-from collections.abc import Callable
+There are three arguments, and a neuron gets all that hold for it:
+
+- An interval on the membrane holds for any neuron. It loses track of the reset, so it widens with time.
+- More current at every step never gives fewer spikes so far. So two plain runs bound the counts.
+- After a soft reset, the counts depend only on the *free* membrane, which is the one that is never reset.
+  That is linear in the input, so it can be bounded from the counts of the layer before.
+"""
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from spikeproof.graph.bounds.arithmetic import EXACT, Arithmetic
-from spikeproof.nn.step import Neuron, heaviside
+from spikeproof.graph.bounds.arithmetic import Arithmetic
+from spikeproof.graph.bounds.interval import Interval, earlier, repeated
+from spikeproof.graph.layers import NotUnderstood
+from spikeproof.nn.step import (
+    HIGHEST,
+    LOWEST,
+    Firing,
+    Neuron,
+    Number,
+    after_reset,
+    charged,
+    heaviside,
+    spike_train,
+    spikes_of,
+)
 
-Firing = Callable[[Tensor], Tensor]
-# From the two ends of the membrane and of the current, to those of the next membrane.
-Charging = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+# The most roundings that a term passes through in one step, in whichever way a library writes the equations.
+ROUNDINGS, PLAIN_ROUNDINGS = 24, 8
+
+
+def require_covered(neuron: Neuron) -> None:
+    if not _all((neuron.leak >= 0) & (neuron.leak <= 1)):
+        raise NotUnderstood("has a leak factor that is not between 0 and 1")
+    if neuron.most_spikes and not neuron.hard_reset and not _all(neuron.reset >= 0):
+        raise NotUnderstood("has a reset that raises the membrane")
+    beyond = not neuron.hard_reset and not _all(neuron.reset <= neuron.threshold)
+    if neuron.most_spikes > 1 and (beyond or not _all(neuron.threshold > 0)):
+        raise NotUnderstood(
+            "fires several spikes a step, with a threshold below 0 or below what it subtracts"
+        )
 
 
 def counts_spikes(neuron: Neuron) -> bool:
-    """Whether the neuron loses no charge, so that `spike_counts` describes it."""
-    return neuron.leak == 1 and not neuron.hard_reset
+    """Whether the neuron loses no charge, so that its counts follow from the charge so far."""
+    return _subtracts(neuron) and _all(neuron.leak == 1)
 
 
-def spike_counts(charge: Tensor, neuron: Neuron, fire: Firing = heaviside) -> Tensor:
-    """The spikes N[t] up to each step, for currents that add up to `charge` C[t]. Both are [T, ...].
+def counts_rise(neuron: Neuron) -> bool:
+    """Whether more current at every step never gives fewer spikes so far.
 
-        N[t] = N[t−1] + (1 if v₀ + C[t] − θ·N[t−1] ≥ θ else 0)
-
-    Raising any C cannot lower any N, since a run that is a spike behind can at most draw level. So the counts
-    for the two ends of an interval bound all counts between them, and the reset costs nothing.
+    A run that is d spikes ahead has a membrane that is at most d resets lower, so it can at most be drawn level.
     """
-    count, counts = torch.zeros_like(charge[0]), []
-    for so_far in charge.unbind():
-        count = count + fire(so_far + neuron.initial - neuron.threshold * (count + 1))
+    at_once = neuron.hard_reset and neuron.timing == "at once" and neuron.most_spikes == 1
+    return _subtracts(neuron) or (at_once and _all(neuron.reset <= neuron.threshold))
+
+
+def with_own_rounding(added: Interval, neuron: Neuron, steps: int, arithmetic: Arithmetic) -> Interval:
+    """The rounding of the membrane acts like a change of the current."""
+    if not arithmetic.unit:
+        return added
+    added = added.per_step() if len(added.centre) == 1 else added
+    sizes = repeated(added.per_step().size(), steps)
+    # No membrane lies further from zero than the leaking sum of the currents' sizes, and these.
+    levels = (
+        neuron.initial,
+        neuron.threshold,
+        neuron.reset if neuron.reset_value is not None else 0.0,
+        neuron.floor,
+    )
+    sizes = sizes + earlier(leaking_sums(sizes, neuron.leak)) + sum(abs(n) for n in levels if n is not None)
+    slack = arithmetic.error(sizes, PLAIN_ROUNDINGS if neuron.plain else ROUNDINGS)
+
+    def widened(x: Interval) -> Interval:
+        radius = x.radius + (slack.cumsum(0) if x.cumulative else slack)
+        return Interval(
+            repeated(x.centre, steps), radius, x.cumulative, singles=x.singles and widened(x.singles)
+        )
+
+    return widened(added)
+
+
+def leaking_sums(x: Tensor, leak: Number, initial: Number = 0.0) -> Tensor:
+    """y[t] = λ·y[t−1] + x[t]."""
+    if _all(leak == 1) and not (isinstance(leak, Tensor) and leak.requires_grad):
+        return x.cumsum(0) + initial
+    sums = [leak * initial + x[0]]
+    for step in x[1:]:
+        sums.append(leak * sums[-1] + step)
+    return torch.stack(sums)
+
+
+def free_membrane(added: Interval, neuron: Neuron, steps: int) -> Interval:
+    """The membrane without reset, floor or limits. Its running sum is the leaking sum of the input's."""
+    leak = neuron.leak
+    if not added.cumulative:
+        x = added.over(steps)
+        return Interval(leaking_sums(x.centre, leak, neuron.initial), leaking_sums(x.radius, leak))
+    x = added.running(steps)
+    start = leaking_sums(x.centre.new_zeros(steps, 1, *x.centre.shape[2:]), leak, neuron.initial)
+    centre, radius = leaking_sums(x.centre, leak), leaking_sums(x.radius, leak)
+    singles = Interval(
+        x.centre - (1 - leak) * earlier(centre) + start, x.radius + (1 - leak) * earlier(radius)
+    )
+    singles = singles.within(free_membrane(added.per_step(), neuron, steps))
+    return Interval(centre + start.cumsum(0), radius, True, singles=singles)
+
+
+def spike_bounds(
+    added: Interval, neuron: Neuron, steps: int, fire: Firing = heaviside, counts_only: bool = False
+) -> Interval:
+    """With `counts_only`, a neuron that counts its spikes gets no bounds on its single steps."""
+    span, counts = (0.0, float(neuron.most_spikes)), None
+    if counts_spikes(neuron):
+        charge = added.running(steps)
+        ends = (end.round() if neuron.integer else end for end in (charge.lower, charge.upper))
+        counts = _counts_of_charge(
+            *(end + neuron.initial for end in ends), neuron, fire, len(added.centre) == 1
+        )
+        if counts_only:
+            return replace(counts, span=span)
+    elif _subtracts(neuron) and neuron.floor is None and not neuron.integer:
+        free = free_membrane(added, neuron, steps).per_step()
+        counts = Interval.between(
+            *(spike_counts(end, neuron, fire) for end in (free.lower, free.upper)), True
+        )
+    added = added.over(steps)
+    if counts_rise(neuron) and not neuron.integer and (counts is None or neuron.floor is not None):
+        counts = counts_of_two_runs(added, neuron, fire).within(counts)
+    singles = replace(membrane_bounds(added, neuron, fire)[0], span=span)
+    if counts is None:
+        return singles
+    return replace(counts.within(singles.running(steps)), span=span, singles=singles)
+
+
+def counts_of_two_runs(added: Interval, neuron: Neuron, fire: Firing = heaviside) -> Interval:
+    bare = neuron._replace(gain=1.0, drift=0.0, synapse=None)
+    return Interval.between(
+        *(spike_train(end, bare, fire).cumsum(0) for end in (added.lower, added.upper)), True
+    )
+
+
+def spike_counts(free: Tensor, neuron: Neuron, fire: Firing = heaviside) -> Tensor:
+    """The spikes N[t] up to each step, for the free membrane F[t]. Both are [T, ...]. Without a leak,
+
+        N[t] = N[t−1] + (1 if F[t] − θ·N[t−1] ≥ θ else 0)
+
+    Raising any F cannot lower any N. So the counts for the two ends of an interval bound all counts between
+    them, and the reset costs nothing.
+    """
+    count = felt = torch.zeros_like(free[0])  # The past spikes, each as far as its reset has not leaked away.
+    counts = []
+    for so_far in free.unbind():
+        spikes = _spikes(neuron, so_far - neuron.reset * felt, fire)
+        felt = neuron.leak * felt + spikes if neuron.timing == "late" else neuron.leak * (felt + spikes)
+        count = count + spikes
         counts.append(count)
     return torch.stack(counts)
 
 
-def membrane_bounds(
-    lower: Tensor,
-    upper: Tensor,
-    neuron: Neuron,
-    arithmetic: Arithmetic = EXACT,
-    fire: Firing = heaviside,
-    charge: Charging | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Where any neuron must fire and where it may, for currents between `lower` and `upper`: [T, ...].
+def _counts_of_charge(lower: Tensor, upper: Tensor, neuron: Neuron, fire: Firing, constant: bool) -> Interval:
+    """The counts of a neuron without a leak, whose free membrane lies between `lower` and `upper`.
 
-    The membrane is kept as an interval. Where that spans the threshold, the part that fires and the part that
-    stays silent go their own ways and are joined again, which is what makes these bounds loose.
+    By step t a floor has lifted the membrane by some charge, the lower limit of an integer has added G[t] and
+    the upper has taken L[t] away. So the neuron counts as a plain one does under F + G − L. Each grows only as
+    far as the membrane would pass its limit, and is bounded from the ends of F and of the counts.
+
+    An integer's bounds hold with saturation and without it. So they also cover the network's NIR file, which
+    cannot say how wide a membrane is.
     """
-    threshold, must, may = neuron.threshold, [], []
-    low = high = torch.full_like(lower[0], neuron.initial)
-    for least, most in zip(lower.unbind(), upper.unbind(), strict=True):
-        slack: Tensor | float = 0.0
-        if arithmetic.unit:
-            size = low.abs().maximum(high.abs()) + least.abs().maximum(most.abs()) + threshold
-            slack = arithmetic.error(size, 8)
-        if charge:
-            low, high = charge(low, high, least, most)
-        else:
-            low, high = neuron.leak * low + least - slack, neuron.leak * high + most + slack
-        must.append(fire(low - threshold))
-        may.append(fire(high - threshold))
-        fires, silent = low >= threshold, high < threshold
-        if neuron.hard_reset:
-            fired_low = fired_high = torch.zeros_like(low)
-        else:
-            fired_low, fired_high = (low - threshold).relu(), high - threshold
-        low = torch.where(silent, low, torch.where(fires, fired_low, low.minimum(fired_low)))
-        high = torch.where(silent, high, torch.where(fires, fired_high, fired_high.clamp(min=threshold)))
-    return torch.stack(must), torch.stack(may)
+    # A constant current from 0 to θ keeps the membrane below 2θ, and any other fires always or never.
+    harmless = constant and neuron._replace(integer=False, saturates=False).plain
+    limited = neuron.integer and not (harmless and 0 <= neuron.initial < neuron.threshold <= HIGHEST // 2)
+    if neuron.floor is None and not limited:
+        return Interval.between(spike_counts(lower, neuron, fire), spike_counts(upper, neuron, fire), True)
+    reset, counts = neuron.reset, []
+    fewest = most = gained = lost = least_lift = most_lift = torch.zeros_like(lower[0])
+    for least, greatest in zip(lower, upper, strict=True):
+        if limited:
+            gained, lost = (
+                gained.maximum(LOWEST - (least - lost - reset * most)),
+                lost.maximum(greatest + gained + most_lift - reset * fewest - HIGHEST),
+            )
+        fewest = fewest + _spikes(neuron, least - lost + least_lift - reset * fewest, fire)
+        most = most + _spikes(neuron, greatest + gained + most_lift - reset * most, fire)
+        if neuron.floor is not None:
+            least_lift = least_lift.maximum(neuron.floor - (greatest + gained - reset * fewest))
+            most_lift = most_lift.maximum(neuron.floor - (least - lost - reset * most))
+        counts.append(torch.stack([fewest, most]))
+    return Interval.between(*torch.stack(counts).unbind(1), True)
+
+
+def membrane_bounds(added: Interval, neuron: Neuron, fire: Firing = heaviside) -> tuple[Interval, Interval]:
+    """The spikes and the membrane of any neuron at each step.
+
+    Where the membrane's interval spans a threshold, the parts that fire differently go their own ways and are
+    joined again, which is what makes these bounds loose.
+    """
+    theta, unlimited = neuron.threshold, neuron._replace(saturates=False)
+    lower, upper, history = added.lower, added.upper, []
+    # One row for each part: what it carries over at the least and at the most, and its spikes.
+    lows = highs = torch.zeros_like(lower[:1]) + neuron.initial
+    parts = torch.zeros_like(lows)
+    for least, greatest in zip(lower.unbind(), upper.unbind(), strict=True):
+        highest_bar = lowest_bar = theta
+        if neuron.timing == "withheld":
+            highest_bar, lowest_bar = (
+                theta * (1 + (highs.amax(0) > theta)),
+                theta * (1 + (lows.amin(0) > theta)),
+            )
+        lows, highs = charged(unlimited, lows, least), charged(unlimited, highs, greatest)
+        if neuron.integer:
+            lows, highs = lows.clamp(max=HIGHEST), highs.clamp(min=LOWEST)
+        if neuron.timing == "late":
+            lows, highs = after_reset(neuron, lows, parts), after_reset(neuron, highs, parts)
+        low, high = lows.amin(0), highs.amax(0)
+        fewest = spikes_of(neuron, low, low - highest_bar, fire)
+        most = spikes_of(neuron, high, high - lowest_bar, fire)
+        history.append((fewest, most, low, high))
+        fewest, most = fewest.detach(), most.detach()
+        between = [(fewest + 1).minimum(most), (most - 1).maximum(fewest)] if neuron.most_spikes > 1 else []
+        parts = torch.stack([fewest, most, *between])
+        lows = torch.where(parts > fewest, parts * lowest_bar, low)
+        highs = torch.where(parts < most, (parts + 1) * highest_bar, high)
+        if neuron.timing != "late":
+            lows, highs = after_reset(neuron, lows, parts), after_reset(neuron, highs, parts)
+        if neuron.floor is not None:
+            lows, highs = lows.clamp(min=neuron.floor), highs.clamp(min=neuron.floor)
+    fewest, most, low, high = map(torch.stack, zip(*history, strict=True))
+    return Interval.between(fewest, most), Interval.between(low, high)
+
+
+def _spikes(neuron: Neuron, membrane: Tensor, fire: Firing) -> Tensor:
+    return spikes_of(neuron, membrane, membrane - neuron.threshold, fire)
+
+
+def _subtracts(neuron: Neuron) -> bool:
+    late_floor = neuron.timing == "late" and (neuron.floor is not None or neuron.integer)
+    return neuron.most_spikes > 0 and not (neuron.hard_reset or neuron.timing == "withheld" or late_floor)
+
+
+def _all(holds: Tensor | bool) -> bool:
+    return bool(holds.all()) if isinstance(holds, Tensor) else holds

@@ -1,7 +1,7 @@
 """Certifying samples: `prove`, which the audit and `spikeproof.certify` share."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -114,6 +114,14 @@ class _Prover:
 
     def _stored_threat(self) -> Threat:
         """The threat, with a range that also holds its own ends as the model's type rounds them."""
-        low, high = self.like.new_tensor([self.threat.low, self.threat.high]).tolist()
-        eps = self.threat.eps if self.threat.norm == "linf" else math.floor(self.threat.eps)
-        return Threat(self.threat.norm, eps, min(low, self.threat.low), max(high, self.threat.high))
+        threat, channels = self.threat, self.threat.channels
+
+        def hull(low: float, high: float) -> tuple[float, float]:
+            stored = torch.tensor([low, high], dtype=self.like.dtype).tolist()
+            return min(low, stored[0]), max(high, stored[1])
+
+        if channels and channels.ranges:
+            channels = replace(channels, ranges=tuple(hull(*ends) for ends in channels.ranges))
+        low, high = hull(threat.low, threat.high)
+        eps = threat.eps if threat.norm == "linf" else math.floor(threat.eps)
+        return replace(threat, eps=eps, low=low, high=high, channels=channels)

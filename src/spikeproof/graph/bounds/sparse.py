@@ -13,7 +13,6 @@ from spikeproof.graph import layers
 from spikeproof.graph.bounds.arithmetic import Arithmetic
 from spikeproof.graph.bounds.interval import Interval
 from spikeproof.graph.bounds.rules import AFFINE_ROUNDINGS, bound, roundings
-from spikeproof.graph.integer.layers import Round
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ def bound_sparse(layer: layers.Layer, arithmetic: Arithmetic, x: Sparse) -> Spar
     if isinstance(layer, layers.Reshape | layers.Select):
         base = bound(layer, arithmetic, x.base)
         return replace(x, base=base, down=layer(x.down), up=layer(x.up), budget=x.budget * _copies(layer))
-    if isinstance(layer, Round):
+    if isinstance(layer, layers.Round):
         base, box = bound(layer, arithmetic, x.base), bound(layer, arithmetic, x.box())
         return replace(x, base=base, down=base.lower - box.lower, up=box.upper - base.upper)
     if isinstance(layer, layers.Affine):

@@ -13,18 +13,13 @@ from torch import Tensor
 from spikeproof.attacks.threat import Threat
 from spikeproof.graph import Graph, layers
 from spikeproof.graph.bounds.arithmetic import EXACT, Arithmetic
+from spikeproof.graph.bounds.firing import Firing
 from spikeproof.graph.bounds.inputs import allowed_inputs
 from spikeproof.graph.bounds.interval import Interval
 from spikeproof.graph.bounds.margins import Margins, bound_margins
-from spikeproof.graph.bounds.neurons import counts_spikes
-from spikeproof.graph.bounds.rules import SPIKES, bound, bound_spikes
+from spikeproof.graph.bounds.rules import LINEAR, bound, rule
 from spikeproof.nn import faster
-from spikeproof.nn.backend import kernel_takes
-from spikeproof.nn.kernels.counts import Counting, count_bounds
 from spikeproof.nn.kernels.layout import channels_last
-from spikeproof.nn.rates import with_gradient_of
-from spikeproof.nn.step import Neuron
-from spikeproof.nn.surrogates import Slope, rectangle, spike
 
 MOMENTUM = 0.1
 
@@ -52,8 +47,7 @@ class _BatchNormInTraining(layers.Layer):
 class _FireInTraining(layers.Layer):
     """Neurons, with the batch norm that only they read. With `rates` they get their mean current at every step."""
 
-    neuron: Neuron
-    steps: int
+    firing: Firing
     rates: bool
     norm: layers.BatchNorm | None = None
 
@@ -64,8 +58,8 @@ def training_margins(
     """`bound_margins` for a training batch. It moves batch norm's running statistics, as a forward pass would.
 
     With `fixed_statistics`, batch norm uses those as they are.
-    With `rates`, each neuron that counts its spikes is replaced by its firing rate under a constant current.
-    That costs one step in place of T, and is no proof, since it ignores when the spikes come.
+    With `rates`, each neuron is replaced by its firing rate under a constant current. That costs one step in
+    place of T, and is no proof, since it ignores when the spikes come.
     """
     nodes = list(graph.nodes)
     for number, node in enumerate(graph.nodes):
@@ -80,10 +74,21 @@ def training_margins(
             before = nodes[source]
             if isinstance(before.layer, _BatchNormInTraining) and graph.readers(source) == [number]:
                 nodes[source], norm = replace(before, layer=layers.Reshape(before.shape)), before.layer.norm
-            nodes[number] = replace(
-                node, layer=_FireInTraining(node.layer.neuron, node.layer.steps, rates, norm)
-            )
+            later = _after(graph, number)
+            timed = not all(isinstance(layer, LINEAR | layers.Total | layers.Softmax) for layer in later)
+            last = not any(isinstance(layer, layers.Weighted) for layer in later)
+            firing = Firing(node.layer.neuron, node.layer.steps, timed, last)
+            nodes[number] = replace(node, layer=_FireInTraining(firing, rates, norm))
     return bound_margins(Graph(tuple(nodes)), allowed_inputs(graph, x, threat), y, EXACT)
+
+
+def _after(graph: Graph, number: int) -> list[layers.Layer]:
+    """The layers that the output of node `number` reaches."""
+    reached = {number}
+    for later, node in enumerate(graph.nodes):
+        if reached.intersection(node.inputs):
+            reached.add(later)
+    return [graph.nodes[later].layer for later in reached - {number}]
 
 
 def _mean_over_time(x: Interval) -> Interval:
@@ -117,31 +122,13 @@ class _Moments(torch.autograd.Function):
         return torch.addcmul(of_mean / len(values) - slope * mean, values, slope)
 
 
-@bound.register
+@rule.register
 def _normalize(layer: _BatchNormInTraining, arithmetic: Arithmetic, x: Interval) -> Interval:
     return bound(_on_batch(layer.norm, x), arithmetic, x)
 
 
-@bound.register
+@rule.register
 def _fire(layer: _FireInTraining, arithmetic: Arithmetic, x: Interval) -> Interval:
-    neuron, counts = layer.neuron, counts_spikes(layer.neuron)
-    x = _mean_over_time(x) if counts and layer.rates else x
+    x = _mean_over_time(x) if layer.rates else x
     norm = None if layer.norm is None else _on_batch(layer.norm, x)
-    if counts and kernel_takes(x.centre) and x.centre.is_cpu and x.centre.dtype == torch.float32:
-        x = x if len(x.centre) == 1 else x.running(layer.steps)
-        counting = Counting(neuron.threshold, neuron.initial, layer.steps, layer.rates)
-        affine = None if norm is None else norm.scale_and_shift()
-        centre, radius = count_bounds(x.centre, x.radius, affine, counting)
-        return Interval(centre, radius, not layer.rates, SPIKES)
-    x = x if norm is None else bound(norm, arithmetic, x)
-    if counts and layer.rates:
-        return Interval.between(_rate(x.lower, layer), _rate(x.upper, layer), span=SPIKES)
-    box = Slope(rectangle, neuron.threshold)
-    return bound_spikes(layers.Fire(neuron, layer.steps), arithmetic, x, fire=lambda d: spike(d, box))
-
-
-def _rate(current: Tensor, layer: _FireInTraining) -> Tensor:
-    """The share of steps at which the neuron fires under a constant current, with the gradient of a ramp."""
-    neuron, steps = layer.neuron, layer.steps
-    count = ((steps * current.detach() + neuron.initial) / neuron.threshold).floor().clamp(0, steps)
-    return with_gradient_of(count / steps, torch.nn.functional.hardtanh(current / neuron.threshold, 0.0, 1.0))
+    return layer.firing.on_rates(x, norm) if layer.rates else layer.firing.in_time(x, norm)

@@ -1,56 +1,61 @@
-"""Batch norm and the bounds on spike counts as one kernel, joined to autograd. It runs on a CPU, in float32.
+"""Batch norm and the bounds on a neuron's spikes as one kernel, joined to autograd. It runs on a CPU, in float32.
 
-It serves training only. `bounds/neurons.py` has the reference, which also gives the certificates.
+It serves training only. `graph/bounds` has the references, which also give the certificates.
 """
 
-import importlib
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 
-class Counting(NamedTuple):
-    """A neuron with no leak and a soft reset. With `rates`, the result is its firing rate and has one step."""
-
-    threshold: float
-    initial: float
-    steps: int
-    rates: bool
-
-
-def count_bounds(
-    centre: Tensor, radius: Tensor, affine: tuple[Tensor, Tensor] | None, counting: Counting
+def bound_spikes(
+    centre: Tensor, radius: Tensor, scale: Tensor, shift: Tensor, leak: Tensor, **fields: Any
 ) -> tuple[Tensor, Tensor]:
-    """The centre and radius of the counts, from those of the charge [T, N, C, ...] or of a constant current.
+    """The centre and radius of the spikes, from those of the current [T, N, C, ...].
 
-    `affine` is a scale and a shift for each channel, which every step's current passes first.
+    `scale`, `shift` and `leak` have an entry for each channel. `fields` are those of `count_sweeps.JOB_TYPE`,
+    and with `edges` [2, levels] the result is the firing rate.
     """
     centre, radius = (tensor.movedim(2, -1).contiguous() for tensor in (centre, radius))
-    centre, radius = _CountBounds.apply(centre, radius, *(affine or (None, None)), counting)
+    centre, radius = _Bounds.apply(centre, radius, *(t.contiguous() for t in (scale, shift, leak)), fields)
     return centre.movedim(-1, 2), radius.movedim(-1, 2)
 
 
-def _cpu() -> Any:
+def _launch(backward: bool, tensors: tuple[Tensor, ...], fields: dict[str, Any]) -> Tensor:
     # Numba takes a while to import, so that waits for the first call.
-    return importlib.import_module(f"{__package__}.cpu")
+    from spikeproof.nn.kernels import count_sweeps, cpu
+
+    centre, radius, scale, shift, leak = tensors
+    sweeps = count_sweeps.IN_TIME
+    if (edges := fields.get("edges")) is not None:
+        table = edges.float().reshape(-1, 1).repeat(1, count_sweeps.WIDTH)
+        sweeps, fields = count_sweeps.ON_RATES, fields | {"edges": table, "levels": edges.shape[1]}
+    named = {"radius": radius, "scale": scale, "shift": shift, "leaks": leak}
+    return torch.from_numpy(cpu._launch(sweeps[backward], centre, len(scale), **named, **fields)).float()
 
 
-class _CountBounds(torch.autograd.Function):
+class _Bounds(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        centre: Tensor,
-        radius: Tensor,
-        scale: Tensor | None,
-        shift: Tensor | None,
-        counting: Counting,
-    ) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(centre, radius, scale, shift)
-        ctx.counting = counting
-        return _cpu().count(centre, radius, scale, shift, *counting)
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        *tensors, ctx.fields = arguments
+        ctx.save_for_backward(*tensors)
+        out, out_radius = (tensors[0].new_empty(ctx.fields["steps"], *tensors[0].shape[1:]) for _ in range(2))
+        _launch(False, tuple(tensors), ctx.fields | {"out": out, "out_radius": out_radius})
+        return out, out_radius
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *upstream: Tensor) -> tuple:
-        return *_cpu().count_backward(*upstream, *ctx.saved_tensors, *ctx.counting), None
+        centre, _, scale, *_ = tensors = ctx.saved_tensors
+        given = {
+            "upstream": upstream[0].contiguous(),
+            "upstream_radius": upstream[1].contiguous(),
+            "out": torch.empty_like(centre),
+            "out_radius": torch.empty_like(centre),
+            "of_leaks": torch.zeros_like(centre[0]) if ctx.needs_input_grad[4] else None,
+            "centre": scale,  # Any tensor here asks for the sums.
+        }
+        of_shift, of_scale = _launch(True, tensors, ctx.fields | given)
+        of_leak = None if given["of_leaks"] is None else given["of_leaks"].view(-1, len(scale)).sum(0)
+        return given["out"], given["out_radius"], of_scale, of_shift, of_leak, None
