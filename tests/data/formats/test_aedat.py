@@ -3,6 +3,7 @@
 import json
 import struct
 
+import numpy as np
 import pytest
 
 import spikeproof
@@ -100,3 +101,17 @@ def test_a_stored_run_keeps_the_orientation_that_it_was_trained_on(tmp_path, cli
         == turned.content_hash
     )
     assert spikeproof.train("new", dataset=options, **recipe).dataset().content_hash != turned.content_hash
+
+
+def test_version_2_goes_on_past_the_wrap_of_its_32_bits(tmp_path):
+    times = [2**32 - 400 + 100 * step for step in range(8)]
+    body = np.array([(4 << 8 | 3 << 1, t % 2**32) for t in times], ">u4").tobytes()
+    assert read_events(put(tmp_path / "a.aedat", b"#!AER-DAT2.0\r\n" + body)).t.tolist() == times
+
+
+@pytest.mark.parametrize("chip", [b"", b"# AEChip: eu.seebetter.ini.chips.davis.Davis346B\r\n"])
+def test_the_triggers_of_a_davis_are_left_out(tmp_path, chip):
+    """jAER's DavisChip gives 1024 + 2, 3 and 4 for a falling edge, a rising one and a pulse."""
+    pixel = 4 << 22 | 3 << 12 | 1 << 11
+    body = np.array([(pixel, 10), (1027, 11), (pixel, 12), (1026, 13), (1028, 14)], ">u4").tobytes()
+    assert read_events(put(tmp_path / "a.aedat", b"#!AER-DAT2.0\r\n" + chip + body)).t.tolist() == [10, 12]

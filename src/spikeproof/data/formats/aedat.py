@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from spikeproof.data.events import Events, Sensor
+from spikeproof.data.formats.clocks import unwrapped
 from spikeproof.data.formats.limits import MAX_RECORDING_BYTES, check_expansion, damaged, reading
 from spikeproof.data.storage.workers import Crash, isolated
 from spikeproof.errors import InputError
@@ -52,6 +53,7 @@ def _read_version_2(content: bytes, path: Path, convention: Convention) -> Event
     if not start or (len(content) - start) % 8:
         raise damaged(path, "it ends within its header or within an event")
     address, t = np.frombuffer(content, ">u4", offset=start).astype(np.int64).reshape(-1, 2).T
+    t = unwrapped(t, 32)
     named = re.search(rb"AEChip: *(\S+)", content[:start])
     chip = named[1].decode("latin1").rpartition(".")[2] if named else ""
     if convention == "first" and (not chip or "128" in chip):
@@ -63,7 +65,9 @@ def _read_version_2(content: bytes, path: Path, convention: Convention) -> Event
             "Convert it to AEDAT 4, or to arrays x, y, t and p."
         )
     dvs = address[address & NOT_DVS == 0]
-    fits_dvs128, fits_davis = not (dvs >> 16).any(), not (dvs & DAVIS_TRIGGER - 1).any()
+    # jAER puts a trigger's kind, such as a rising edge, into its lowest three bits.
+    spare = np.where(dvs & DAVIS_TRIGGER, dvs & ~7, dvs) & DAVIS_TRIGGER - 1
+    fits_dvs128, fits_davis = not (dvs >> 16).any(), not spare.any()
     if not davis and (fits_dvs128 or (convention == "cifar10-dvs" and not fits_davis)):
         is_pixel = address & (NOT_DVS | DVS128_TRIGGER) == 0
         return _from_dvs128(address[is_pixel], t[is_pixel], convention)

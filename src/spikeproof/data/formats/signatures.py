@@ -14,7 +14,7 @@ Format = Literal["image", "aedat", "prophesee", "npy", "npz", "parquet", "idx", 
 _SIGNATURES: dict[Format, bytes] = {
     "image": rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II[*+]\0|MM\0[*+]|RIFF....WEBP|BM....\0\0\0\0|P[1-6]\s",
     "aedat": rb"#!AER-DAT",
-    "prophesee": rb"(% [^\n]*\n)*% (evt \d|format EVT|Data file containing|Version [12]\s)",
+    "prophesee": rb"(% [^\n]*\n)*% (evt \d|format EVT|system_ID |Data file containing|Version [12]\s)",
     "npy": rb"\x93NUMPY",
     "parquet": rb"PAR1",
     "zip": rb"PK\x03\x04|PK\x05\x06",

@@ -18,7 +18,7 @@ from spikeproof.hashing import digest
 from spikeproof.records.atomic import PARTIAL_SUFFIX, write_text
 
 # Raise this whenever a reader's output changes, so that older entries are not used.
-VERSION = 1
+VERSION = 2
 Record = dict[str, Any]
 
 
