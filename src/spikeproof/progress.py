@@ -32,6 +32,10 @@ def shown(on: bool = True) -> Iterator[None]:
         _shown.reset(token)
 
 
+def has_bars() -> bool:
+    return _shown.get() and sys.stderr.isatty()
+
+
 def say(message: str) -> None:
     if _shown.get():
         print(printable(message), file=sys.stderr, flush=True)
@@ -43,7 +47,7 @@ def track(title: str, total: int, even: bool = True) -> Iterator[Callable[[int],
 
     The time that is left is shown only where the units are `even`.
     """
-    if not (_shown.get() and sys.stderr.isatty()):
+    if not has_bars():
         yield _log_lines(title, total)
         return
     with _open_bars() as bars:

@@ -5,15 +5,21 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
+import os
+import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.machinery import ModuleSpec, PathFinder
 from itertools import accumulate, product
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from spikeproof.errors import InputError, unknown
+
+FOLDERS_ABOVE = 2
+_imported: dict[str, Path] = {}  # Where each of the user's own top-level modules came from.
 
 
 def is_reference(text: str) -> bool:
@@ -23,17 +29,51 @@ def is_reference(text: str) -> bool:
 
 @contextmanager
 def search_path(reference: str) -> Iterator[None]:
-    """Put the working directory and the file's own folder on the import path, as `python file.py` would."""
+    """Let the file import its project's modules, wherever the command is given.
+
+    Its folder, its package's and the working directory come first. The folders above come last, since a
+    project's root cannot be told, and so they hide no installed module.
+    """
     source = reference.rpartition(":")[0]
-    folders = [str(Path(source).resolve().parent)] if source.endswith(".py") else []
-    folders.append(str(Path.cwd()))
-    sys.path[:0] = folders
+    first, last = _roots(Path(source).resolve()) if source.endswith(".py") else ([Path.cwd()], [])
+    sys.path[:] = [*map(str, first), *sys.path, *map(str, last)]
+    for name, place in list(_imported.items()):
+        # Two projects may each have a module `layers`, and neither must get the other's.
+        if (found := PathFinder.find_spec(name)) and _place(found) != place:
+            del _imported[name]
+            for module in [module for module in sys.modules if module.partition(".")[0] == name]:
+                del sys.modules[module]
+    before = set(sys.modules)
     try:
         yield
     finally:
-        for folder in folders:
+        for name in sys.modules.keys() - before:
+            if (
+                "." not in name
+                and (found := PathFinder.find_spec(name))
+                and _place(found).parent in first + last
+            ):
+                _imported[name] = _place(found)
+        for folder in map(str, first + last):
             if folder in sys.path:
                 sys.path.remove(folder)
+
+
+def _roots(file: Path) -> tuple[list[Path], list[Path]]:
+    """Where the file's imports are looked for before the installed modules, and where after them."""
+    home = next((folder for folder in file.parents if not (folder / "__init__.py").is_file()), file.parent)
+    above = [folder for folder in home.parents[:FOLDERS_ABOVE] if folder.is_dir() and not _is_shared(folder)]
+    return [file.parent, home, Path.cwd()], above
+
+
+def _is_shared(folder: Path) -> bool:
+    """Anyone may put a module into such a folder as /tmp."""
+    return os.name == "posix" and bool(folder.stat().st_mode & stat.S_IWOTH)
+
+
+def _place(spec: ModuleSpec) -> Path:
+    """A package's folder, or a module's file."""
+    return Path(next(iter(spec.submodule_search_locations or ()), spec.origin or ""))
 
 
 def resolve(reference: str) -> Any:
@@ -71,17 +111,14 @@ def plain_source(path: Path) -> str:
 def imported_sources(reference: str) -> list[str]:
     """The plain source of each of the user's own modules that a resolved reference imports, however indirectly.
 
-    A module is the user's own if it lies under the working directory or beside the file or its package.
+    A module is the user's own if it lies in a folder that `search_path` adds.
     """
     try:
         files = [file_of(reference).resolve()]
     except TypeError:  # A module without a file.
         return []
-    home = files[0].parent
-    while (home / "__init__.py").is_file() and home != home.parent:
-        home = home.parent
-    installed = home.name in ("site-packages", "dist-packages")
-    roots = [] if installed else [files[0].parent, home, Path.cwd()]
+    first, last = _roots(files[0])
+    roots = [] if first[1].name in ("site-packages", "dist-packages") else first + last
     sources = []
     for file in files:
         with suppress(OSError, SyntaxError, ValueError):
@@ -110,6 +147,11 @@ def _run_file(path: Path) -> ModuleType:
     # Named by place and content: two files called model.py stay apart, and an edited one is read again.
     source = path.read_bytes()
     name = f"{path.stem}_{hashlib.sha256(bytes(path.resolve()) + source).hexdigest()[:12]}"
+    imports = [node for node in ast.walk(ast.parse(source, str(path))) if isinstance(node, ast.ImportFrom)]
+    if depth := max((node.level for node in imports), default=0):
+        # Relative imports need the file to be a module of its package.
+        depth = max(depth, len(path.resolve().parent.relative_to(_roots(path.resolve())[0][1]).parts))
+        name = ".".join([*path.resolve().parent.parts[-depth:], name])
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
+from spikeproof import usercode
 from spikeproof.adapters.foreign.loading import load_model
 from spikeproof.errors import InputError
 from spikeproof.records.flags import Driving
@@ -80,6 +81,9 @@ SAVED = {
     "net": lambda: {"net": prefixed("module."), "max_test_acc": 0.5},
     "compiled": lambda: prefixed("_orig_mod.module."),
     "lightning": lambda: {"state_dict": prefixed("backbone.")},
+    "lightning, compiled": lambda: {"state_dict": prefixed("model._orig_mod.")},
+    "lightning, nested": lambda: {"state_dict": prefixed("task.net.module.")},
+    "one layer compiled": lambda: {key.replace("0.", "0._orig_mod."): t for key, t in WEIGHTS.items()},
     "another key": lambda: {"snn": WEIGHTS, "epoch": 3},
     "a tuple": lambda: (WEIGHTS, 3),
     "no batch counter": lambda: {key: tensor for key, tensor in WEIGHTS.items() if "batches" not in key},
@@ -196,3 +200,55 @@ def test_one_of_two_equal_sets_must_be_chosen_by_its_key(stored, key, tmp_path):
     assert (load_model(f"{HERE}:build", path, Driving(weights_key=key)).model[0].weight == 7).all()
     with pytest.raises(InputError, match="Unknown key"):
         load_model(f"{HERE}:build", path, Driving(weights_key=key + "s"))
+
+
+@pytest.mark.parametrize("prefix", ["model.", "model._orig_mod.", "task.net."])
+def test_with_tensors_beside_the_models_the_refusal_names_the_key_that_works(prefix, tmp_path):
+    torch.save(
+        {"state_dict": {"criterion.weight": torch.ones(3), **prefixed(prefix)}}, path := tmp_path / "w.pt"
+    )
+    with pytest.raises(InputError, match=r"criterion\.weight") as refusal:
+        load_model(f"{HERE}:build", path)
+    key = str(refusal.value).partition("--weights-key ")[2].removesuffix(".")
+    assert (load_model(f"{HERE}:build", path, Driving(weights_key=key)).model[0].weight == 7).all()
+
+
+def test_a_refusal_never_advises_a_key_that_fails(tmp_path):
+    torch.save({"state_dict": prefixed("model.") | {"model.extra": torch.ones(1)}}, tmp_path / "w.pt")
+    with pytest.raises(InputError, match="unexpected") as refusal:
+        load_model(f"{HERE}:build", tmp_path / "w.pt")
+    assert "--weights-key" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("ending", ["", "raise KeyboardInterrupt", "os.remove('w.pt')", "os.chdir('..')"])
+def test_a_script_that_trains_when_imported_cannot_replace_the_weights(ending, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.save(WEIGHTS, "w.pt")
+    before = Path("w.pt").read_bytes()
+    Path("script.py").write_text(
+        f"import os, torch\nfrom {HERE} import build\ntorch.save(build().state_dict(), 'w.pt')\n{ending}"
+    )
+    with pytest.raises(InputError, match=r"wrote over w\.pt, which has been put back"):
+        load_model("script.py:build", Path("w.pt"))
+    assert (tmp_path / "w.pt").read_bytes() == before
+
+
+@pytest.mark.parametrize("package", [True, False], ids=["package", "folder"])
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "from nets.parts import WIDTH",
+        "from .parts import WIDTH",
+        "from parts import WIDTH",
+        "from top import WIDTH",
+    ],
+)
+def test_a_model_imports_its_own_projects_modules_from_any_folder(imports, package, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for width in (5, 6):
+        (folder := tmp_path / f"project-{width}/nets").mkdir(parents=True)
+        (folder / "net.py").write_text(f"import torch\n{imports}\nbuild = lambda: torch.nn.Linear(4, WIDTH)")
+        for module in ["parts.py", "../top.py", *["__init__.py"] * package]:
+            (folder / module).write_text(f"WIDTH = {width}")
+        assert load_model(f"project-{width}/nets/net.py:build").model.out_features == width
+        assert f"WIDTH = {width}" in usercode.imported_sources(f"project-{width}/nets/net.py:build")

@@ -7,14 +7,11 @@ from spikeproof.data.named import downloads, locate
 
 
 class Mirror(HTTPServer):
-    """Answers each file name with `replies[name]`: (status, body, declared length), or a list of them in turn.
-
-    The status 206 stands for a server that honours Range, and sends at most `length` bytes before it breaks off.
-    """
+    """Answers each file name with `replies[name]`: (status, body, declared length), or a list of them in turn."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Reply)
-        self.replies, self.asked, self.sent = {}, [], 0
+        self.replies, self.asked = {}, []
 
 
 class Reply(BaseHTTPRequestHandler):
@@ -23,14 +20,9 @@ class Reply(BaseHTTPRequestHandler):
         self.server.asked.append(name)
         reply = self.server.replies.get(name, (404, b"", 0))
         status, body, length = reply.pop(0) if isinstance(reply, list) else reply
-        if status == 206:
-            start = int(self.headers.get("Range", "bytes=0-")[6:-1])
-            status = 416 if start >= len(body) else 206 if start else 200
-            body, length = body[start:][:length], len(body[start:])
         self.send_response(status)
         self.send_header("Content-Length", str(length))
         self.end_headers()
-        self.server.sent += len(body)
         self.wfile.write(body)
 
     def log_message(self, *_):
@@ -56,6 +48,6 @@ def mirror(server, tmp_path_factory, monkeypatch):
     monkeypatch.delenv("SPIKEPROOF_DATA", raising=False)
     monkeypatch.setattr(locate, "DEBIAN_DATASETS", home / "debian")
     monkeypatch.chdir(home)
-    monkeypatch.setattr(downloads, "SECONDS_OF_BACKOFF", 0)
-    server.replies, server.asked, server.sent = {}, [], 0
+    monkeypatch.setattr(downloads, "RETRIES", 0)
+    server.replies, server.asked = {}, []
     return server

@@ -1,6 +1,6 @@
 """Reading text files however an editor saved them."""
 
-import codecs
+import json
 import re
 import tomllib
 from collections.abc import Iterable
@@ -9,20 +9,22 @@ from typing import Any
 
 from spikeproof.errors import InputError
 
-MAX_TOML_BYTES = 1 << 20
+MAX_TOML_BYTES, MAX_TOML_DEPTH = 1 << 20, 32
+# The parser's memory grows with the square of the number of a key's parts.
+LONG_KEY = re.compile(
+    rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_TOML_DEPTH}}}"""
+)
 
 
 def read_text(path: Path) -> str:
-    """UTF-8 or UTF-16, with or without a byte-order mark, and with any line ending."""
+    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, and with any line ending."""
     try:
         raw = path.read_bytes()
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        return raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n").replace("\r", "\n")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -30,7 +32,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is larger than 1 MiB, the limit for a TOML file. Is it the right file?")
     text = read_text(path)
     try:
-        return tomllib.loads(text)
+        return _parse_toml(text, path)
     except tomllib.TOMLDecodeError as error:
         # In ASCII, so that a no-break space or a curly quote shows.
         place, lines = re.search(r"line (\d+)", str(error)), text.split("\n")
@@ -41,6 +43,31 @@ def read_toml(path: Path) -> dict[str, Any]:
         ) from None
 
 
+def _parse_toml(text: str, where: object) -> dict[str, Any]:
+    too_deep = InputError(f"{where} nests keys or lists more than {MAX_TOML_DEPTH} deep, which is the limit.")
+    too_long = InputError(f"{where} has a whole number of more than 64 bits, which is the limit.")
+    if LONG_KEY.search(text):
+        raise too_deep
+    try:
+        level: list[Any] = [table := tomllib.loads(text)]
+    except tomllib.TOMLDecodeError:
+        raise
+    except (RecursionError, ValueError) as error:
+        raise (too_long if isinstance(error, ValueError) else too_deep) from None
+    for _ in range(MAX_TOML_DEPTH):
+        nested = (
+            part.values() if isinstance(part, dict) else part
+            for part in level
+            if isinstance(part, dict | list)
+        )
+        level = [value for part in nested for value in part]
+        if any(isinstance(value, int) and value.bit_length() > 64 for value in level):
+            raise too_long
+    if level:
+        raise too_deep
+    return table
+
+
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     """Read `KEY=VALUE` flags. A value is TOML where it parses as TOML, and plain text otherwise."""
     values = {}
@@ -49,7 +76,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         if not (key and equals):
             raise InputError(f"Expected KEY=VALUE, found {assignment!r}.")
         try:
-            values[key] = tomllib.loads(f"value = {text}")["value"]
+            values[key] = _parse_toml(f"value = {text}", f"The value of {key[:60]}")["value"]
         except tomllib.TOMLDecodeError:
             values[key] = text
     return values

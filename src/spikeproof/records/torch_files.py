@@ -1,11 +1,10 @@
 """Reading weights as people save them, without executing any pickle."""
 
-import io
 import pickletools
 import re
-import zipfile
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TypeGuard
 
@@ -15,6 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from spikeproof.errors import InputError, unknown
+from spikeproof.records.outputs import write_output
 
 WRAPPER_KEYS = ("state_dict", "model_state_dict", "net", "model")
 WRAPPER_PREFIXES = ("module.", "_orig_mod.")
@@ -24,13 +24,31 @@ BYSTANDERS = re.compile(
     r"|(pathlib|datetime)\..*|types\.SimpleNamespace|(builtins\.)?(range|slice|frozenset)"
 )
 TABLES = re.compile(r"collections\.defaultdict|.*\.(EasyDict|CfgNode|AttributeDict|AttrDict|Munch)")
-MAX_DEPTH = 4
+MAX_DEPTH = 6
 ADVICE = "Save the weights alone, with torch.save(model.state_dict(), path)."
 
 
 def read_checkpoint(path: Path) -> dict[str, Tensor]:
     """The state dict in a safetensors or PyTorch file, out of its wrappers."""
     return Checkpoint(path).weights()[1]
+
+
+@contextmanager
+def guarding(path: Path | None) -> Iterator[None]:
+    """Around running a user's code: a script that trains when it is imported may save over the weights at `path`."""
+    if path is None or not path.is_file():
+        yield
+        return
+    path, content = path.resolve(), path.read_bytes()
+    try:
+        yield
+    finally:
+        if not path.is_file() or path.read_bytes() != content:
+            write_output(path, content)
+            raise InputError(
+                f"Importing the model's code wrote over {path.name}, which has been put back. Keep the script's "
+                "training under `if __name__ == '__main__':`."
+            )
 
 
 class Checkpoint:
@@ -99,7 +117,7 @@ def _tensors_only(path: Path) -> object:
     try:
         # From an open file, since PyTorch would choose its reader by the suffix.
         with path.open("rb") as file:
-            names = torch.serialization.get_unsafe_globals_in_checkpoint(_as_archive(file))
+            names = _classes_in(file)
             blanks: list[Any] = [
                 (_Table if TABLES.fullmatch(name) else type(name, (_Skipped,), {}), name) for name in names
             ]
@@ -117,19 +135,16 @@ def _tensors_only(path: Path) -> object:
         raise InputError(f"{path} {fault}, and spikeproof runs no pickled code. {ADVICE}") from None
 
 
-def _as_archive(file: BinaryIO) -> BinaryIO:
-    """PyTorch lists classes only in its zip format. In the older one, three short pickles precede the data's."""
+def _classes_in(file: BinaryIO) -> Iterable[str]:
+    """PyTorch lists them only for its zip format. In the older one, the data are the fourth pickle."""
     zipped = file.read(2) == b"PK"
     file.seek(0)
     if zipped:
-        return file
-    ends = [max(place or 0 for _, _, place in pickletools.genops(file)) + 1 for _ in range(4)]
-    file.seek(ends[2])
-    with zipfile.ZipFile(archive := io.BytesIO(), "w") as packed:
-        packed.writestr("archive/data.pkl", file.read(ends[3] - ends[2]))
-        packed.writestr("archive/version", "3")
-    archive.seek(0)
-    return archive
+        return torch.serialization.get_unsafe_globals_in_checkpoint(file)
+    named = {
+        str(name) for _ in range(4) for code, name, _ in pickletools.genops(file) if code.name == "GLOBAL"
+    }
+    return {re.sub(r"^__builtin__ x?", "builtins.", name).replace(" ", ".") for name in named}
 
 
 def _entries(stored: object) -> dict[str, Any]:
@@ -153,8 +168,6 @@ def _holders(stored: object, shapes: Counter[tuple[int, ...]], place: list[str])
     inner = [key for name, entry in entries.items() for key in _holders(entry, shapes, [*place, name])]
     values = stored.values() if isinstance(stored, Mapping) else entries.values()
     holds = shapes <= Counter(tuple(value.shape) for value in values if isinstance(value, Tensor))
-    if _is_state_dict(stored) and len(inner) == 1:
-        inner = []  # One set, whose names share a prefix.
     return inner or ([".".join(place)] if holds and place else [])
 
 

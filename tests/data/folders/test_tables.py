@@ -51,14 +51,12 @@ def test_a_gesture_table_however_it_was_saved(tmp_path, how):
 @pytest.mark.parametrize(
     "table",
     [
-        with_columns("id,label,partition", "{name},{label},{split}"),
-        with_columns("id,species,fold", "{name},{label},{split}"),
-        with_columns("id,stage,label,fold", "{name},{split},{label},{n}"),
+        with_columns("id,species,Split", "{name},{label},{split}"),
         with_columns("id,x,y,class,split", "{name},3,{n},{label},{split}"),
     ],
-    ids=range(4),
+    ids=range(2),
 )
-def test_the_split_is_told_by_its_values_and_a_coordinate_is_no_label(tmp_path, table):
+def test_the_labels_are_the_column_so_headed_or_the_only_one_left(tmp_path, table):
     assert_same(
         load(put_all(tmp_path / "flat", {**FLAT, "labels.csv": table})), load(put_all(tmp_path / "a", IMAGES))
     )
@@ -89,11 +87,11 @@ def test_a_table_per_split_with_stems_numbers_and_no_header(tmp_path):
         (NUMBERED.replace(",0,", ",0.37,"), "line 2 has the label '0.37'"),
         (NUMBERED.replace(",0,", ",unknown,", 2), r"2 row\(s\) have 'unknown'"),
         (with_columns("id,x,y,species", "{name},3,{n},{label}"), r"3 columns .* \(x, y, species\)"),
-        (with_columns("id,class,category", "{name},{label},{n}"), r"2 columns .* \(class, category\)"),
+        (with_columns("id,stage,label", "{name},{split},{label}"), "column 'stage', which may be a split"),
         (with_columns("id,label,fold", "{name},{label},{n}"), "column 'fold', which may be a split"),
         (
             with_columns("id,breed,partition", "{name},{label},{n}"),
-            "column 'partition', which may be a split",
+            r"2 columns .* \(breed, partition\)",
         ),
         (
             with_columns("id,label,is_valid", "{name},{label},False"),

@@ -26,10 +26,9 @@ def test_no_member_lands_outside(tmp_path, pack, name):
     assert not (tmp_path / "out.png").exists()
 
 
-def test_a_link_is_copied_if_it_stays_inside_and_refused_if_not(tmp_path):
+def test_a_link_is_followed_if_it_stays_inside_and_refused_if_not(tmp_path):
     inside = load(put(tmp_path / "a", tarred(FILES, links=[("test/dog/2.png", "../../train/dog/0.png")])))
     assert inside.test.take([4]).equal(inside.train.take([2]))
-    assert not any(path.is_symlink() for path in unpacked_files())
     with pytest.raises(InputError, match="points outside"):
         load(put(tmp_path / "b", tarred({"door/out.png": b"x"}, links=[("door", str(tmp_path))])))
     assert not (tmp_path / "out.png").exists()

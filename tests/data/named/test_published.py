@@ -218,10 +218,10 @@ def test_a_download_happens_once(cli, mirror, monkeypatch, name):
 @pytest.mark.parametrize(
     ("reply", "cause"),
     [
-        ((202, b"", 0), "reply was empty"),
-        ((200, b"\n<!DOCTYPE html>", 16), "an HTML page"),
-        ((200, b"\x1f\x8b", 999), "broke off"),
-        ((200, b"other", 5), "MD5 checksum"),
+        ((202, b"", 0), "MD5 hash"),
+        ((200, b"\n<!DOCTYPE html>", 16), "MD5 hash"),
+        ((200, b"\x1f\x8b", 999), "Connection broken"),
+        ((200, b"other", 5), "MD5 hash"),
         ((404, b"", 0), "404"),
     ],
 )
@@ -237,4 +237,4 @@ def test_a_failed_download_leaves_no_file_and_can_be_finished(cli, mirror, monke
         load("mnist", download=False)
     mirror.replies[file] = good
     assert_holds_the_samples(load("mnist"), channels=1)
-    assert len(mirror.asked) == 5 or cause == "broke off"
+    assert len(mirror.asked) == 5

@@ -1,7 +1,9 @@
 """Building a user's model from its factory, and loading its weights."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,9 +15,10 @@ from spikeproof.adapters.foreign.libraries import state_keys
 from spikeproof.errors import InputError
 from spikeproof.models.factory import call_factory
 from spikeproof.records.flags import Driving
-from spikeproof.records.torch_files import Checkpoint
+from spikeproof.records.torch_files import Checkpoint, guarding
 from spikeproof.records.weights import load_weights
 
+COMPILED = "_orig_mod."
 NO_WEIGHTS = "No --weights was given. Unless the model's own code loads them, its weights are untrained."
 
 
@@ -29,24 +32,36 @@ def load_model(reference: str, weights: Path | None = None, options: Driving | N
     options = options or Driving()
     checkpoint = None if weights is None else Checkpoint(weights)
     # Seeded, so that whatever the weights leave out is the same when an audit resumes.
-    with seeds.global_seed(0):
+    with seeds.global_seed(0), guarding(weights):
         model = unwrapped(built_without_cupy(partial(_build, reference, options.arguments)))
     if checkpoint is None:
         return Loaded(model, [NO_WEIGHTS] if list(model.parameters()) else [])
-    sets = checkpoint.sets_for([tuple(weight.shape) for weight in model.parameters()])
+    # PyTorch itself accepts files from before batch norm counted its batches.
+    counters = [name for name in model.state_dict() if name.endswith("num_batches_tracked")]
+    optional = [*counters, *(state := tuple(state_keys(model)))]
+
+    def fitted(key: str | None) -> tuple[str, dict[str, Tensor], bool]:
+        place, stored = checkpoint.weights(key)
+        stored = {name: tensor for name, tensor in stored.items() if not name.endswith(state)}
+        aligned = _aligned(stored, model, optional)
+        return place, aligned or stored, aligned is not None
+
+    sets = [
+        _outermost(name, fitted) for name in checkpoint.sets_for([tuple(w.shape) for w in model.parameters()])
+    ]
     choose = f"It holds weights for this model under {', '.join(sets)}; --weights-key chooses among them."
     try:
-        key, stored = checkpoint.weights(options.weights_key)
-        # PyTorch itself accepts files from before batch norm counted its batches.
-        counters = [name for name in model.state_dict() if name.endswith("num_batches_tracked")]
-        state = tuple(state_keys(model))
-        stored = {key: tensor for key, tensor in stored.items() if not key.endswith(state)}
-        optional = [*counters, *state]
-        load_weights(model, _aligned(stored, model, optional), weights, optional=optional)
+        key, stored, fits = fitted(options.weights_key)
+        if not fits and len(sets) == 1 and len((inner := fitted(sets[0]))[1]) == len(stored) and inner[2]:
+            key, stored, _ = inner  # The names only have a longer prefix.
+        load_weights(model, stored, weights, optional=optional)
     except InputError as error:
-        if sets:
-            raise InputError(f"{error} {choose}") from None
-        raise
+        # What lies beside the model's weights may be a loss's, or a normalization that the model lacks.
+        if len(sets) == 1 and fitted(sets[0])[2]:
+            raise InputError(
+                f"{error} If the model needs none of the others, give --weights-key {sets[0]}."
+            ) from None
+        raise InputError(f"{error} {choose}") if len(sets) > 1 else error from None
     rivals = [name for name in sets if not f"{name}.".startswith(f"{key}.")]
     chosen = f"The weights are those under {key} in {checkpoint.path.name}."
     return Loaded(model, [f"{chosen} {choose}"] if rivals and key else [])
@@ -71,13 +86,24 @@ def _build(reference: str, arguments: Mapping[str, Any]) -> nn.Module:
         return call_factory(factory, reference, arguments, "Give each argument as --arg KEY=VALUE.")
 
 
-def _aligned(stored: dict[str, Tensor], model: nn.Module, optional: list[str]) -> dict[str, Tensor]:
-    """Drop or add one prefix, such as Lightning's `model.`, if every key then fits."""
-    expected = set(model.state_dict())
+def _outermost(key: str, fitted: Callable[[str], tuple[str, object, bool]]) -> str:
+    """The shortest start of `key` under which the model's weights lie, with nothing else. Failing that, `key`."""
+    for start in accumulate(key.split("."), "{}.{}".format):
+        with suppress(InputError):
+            if (found := fitted(start))[2] and f"{key}.".startswith(f"{found[0]}."):
+                return found[0]
+    return key
+
+
+def _aligned(stored: dict[str, Tensor], model: nn.Module, optional: list[str]) -> dict[str, Tensor] | None:
+    """Drop or add one prefix, such as Lightning's `model.`, if every key then fits. Compiling renames none."""
+    expected = {key.replace(COMPILED, ""): key for key in model.state_dict()}
+    required = {plain for plain, key in expected.items() if key not in optional}
+    stored = {key.replace(COMPILED, ""): tensor for key, tensor in stored.items()}
     theirs, ours = (next(iter(keys), "").partition(".")[0] + "." for keys in (stored, expected))
-    shorter = {key.removeprefix(theirs): tensor for key, tensor in stored.items()}
+    shorter = {key.removeprefix(theirs): tensor for key, tensor in stored.items() if key.startswith(theirs)}
     longer = {ours + key: tensor for key, tensor in stored.items()}
-    fitting = (
-        keys for keys in (stored, shorter, longer) if expected - set(optional) <= set(keys) <= expected
-    )
-    return next((keys for keys in fitting if len(keys) == len(stored)), stored)
+    for weights in (stored, shorter, longer):
+        if required <= weights.keys() <= expected.keys() and len(weights) == len(stored):
+            return {expected[key]: tensor for key, tensor in weights.items()}
+    return None

@@ -10,8 +10,7 @@ from spikeproof.data.folders.tree import Tree, normal
 from spikeproof.data.formats.tables import Row, as_whole, heading, read_rows
 from spikeproof.errors import InputError
 
-LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "target", "y", "classid")
-SPLIT_HEADINGS = ("split", "set", "subset", "usage")
+LABEL_HEADINGS = ("label", "class")
 BLANKS = ("", "na", "n/a", "#n/a", "nan", "null")
 # What people write for a sample that has no label, and numbers that cannot count classes.
 NO_CLASS = re.compile(
@@ -105,24 +104,22 @@ def _entries(
     )
     header = rows[start - 1] if start else Row(0, [])
     body = [row for row in rows[start:] if row.cells != header.cells]
-    split_column = _column(header, SPLIT_HEADINGS)
-    if split_column is None and not guess:
-        split_column = _column_of_splits(header, body, file_column, path)
-    label_column = _label_column(header, body, {file_column, split_column}, path, guess)
+    split_column = _column(header, ("split",))
+    label_column = _label_column(header, body, {file_column, split_column}, path)
     if label_column is None:
         return
     if header.cell(label_column) and _column(header, LABEL_HEADINGS) != label_column:
         notes.append(f"The labels are taken from the column {header.cell(label_column)!r} of {path.name}.")
-    unread = [cell for n, cell in enumerate(header.cells) if n != file_column and SPLIT_WORDS.search(cell)]
+    unread = _may_be_the_split(header, body, file_column) if split_column is None and not guess else None
     for row in body:
         where = f"{path}, line {row.line}"
         role = role_of(path.stem) if split_column is None else _split(row.cell(split_column), where)
         file = _file(row.cell(file_column), role, spellings, where)
         role, label = role or _folder_role(file), _label(row, label_column, header, where)
-        if not (role or guess) and unread:
+        if unread and not role:
             raise InputError(
-                f"{path} has a column {unread[0]!r}, which may be a split but does not say which rows are for "
-                "testing. Add a column split with train or test in each row, or remove that one to get a seeded split."
+                f"{path} has a column {unread!r}, which may be a split. Head the column that has train or test in "
+                "each row split, or remove this one to get a seeded split."
             )
         if NO_CLASS.fullmatch(label) and not guess:
             raise InputError(
@@ -145,49 +142,28 @@ def _column(header: Row, headings: tuple[str, ...]) -> int | None:
     return next((names.index(name) for name in headings if name in names), None)
 
 
-def _column_of_splits(header: Row, body: list[Row], file_column: int, path: Path) -> int | None:
-    """The column that says train or test in most rows, whatever its heading."""
-    found = [
-        column
-        for column in range(max((len(row.cells) for row in body), default=0))
-        if column != file_column
-        and heading(header.cell(column)) not in LABEL_HEADINGS
-        and _names_splits([row.cell(column) for row in body])
-    ]
-    if len(found) > 1:
-        raise InputError(f"{path} has {len(found)} columns that may be the split. Head the right one split.")
-    return found[0] if found else None
+def _may_be_the_split(header: Row, body: list[Row], file_column: int) -> str | None:
+    """A column that looks like one. To pass it over would put test samples among those for training."""
+    for column in sorted({n for row in body for n in range(len(row.cells))} - {file_column}):
+        name, cells = header.cell(column), {row.cell(column) for row in body}
+        roles = {role_of(cell) for cell in cells if is_only_a_role(cell)}
+        if heading(name) not in LABEL_HEADINGS and (SPLIT_WORDS.search(name) or len(roles) > 1):
+            return name or f"number {column + 1}"
+    return None
 
 
-def _names_splits(cells: list[str]) -> bool:
-    """A column with the classes bus and train is none."""
-    counts = Counter(cells)
-    roles = {cell: role_of(cell) for cell in counts if is_only_a_role(cell)}
-    is_mostly = 2 * sum(counts[cell] for cell in roles) > len(cells)
-    return is_mostly and (len(roles) == len(counts) or len(set(roles.values())) > 1)
-
-
-def _label_column(
-    header: Row, body: list[Row], taken: set[int | None], path: Path, guess: bool
-) -> int | None:
-    """The column headed label, or the only one with a heading of that meaning, or else the only one left.
-
-    None for a mere list of files. The heading y decides nothing, since it may be a coordinate.
-    """
-    names = {n: heading(cell) for n, cell in enumerate(header.cells) if n not in taken}
-    headed = [n for wanted in LABEL_HEADINGS for n, name in names.items() if name == wanted]
-    if guess and headed:
-        return headed[0]
+def _label_column(header: Row, body: list[Row], taken: set[int | None], path: Path) -> int | None:
+    """The column headed label or class, or else the only one left. None for a mere list of files."""
+    if (headed := _column(header, LABEL_HEADINGS)) not in taken | {None}:
+        return headed
     others = sorted({n for row in body for n, cell in enumerate(row.cells) if cell} - taken)
-    others = [n for n in others if guess or not SPLIT_WORDS.search(header.cell(n))]
-    plainest = [n for n in headed if names[n] == "label"]
-    candidates = plainest or [n for n in headed if names[n] != "y"] or others
-    if len(candidates) > 1:
-        listed = ", ".join(header.cell(n) or f"column {n + 1}" for n in candidates[:8])
+    if len(others) > 1:
+        listed = ", ".join(header.cell(n) or f"column {n + 1}" for n in others[:8])
         raise InputError(
-            f"{path} has {len(candidates)} columns that may be the labels ({listed}). Head the right one label."
+            f"{path} has {len(others)} columns that may be the labels ({listed}). Head the right one label, "
+            "and a column of train and test split."
         )
-    return candidates[0] if candidates else None
+    return others[0] if others else None
 
 
 def _split(cell: str, where: str) -> str:

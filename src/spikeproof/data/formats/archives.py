@@ -1,12 +1,13 @@
-"""Unpacking zip and tar archives. Only regular files are ever made, and only inside the given folder."""
+"""Unpacking zip and tar archives. Nothing is ever made outside the given folder."""
 
+import posixpath
 import re
 import shutil
 import tarfile
 import zipfile
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import IO
 
 from spikeproof.data.formats.limits import (
@@ -38,51 +39,44 @@ class Unpacker:
 
     def unpack(self, path: Path, under: str = "") -> None:
         """Unpack to the subfolder `under`. Members that sit in a folder of that same name move up."""
+        (home := self.folder / under).mkdir(exist_ok=True)
         with reading(path), path.open("rb") as file:
             is_zip = file.peek(4).startswith((b"PK\x03\x04", b"PK\x05\x06"))
-            (self._unpack_zip if is_zip else self._unpack_tar)(file, path, PurePosixPath(under))
+            (self._unpack_zip if is_zip else self._unpack_tar)(file, path, home)
+            for repeated in [
+                inner for inner in home.iterdir() if under and inner.name.lower() == under.lower()
+            ]:
+                for entry in list(repeated.rename(lifted := home / ".lifted").iterdir()):
+                    entry.rename(home / entry.name)
+                lifted.rmdir()
 
-    def _unpack_zip(self, file: IO[bytes], path: Path, under: PurePosixPath) -> None:
+    def _unpack_zip(self, file: IO[bytes], path: Path, home: Path) -> None:
         with zipfile.ZipFile(file) as archive:
             members = archive.infolist()
             self._admit(len(members), sum(member.file_size for member in members), path)
-            targets = [self._target(_zip_name(member), path, under) for member in members]
-            for member, target in zip(members, targets, strict=True):
+            for member in members:
                 if member.flag_bits & ENCRYPTED_FLAG:
                     raise InputError(f"{path} needs a password. Unpack it yourself and give the folder.")
-                if member.filename.endswith(("/", "\\")):
-                    target.mkdir(parents=True, exist_ok=True)
-                else:
-                    with reading(f"{path}: {member.filename}"), archive.open(member) as content:
-                        _write(content, target)
+                member.filename = _inside(_zip_name(member), path)
+                with reading(f"{path}: {member.filename}"):
+                    archive.extract(member, home)
                 self.advance(member.compress_size)
 
-    def _unpack_tar(self, file: IO[bytes], path: Path, under: PurePosixPath) -> None:
-        done, links = 0, []
+    def _unpack_tar(self, file: IO[bytes], path: Path, home: Path) -> None:
+        done = 0
         with tarfile.open(fileobj=file, tarinfo=_BoundedHeader) as archive:
-            while member := archive.next():
-                archive.members.clear()  # type: ignore[attr-defined]  # Or a million headers pile up.
+            for member in archive:
                 self._admit(1, member.size, path)
-                target = self._target(member.name, path, under)
-                if member.isdir():
-                    target.mkdir(parents=True, exist_ok=True)
-                elif member.isfile():
-                    _write(archive.extractfile(member), target)  # type: ignore[arg-type]
-                elif member.islnk() or member.issym():
-                    base = PurePosixPath(member.name).parent if member.issym() else PurePosixPath()
-                    links.append((self._target(str(base / member.linkname), path, under), target))
+                member.name = _inside(member.name, path)
+                try:
+                    archive.extract(member, home, set_attrs=False, filter="data")
+                except tarfile.FilterError as error:
+                    raise InputError(
+                        f"{path} has a member that is no file or points outside it: {error}."
+                    ) from None
                 self.advance(file.tell() - done)
                 done = file.tell()
             _check_end(archive, path)
-        for original, link in links:
-            if not original.is_file():
-                raise InputError(
-                    f"{path}: {link.name} links to no file of the archive. Pack the files themselves."
-                )
-            self._admit(0, original.stat().st_size, path)
-            link.parent.mkdir(parents=True, exist_ok=True)
-            with suppress(shutil.SameFileError):
-                shutil.copyfile(original, link)
 
     def _admit(self, members: int, size: int, path: Path) -> None:
         self.members += members
@@ -95,21 +89,12 @@ class Unpacker:
                 "free. Set SPIKEPROOF_CACHE to a folder on a larger disk."
             )
 
-    def _target(self, name: str, path: Path, under: PurePosixPath) -> Path:
-        parts: list[str] = []
-        is_absolute = re.match(r"([A-Za-z]:)?[/\\]", name)
-        for part in re.split(r"[/\\]", name):
-            if part == ".." and parts:
-                parts.pop()
-            elif part not in ("", "."):
-                parts.append(part)
-        repeats_folder = bool(parts) and parts[0].lower() == under.name.lower()
-        target = self.folder.joinpath(under, *(parts[1:] if repeats_folder else parts))
-        if is_absolute or ".." in parts or not target.is_relative_to(self.folder):
-            raise InputError(
-                f"{path} has a member, {name}, that points outside the archive. Do not trust it."
-            )
-        return target
+
+def _inside(name: str, path: Path) -> str:
+    """The name with forward slashes. The libraries would move some names that point outside back in, unsaid."""
+    if re.match(r"([A-Za-z]:)?/|\.\.(/|$)", posixpath.normpath(name := name.replace("\\", "/"))):
+        raise InputError(f"{path} has a member, {name}, that points outside the archive. Do not trust it.")
+    return name
 
 
 class _BoundedHeader(tarfile.TarInfo):
@@ -134,13 +119,3 @@ def _zip_name(member: zipfile.ZipInfo) -> str:
         with suppress(UnicodeError):
             return member.filename.encode("cp437").decode()
     return member.filename
-
-
-def _write(content: IO[bytes], target: Path) -> None:
-    try:
-        file = target.open("wb")
-    except FileNotFoundError:
-        target.parent.mkdir(parents=True)
-        file = target.open("wb")
-    with file:
-        shutil.copyfileobj(content, file)

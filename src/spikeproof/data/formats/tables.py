@@ -4,9 +4,7 @@ import csv
 import io
 import re
 import unicodedata
-from collections import Counter
 from decimal import Decimal
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,8 +12,9 @@ from spikeproof.data.formats.limits import MAX_TABLE_BYTES, check_limit, reading
 from spikeproof.errors import InputError
 from spikeproof.records.text import read_text
 
-SEPARATORS = ("\t", ";", ",", "|", " ")
-LINES_TO_JUDGE_BY = 200
+SEPARATORS = "\t;,| "
+LINES_TO_JUDGE_BY, LONGEST_LINE = 50, 500
+COMMENTS = ("# ", "sep=", "```")
 SMALLEST_ROUNDED = 100_000
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a\0"))
 
@@ -33,9 +32,13 @@ def read_rows(path: Path) -> list[Row]:
     with reading(path):
         check_limit(path.stat().st_size, MAX_TABLE_BYTES, "bytes", path)
         text = unicodedata.normalize("NFC", read_text(path)).translate(_INVISIBLE)
-        head = "".join(islice(io.StringIO(text), LINES_TO_JUDGE_BY))
-        separator = max(SEPARATORS, key=lambda candidate: _regular_rows(head, candidate))
-        return [row for row in _split(text, separator) if not row.cells[0].startswith(("# ", "sep=", "```"))]
+        # A title may stand above the table, so its last lines are the ones to judge by.
+        lines = [line[:LONGEST_LINE] for line in text.splitlines() if re.search(r"\w", line)][
+            -LINES_TO_JUDGE_BY:
+        ]
+        reader = csv.reader(io.StringIO(text), delimiter=_separator(lines), skipinitialspace=True)
+        rows = (Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+        return [row for row in rows if any(row.cells) and not row.cells[0].startswith(COMMENTS)]
 
 
 def heading(cell: str) -> str:
@@ -66,13 +69,12 @@ def whole_number(row: Row, column: int, path: Path) -> int:
     )
 
 
-def _split(text: str, separator: str) -> list[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    rows = (Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
-    return [row for row in rows if any(row.cells)]
-
-
-def _regular_rows(text: str, separator: str) -> float:
-    """How many rows agree on two or more columns. Spaces are common within cells, so they count for less."""
-    widths = Counter(len(row.cells) for row in _split(text, separator) if len(row.cells) > 1)
-    return max(widths.values(), default=0) / (3 if separator == " " else 1)
+def _separator(lines: list[str]) -> str:
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(SEPARATORS)
+    try:
+        return sniffer.sniff(
+            "\n".join(line for line in lines if not line.startswith(COMMENTS)), SEPARATORS
+        ).delimiter
+    except csv.Error:
+        return ","
