@@ -9,7 +9,7 @@ from typing import Literal
 
 from spikeproof.data.formats.limits import reading
 
-Format = Literal["image", "aedat", "prophesee", "npy", "npz", "parquet", "idx", "zip", "tar", "other"]
+Format = Literal["image", "aedat", "prophesee", "npy", "npz", "parquet", "hdf5", "idx", "zip", "tar", "other"]
 
 _SIGNATURES: dict[Format, bytes] = {
     "image": rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II[*+]\0|MM\0[*+]|RIFF....WEBP|BM....\0\0\0\0|P[1-6]\s",
@@ -17,6 +17,7 @@ _SIGNATURES: dict[Format, bytes] = {
     "prophesee": rb"(% [^\n]*\n)*% (evt \d|format EVT|system_ID |Data file containing|Version [12]\s)",
     "npy": rb"\x93NUMPY",
     "parquet": rb"PAR1",
+    "hdf5": rb"\x89HDF\r\n",
     "zip": rb"PK\x03\x04|PK\x05\x06",
     "tar": rb"\x1f\x8b|\xfd7zXZ\0|BZh[1-9]1AY|.{257}ustar",
     "idx": rb"\0\0[\x08\x09\x0b-\x0e][\x01-\x05]",
@@ -29,8 +30,8 @@ def format_of(path: Path) -> Format:
         head = file.read(4096)
     if head.startswith(b"\x1f\x8b"):
         with suppress(zlib.error):
-            if _match(zlib.decompressobj(wbits=31).decompress(head, 512)) == "idx":
-                return "idx"
+            if (inner := _match(zlib.decompressobj(wbits=31).decompress(head, 512))) in ("idx", "hdf5"):
+                return inner
     found = _match(head)
     return "npz" if found == "zip" and _holds_only_arrays(path) else found
 

@@ -18,6 +18,7 @@ from spikeproof.data.formats.signatures import format_of
 from spikeproof.data.options import DataOptions
 from spikeproof.data.readers.array_files import collect_array_files
 from spikeproof.data.readers.arrays import SIDES, from_arrays
+from spikeproof.data.readers.heidelberg import collect_heidelberg
 from spikeproof.data.readers.images import collect_images
 from spikeproof.data.readers.packed import collect_cifar, collect_idx, idx_partners, list_parquet
 from spikeproof.data.readers.recordings import collect_recordings, list_trials
@@ -49,6 +50,8 @@ def collect_path(path: Path, options: DataOptions) -> Collection:
         return collect_idx(idx_partners(path), name, options)
     if kind == "parquet":
         return collect_images(list_parquet({name: path.absolute()}, name), options)
+    if kind == "hdf5":
+        return collect_heidelberg({name: path}, name, options)
     if kind == "npz" and not holds_events(arrays := read_npz(path)):
         return from_arrays(arrays, name, options)
     raise _not_a_data_set(path, kind)
@@ -67,7 +70,7 @@ def collect_tree(tree: Tree, name: str, options: DataOptions, read: Reader | Non
         held = f"only files such as {next(iter(tree.sizes))}" if tree.sizes else "no files"
         raise InputError(
             f"{tree.origin} has {held}. Expected class folders of images or event recordings, "
-            "idx or parquet files, or CIFAR's batches."
+            "idx, parquet or SHD's HDF5 files, or CIFAR's batches."
         )
     found.skipped = [tree.translate(fault) for fault in found.skipped]
     return found
@@ -102,7 +105,10 @@ def _read_any(tree: Tree, name: str, options: DataOptions) -> Collection | None:
         return collect_images(list_parquet(parquet, name), options)
     if trials := list_trials(tree, name):
         return collect_recordings(trials, options)
-    return _read_npz_files(tree, name, options) or _read_class_folders(tree, name, options)
+    if found := _read_npz_files(tree, name, options) or _read_class_folders(tree, name, options):
+        return found
+    hdf5 = _files_in_format(tree, "hdf5", (".h5", ".hdf5", ".h5.gz"))
+    return collect_heidelberg(hdf5, name, options) if hdf5 else None
 
 
 def _read_npz_files(tree: Tree, name: str, options: DataOptions) -> Collection | None:
@@ -167,11 +173,11 @@ def _not_a_data_set(path: Path, kind: str) -> InputError:
             "recordings per class."
         )
     if kind == "other" and (
-        ARCHIVE_SUFFIX.search(path.name) or path.suffix in (".parquet", *SUFFIXES_WITH_SIGNATURES)
+        ARCHIVE_SUFFIX.search(path.name) or path.suffix in (".parquet", ".h5", *SUFFIXES_WITH_SIGNATURES)
     ):
         return damaged(path, f"it does not start as a {path.suffix} file does")
     found = "a single image, without a label" if kind == "image" else "in no format that spikeproof reads"
     return InputError(
         f"{path} is {found}. Give a folder of class folders (or of files and their label table), a zip or tar "
-        "of one, a .npz, an idx file or a parquet file."
+        "of one, a .npz, or an idx, parquet or HDF5 file."
     )
