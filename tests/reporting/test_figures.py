@@ -28,7 +28,7 @@ def test_the_bracket_stands_in_every_format(tmp_path, report):
     assert "the truth on these samples between 21.5% and 25.0%" in report(proved)
     assert "“b” leads “a”" in (both := report(proved, plain))
     assert "highest certified accuracy is 21.5%, for “a”." in both and "50.0 (43.1–56.9) | – |" in both
-    assert r"25.0 {\scriptsize (19.5--31.4)} & 21.5" in report(proved, suffix=".tex")
+    assert r"25.0\,{\scriptsize (19.5--31.4)} & 21.5" in report(proved, suffix=".tex")
     assert '<div class="bar certified">' in report(proved, suffix=".html")
     assert [row["certified"] for row in rows(report(proved, plain, suffix=".csv"))] == ["0.215", ""]
     assert "ertified" not in report(plain)

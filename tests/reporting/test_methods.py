@@ -26,7 +26,7 @@ def test_a_clear_lead_is_the_only_bold_figure_of_one_table(tmp_path, report):
     folders, labels = seeds(tmp_path, A=[0.2, 0.21, 0.22], B=[0.5, 0.51, 0.52], C=[0.3, 0.3, 0.3])
     text = report(*folders, labels=labels, suffix=".tex")
     assert text.count(r"\begin{table}") == 1 and r"\label{tab:out}" in text
-    assert re.findall(r"\\textbf.*", text) == [r"\textbf{51.0} {\scriptsize $\pm$ 1.0} \\"]
+    assert re.findall(r"\\textbf.*", text) == [r"\textbf{51.0}\,{\scriptsize $\pm$1.0} \\"]
     assert re.search(r"\\caption.*200 samples.*level: quick; 3 seeds each", text)
     assert "Bonferroni-corrected for 3 pairs" in text
     assert "“B” beats every other method, and leads “C” by +21.0 points" in report(*folders, labels=labels)

@@ -79,7 +79,7 @@ def test_markdown_table():
 
 
 def test_latex_table():
-    row = r"a & \textbf{25.0} {\scriptsize (20.0--31.4)} & 50.0 {\scriptsize $\pm$ 1.2} & 1,200 \\"
+    row = r"a & \textbf{25.0}\,{\scriptsize (20.0--31.4)} & 50.0\,{\scriptsize $\pm$1.2} & 1,200 \\"
     assert {row, r"\begin{tabular}{lrrr}", r"\toprule"} <= set(latex.table(SCORES).splitlines())
 
 

@@ -9,6 +9,8 @@ from spikeproof.reporting.document.blocks import Plot
 from spikeproof.reporting.document.plots import BLUE, GREEN, ORANGE, Series, line_plot
 
 ACCURACY = "Accuracy, %"
+# About how many digits fit along an axis.
+AXIS_LETTERS = 38
 TRAINING_PLOTS = (
     ("loss", "Training loss", "Loss", 1, "Defenses add their own terms, so losses differ in meaning."),
     ("accuracy", "Validation accuracy", ACCURACY, 100, "On clean samples held out of the training data."),
@@ -92,8 +94,9 @@ def _count_plot(accuracies: dict[int, float], title: str, x_label: str, caption:
 
 def spaced_ticks(values: list[float]) -> dict[float, str]:
     """As many of the measured values as can be labelled without overlap, always with the largest."""
-    ticks = [values[-1]]
+    ticks = {values[-1]: eps_text(values[-1])}
     for value in reversed(values[:-1]):
-        if ticks[-1] - value >= values[-1] / 8.01 > 0:
-            ticks.append(value)
-    return {tick: eps_text(tick) for tick in ticks}
+        last, text = min(ticks), eps_text(value)
+        if (last - value) * AXIS_LETTERS > values[-1] * ((len(ticks[last]) + len(text)) / 2 + 1):
+            ticks[value] = text
+    return ticks

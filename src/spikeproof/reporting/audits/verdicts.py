@@ -50,8 +50,11 @@ def remarks(entries: Sequence[Entry]) -> list[str]:
     """Each of the audits' notes once, with the rows that it is about unless it is about all."""
     lines = []
     for note in dict.fromkeys(note for entry in entries for note in entry.audit.notes):
-        about = [f"“{entry.label}”" for entry in entries if note in entry.audit.notes]
-        lines.append(note if len(about) == len(entries) else f"{', '.join(about)}: {note}")
+        without = {entry.method for entry in entries if note not in entry.audit.notes}
+        about = (e.label if e.method in without else e.method for e in entries if note in e.audit.notes)
+        lines.append(
+            f"{', '.join(f'“{name}”' for name in dict.fromkeys(about))}: {note}" if without else note
+        )
     return lines
 
 

@@ -4,7 +4,7 @@ import io
 import math
 import warnings
 from collections.abc import Sequence
-from itertools import cycle
+from itertools import accumulate, cycle
 from textwrap import fill
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from spikeproof.reporting.document.plots import COLORS, STYLE, Series
 CREATOR = "Drawn by spikeproof"
 # In inches. The width is a column's on a two-column page.
 WIDTH, PANEL_HEIGHT, LEGEND_LINE = 3.3, 2.0, 0.16
-LEGEND_LETTERS = 46
+LEGEND_LETTERS, HANDLE_LETTERS = 44, 8
 MARKERS = "osD^vPX*<>h"
 DASHES = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.3, 1, 1.3)), (0, (8, 2)))
 PRINT_STYLE = {
@@ -47,7 +47,8 @@ def figure_bytes(panels: Sequence[Panel], kind: str) -> bytes:
     across = min(len(panels), 2)
     down, letters = math.ceil(len(panels) / across), LEGEND_LETTERS * across
     names = [fill(printable(label), letters) for label in labels]
-    abreast = max(1, min(len(names), letters // (max(map(len, names)) + 7)))
+    lengths = sorted((len(name) + HANDLE_LETTERS for name in names), reverse=True)
+    abreast = max(1, sum(total <= letters + HANDLE_LETTERS for total in accumulate(lengths)))
     lines = math.ceil(sum(name.count("\n") + 1 for name in names) / abreast)
     styles: Any = ["default", STYLE, PRINT_STYLE]
     with matplotlib.style.context(styles), warnings.catch_warnings():

@@ -8,7 +8,10 @@ from spikeproof.reporting.document.tables import Cell, Table, cell_text, is_stro
 from spikeproof.reporting.formats.markdown import one_line
 
 SIGNATURE = r"% Written by spikeproof. Needs \usepackage{booktabs}."
-ROOMY_COLUMNS, TIGHT = 6, r"\scriptsize\setlength{\tabcolsep}{3pt}"
+ROOMY_COLUMNS, TIGHT = 5, r"\footnotesize\setlength{\tabcolsep}{3pt}"
+# Shrinks a table that is too wide for its column, if the paper has graphicx. The tabular is in box 0.
+FIT = r"\ifdim\wd0>\linewidth\ifdefined\resizebox\sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi\fi\usebox0"
+ROOMIER = "On a page of two columns, table* gives this table more room."
 
 _MATH = {
     "ε": "varepsilon", "α": "alpha", "β": "beta", "γ": "gamma", "δ": "delta", "θ": "theta", "λ": "lambda",
@@ -21,7 +24,8 @@ _REPLACEMENTS = {
     # After `\\` or a rule, LaTeX would take these for the start of an argument.
     **{opener: f"{{{opener}}}" for opener in "[]*"},
     # The default text font has other glyphs, or ligatures, in these places.
-    **{glyph: rf"\texttt{{\char{ord(glyph)}}}" for glyph in '\\~^<>|"`'},
+    **{glyph: rf"\texttt{{\char{ord(glyph)}}}" for glyph in '\\~^|"`'},
+    **{sign: f"${sign}$" for sign in "<>"},
     "§": r"$\mathsection$",
     "¶": r"$\mathparagraph$",
     "–": "--",
@@ -41,19 +45,22 @@ def escape(text: str) -> str:
 def table(content: Table, label: str = "") -> str:
     alignment = "".join("r" if numeric else "l" for numeric in content.numeric)
     notes = escape(" ".join(content.notes))
+    wide = len(content.columns) > ROOMY_COLUMNS
     lines = [
-        *(f"% {one_line(aside)}" for aside in content.asides),
+        *(f"% {one_line(aside)}" for aside in [*content.asides, *[ROOMIER] * wide]),
         r"\begin{table}[htbp]",
-        r"\centering" + (r"\small" if len(content.columns) <= ROOMY_COLUMNS else TIGHT),
+        r"\centering" + (TIGHT if wide else r"\small"),
         *([rf"\caption{{{escape(content.caption)}}}"] if content.caption else []),
         *([rf"\label{{tab:{label}}}"] if content.caption and label else []),
+        r"\smallskip\sbox0{%",
         rf"\begin{{tabular}}{{{alignment}}}",
         r"\toprule",
         _row(map(escape, content.columns)),
         r"\midrule",
         *(_row(map(_cell, row)) for row in content.rows),
         r"\bottomrule",
-        r"\end{tabular}",
+        r"\end{tabular}}",
+        FIT,
         *([rf"\par\smallskip{{\footnotesize\raggedright {notes}\par}}"] if notes else []),
         r"\end{table}",
     ]
@@ -77,7 +84,7 @@ def _cell(cell: Cell) -> str:
     text, uncertainty = escape(cell_text(cell)), uncertainty_text(cell)
     if is_strong(cell):
         text = rf"\textbf{{{text}}}"
-    return rf"{text} {{\scriptsize {escape(uncertainty)}}}" if uncertainty else text
+    return rf"{text}\,{{\scriptsize {escape(uncertainty.replace('± ', '±'))}}}" if uncertainty else text
 
 
 def _row(cells: Iterable[str]) -> str:
