@@ -54,8 +54,9 @@ def least_move(x: Tensor, normal: Tensor, gain: Tensor, threat: Threat) -> Tenso
     """
     signed = (normal * per_sample(gain.sign(), normal)).flatten(1)
     weight, wanted = signed.abs(), gain.abs()
-    room = torch.where(signed > 0, threat.high - x.flatten(1), x.flatten(1) - threat.low)
-    speed = weight.sign() if threat.norm == "linf" else weight
+    low, high = threat.limits(x)
+    room = torch.where(signed > 0, (high - x).flatten(1), (x - low).flatten(1))
+    speed = threat.steepest(normal.abs()).flatten(1) if threat.norm == "linf" else weight
     rate, t, move = weight * speed, torch.zeros_like(wanted), torch.zeros_like(room)
     for _ in range(NEWTON_STEPS):
         free = torch.linalg.vecdot(rate, (room - move).sign_())

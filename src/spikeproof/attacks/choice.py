@@ -34,6 +34,6 @@ class ChoosingTarget(Target):
         if threat.norm == "shift":
             return self.logits(one_step(gradient.nan_to_num(0.0, 0.0, 0.0), self._x[rows], threat), rows)
         if threat.norm == "l0":
-            return self.logits((x + threat.steepest(gradient)).clamp(threat.low, threat.high), rows)
+            return self.logits(threat.clip(x + threat.steepest(gradient)), rows)
         step = TRIAL_STEP * threat.eps * threat.steepest(gradient.nan_to_num(0.0, 0.0, 0.0))
         return self.logits(threat.project(x + step, self._x[rows]), rows)

@@ -88,14 +88,14 @@ def _capped_margin(logits: Tensor, y: Tensor, cap: float) -> Tensor:
 def _to_free(x: Tensor, threat: Threat) -> Tensor:
     if math.isinf(threat.high - threat.low):
         return x.clone()
-    return ((2 * (x - threat.low) / (threat.high - threat.low) - 1) * INSIDE).atanh()
+    low, high = threat.limits(x)
+    return ((2 * (x - low) / (high - low) - 1) * INSIDE).atanh()
 
 
 def _from_free(free: Tensor, threat: Threat) -> tuple[Tensor, Tensor | float]:
     """x′ = (tanh w + 1)/2, scaled to the range, and dx′/dw. In an open range, w is clamped instead."""
+    low, high = threat.limits(free)
     if math.isinf(threat.high - threat.low):
-        return free.clamp_(threat.low, threat.high).clone(), 1.0
-    half, squashed = (threat.high - threat.low) / 2, free.tanh()
-    return (threat.low + half * (squashed + 1)).clamp_(threat.low, threat.high), half * (
-        1 - squashed.square()
-    )
+        return free.clamp_(low, high).clone(), 1.0
+    half, squashed = (high - low) / 2, free.tanh()
+    return (low + half * (squashed + 1)).clamp_(low, high), half * (1 - squashed.square())

@@ -53,5 +53,5 @@ def cross_boundary(
             break
         gain = (-plane.lead).maximum(least_step * threat.size(plane.normal)) * (plane.lead <= 0)
         move = least_move(plane.point, plane.normal, (1 + overshoot) * gain, threat)
-        x_adv[rows] = (plane.point + move).clamp_(threat.low, threat.high)
+        x_adv[rows] = threat.clip(plane.point + move)
     return x_adv

@@ -16,7 +16,7 @@ class EstimatingTarget(Target):
     def _slope(self, x: Tensor, loss: Loss, rows: Tensor) -> LossGradient:
         threat, entries = self._threat, x[0].numel()
         reach = {"linf": threat.eps, "l2": threat.eps / entries**0.5}.get(threat.norm, 1 / RELATIVE_SPACING)
-        spacing = max(RELATIVE_SPACING * reach, LEAST_SPACING)
+        spacing = max(RELATIVE_SPACING * reach, LEAST_SPACING) * threat.shares(x)
         logits = self.logits(x, rows)
         value = loss(logits)
         gradient = x.new_zeros(len(x), value[0].numel(), entries)
@@ -24,9 +24,7 @@ class EstimatingTarget(Target):
         together = 1 if self._access.draws else max(1, self.batch_size // (2 * len(x)))
         for numbers in torch.arange(min(entries, DIRECTIONS)).split(together):
             directions = [spacing * self._direction(number, x, rows) for number in numbers.tolist()]
-            ends = [
-                (x + sign * each).clamp(threat.low, threat.high) for each in directions for sign in (1, -1)
-            ]
+            ends = [threat.clip(x + sign * each) for each in directions for sign in (1, -1)]
             found = (
                 self.logits(torch.cat(ends)).split(len(x))
                 if together > 1

@@ -76,4 +76,4 @@ def _step(x_adv: Tensor, x: Tensor, plane: Plane, threat: Threat) -> Tensor:
     near, far = threat.size(here), threat.size(home)
     bias = per_sample((near / (near + far).clamp_min(TINY)).clamp_max(MAX_BIAS), x)
     mixed = x_adv.add(here, alpha=OVERSHOOT).lerp_(x.add(home, alpha=OVERSHOOT), bias)
-    return mixed.clamp_(threat.low, threat.high)
+    return threat.clip(mixed)

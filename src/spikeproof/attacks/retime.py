@@ -86,7 +86,7 @@ def _drawn(x: Tensor, threat: Threat, appeal: Tensor, offset: Tensor | float, la
     appeal = appeal * 100 if last else appeal
     if math.isfinite(threat.high):
         appeal = _less_crowded(x, threat, appeal)
-    return as_retiming(expected_counts(x, threat.reach, appeal), x, threat.reach, threat.high, offset)
+    return as_retiming(expected_counts(x, threat.reach, appeal), x, threat.reach, threat.limits(x)[1], offset)
 
 
 def _less_crowded(x: Tensor, threat: Threat, appeal: Tensor) -> Tensor:
@@ -98,6 +98,6 @@ def _less_crowded(x: Tensor, threat: Threat, appeal: Tensor) -> Tensor:
     for limit in CROWDED_PEAKS:
         scale = (limit / peak).clamp_max(1)
         for _ in range(CROWDING_ROUNDS):
-            filled = expected_counts(x, threat.reach, scale * (appeal - price)) / threat.high
+            filled = expected_counts(x, threat.reach, scale * (appeal - price)) / threat.limits(x)[1]
             price = (price + filled.log() / scale).clamp_min(0)
     return scale * (appeal - price)

@@ -93,6 +93,7 @@ def stride(here: Iterate, gradient: Tensor, size: Tensor, x: Tensor, threat: Thr
     if threat.norm == "linf":
         square = unit_mean(gradient.square()).add_(square, alpha=SQUARE_DECAY)
         direction = (momentum / square.sqrt().add_(1e-12)).clamp_(-1, 1)
+        direction = direction * threat.shares(x) if threat.channels else direction
     else:
         direction = threat.steepest(momentum)
     return Iterate(threat.project(here.x_adv.addcmul(direction, per_sample(size, x)), x), momentum, square)

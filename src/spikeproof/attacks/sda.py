@@ -29,14 +29,23 @@ def sda(
     """
     x_adv, budget = x.clone(), int(threat.eps)
     for row in torch.arange(len(x) if budget else 0, device=x.device)[:, None]:
-        flips, counts = _gather_flips(target, x[row], y[row], row, SURPLUS * budget, candidates, queries)
+        flips, counts = _gather_flips(
+            target, x[row], y[row], threat, row, SURPLUS * budget, candidates, queries
+        )
         fools = partial(_fools, target, x[row], y[row], row, flips, counts)
         x_adv[row] = _flipped(x[row], flips[None, : _fewest(fools, min(len(flips), budget))], counts)
     return x_adv
 
 
 def _gather_flips(
-    target: Target, x: Tensor, y: Tensor, row: Tensor, limit: int, candidates: int, queries: int
+    target: Target,
+    x: Tensor,
+    y: Tensor,
+    threat: Threat,
+    row: Tensor,
+    limit: int,
+    candidates: int,
+    queries: int,
 ) -> tuple[Tensor, Tensor]:
     """The entries whose flip did not help the true class, strongest first, and every entry's flipped count.
 
@@ -51,7 +60,8 @@ def _gather_flips(
         if size <= 0 or len(flips) >= limit or target.fooled(slope.logits, y):
             break
         gradient = slope.gradient.flatten()
-        counts = _extremes(clean, gradient).index_copy(0, flips, counts[flips])
+        extremes = threat.clip(_extremes(clean, gradient).view(x.shape)).flatten()
+        counts = extremes.index_copy(0, flips, counts[flips])
         tried = _promising(gradient * (counts - clean), flips, target.uniform(clean.shape, row)[0], size)
         trials = [
             target.logits(_flipped(x_adv, part[:, None], counts)) for part in tried.split(target.batch_size)

@@ -33,22 +33,22 @@ def spikefool(
     """
     best, logits, x_adv = Best(target, x, y), target.logits(x), x.clone()
     rivals, rows = likeliest_rivals(logits, y, targets), (~target.fooled(logits, y)).nonzero()[:, 0]
-    ceiling = per_sample(x.flatten(1).amax(1).clamp(1, threat.high), x)
+    ceiling = threat.clip(per_sample(x.flatten(1).amax(1).clamp_min(1), x))
     for _ in range(rounds if threat.eps else 0):
         if not len(rows):
             break
         crossed = cross_boundary(target, x_adv, y, threat, rivals, rows, steps, OVERSHOOT, least_step)
         before = x_adv[rows]
         beyond = before.lerp(crossed[rows], stretch)
-        in_range = beyond.clamp(threat.low, threat.high)
+        in_range = threat.clip(beyond)
         normal = nearest_boundary(target, in_range, y[rows], rivals[rows], rows, "l2")[0].normal
-        moved = _sparse_move(before, beyond, normal, threat.low, ceiling[rows])
+        moved = _sparse_move(before, beyond, normal, threat.limits(x)[0], ceiling[rows])
         x_adv[rows] = after = _strongest_changes(moved, x[rows], normal, int(threat.eps))
         rows = rows[~best.query(rows, after) & (after != before).flatten(1).any(1)]
     return best.x
 
 
-def _sparse_move(x: Tensor, goal: Tensor, normal: Tensor, floor: float, ceiling: Tensor) -> Tensor:
+def _sparse_move(x: Tensor, goal: Tensor, normal: Tensor, floor: Tensor | float, ceiling: Tensor) -> Tensor:
     """Move the entries of largest |normal| in turn, by whole events, until x is level with `goal`."""
     room = torch.where(normal > 0, ceiling - x, x - floor).flatten(1)
     weight, order = normal.flatten(1).abs().sort(dim=1, descending=True, stable=True)

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -35,7 +36,14 @@ def square(
         "shift": (lambda *_: planes, partial(_retime, frames=x.shape[1])),
     }
     start, propose = forms[threat.norm]
-    rows = rows[~best.query(rows, start(target, planes, canvas, threat).view(x.shape))]
+    # Planes do not keep the axis of the channels, so a trial is made for the widest of them and then cut to size.
+    exact, threat = threat, replace(threat, channels=None)
+
+    def allowed(trial: Tensor, rows: Tensor) -> Tensor:
+        trial = trial.view(-1, *x.shape[1:])
+        return exact.project(trial, x[rows]) if exact.channels else trial
+
+    rows = rows[~best.query(rows, allowed(start(target, planes, canvas, threat), rows))]
     for query in range(queries - 1):
         if not len(rows):
             break
@@ -45,7 +53,7 @@ def square(
         placing, coins = noise[:, query % BLOCK].tensor_split([PLACING], dim=1)
         current = canvas.planes(best.x[rows])
         trial = propose(current, planes[rows], canvas, share, placing, signs(coins)[..., None], threat)
-        if (fooled := best.query(rows, trial.view(-1, *x.shape[1:]))).any():
+        if (fooled := best.query(rows, allowed(trial, rows))).any():
             rows, noise = rows[~fooled], noise[~fooled]
     return best.x
 

@@ -102,6 +102,12 @@ class Threat:
         place = self.channels.axes_after, like.device, like.dtype
         return _along_channels(low, *place), _along_channels(high, *place)
 
+    def whole_range(self) -> "Threat":
+        """Any input within the range."""
+        return Threat(
+            "linf", math.inf, self.low, self.high, self.channels and replace(self.channels, shares=())
+        )
+
     def clip(self, x: Tensor) -> Tensor:
         return x.clamp(*self.limits(x))
 
@@ -120,13 +126,19 @@ class Threat:
             return entries.flatten(1).all(1) & shifts.is_retiming(x_adv, x, self.reach)
         if self.norm == "l0":
             return (entries & (x_adv == x_adv.round())).flatten(1).all(1) & (self.size(x_adv - x) <= self.eps)
-        if isinstance(shares := self.shares(x), Tensor):
-            # Channels may differ in scale by orders of magnitude, so each entry has the slack of its own.
-            reach = self.eps * shares
-            room = reach + ROUNDING * (x.abs() + 10 * reach) * (reach > 0)
-            return (entries & ((x_adv - x).abs() <= room)).flatten(1).all(1)
-        slack = ROUNDING * x.flatten(1).abs().amax(1).clamp_min(1) + 10 * ROUNDING * self.eps
-        return entries.flatten(1).all(1) & (self.size(x_adv - x) <= self.eps + slack * (self.eps > 0))
+        if self.norm == "linf":
+            within = (x_adv - x).abs() <= self.eps * self.shares(x) + self.slack(x)
+            return (entries & within).flatten(1).all(1)
+        return entries.flatten(1).all(1) & (self.size(x_adv - x) <= self.eps + self.slack(x).flatten())
+
+    def slack(self, x: Tensor) -> Tensor:
+        """By how much the rounding of x + δ may take an input past ε, to broadcast against `x`."""
+        reach = self.eps * self.shares(x)
+        # Channels with an ε of their own may differ in scale by orders of magnitude.
+        peak = (
+            x.abs() if isinstance(reach, Tensor) else per_sample(x.flatten(1).abs().amax(1).clamp_min(1), x)
+        )
+        return ROUNDING * (peak + 10 * reach) * (reach > 0)
 
     def project(self, x_adv: Tensor, x: Tensor) -> Tensor:
         """The allowed input nearest to `x_adv`; under shift, in cumulative counts."""

@@ -70,7 +70,9 @@ def conclude(
     }
     record = AuditRecord(
         samples=len(samples.y),
-        threat=ThreatRecord.model_validate({"norm": last.threat.norm, "eps": last.threat.eps}),
+        threat=ThreatRecord.model_validate(
+            {"norm": last.threat.norm, "eps": last.threat.eps, "channel_eps": last.threat.channel_eps}
+        ),
         randomized=findings.randomized,
         trusted=not any(check.in_doubt for check in checks),
         clean=with_interval(clean.correct),

@@ -40,6 +40,8 @@ class ThreatRecord(BaseModel):
     """How a change is measured."""
     eps: float
     """The greatest change, in the input's units."""
+    channel_eps: list[float] | None = None
+    """That of each channel, if they differ. `eps` is then the largest, and a curve keeps their proportions."""
 
 
 class AttackRecord(BaseModel):

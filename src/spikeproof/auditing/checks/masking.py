@@ -152,4 +152,4 @@ def _whole_range(cascade: Cascade, norm: str) -> Threat:
     high = threat.high if math.isfinite(threat.high) else max(float(x.max()), threat.low + 1, 1.0)
     span = high - (threat.low if math.isfinite(threat.low) else min(float(x.min()), high - 1))
     eps = {"linf": span, "l2": span * math.sqrt(x[0].numel()), "l0": 16, "shift": 16}[norm]
-    return replace(threat, norm=norm, eps=eps)
+    return replace(threat.whole_range(), norm=norm, eps=eps)

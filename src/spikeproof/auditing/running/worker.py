@@ -1,6 +1,5 @@
 """One piece of an audit's work: an attack on some samples, judged on the model as deployed."""
 
-import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -161,9 +160,9 @@ def _vet(spec: AttackSpec, proposal: object, x: Tensor, threat: Threat) -> tuple
             f"The attack {spec.label} returned {found}. Expected a tensor of shape {list(x.shape)}."
         )
     x_adv = proposal.detach().to(x)
-    in_range = x_adv.clamp(threat.low, threat.high)
+    in_range = threat.clip(x_adv)
     x_adv = torch.where((in_range - x_adv).abs() <= ROUNDING, in_range, x_adv)
-    limits = threat if spec.attack.bounded else Threat("linf", math.inf, threat.low, threat.high)
+    limits = threat if spec.attack.bounded else threat.whole_range()
     rejected = ~limits.contains(x_adv, x)
     x_adv[rejected] = x[rejected]
     return x_adv, rejected

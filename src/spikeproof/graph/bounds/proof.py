@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from spikeproof.attacks.threat import ROUNDING, Threat, per_sample
+from spikeproof.attacks.threat import Threat
 from spikeproof.graph import Graph, NotUnderstood, layers, walk
 from spikeproof.graph.bounds.arithmetic import Arithmetic, arithmetic_of
 from spikeproof.graph.bounds.inputs import allowed_inputs, require_bounded
@@ -100,8 +100,7 @@ class _Prover:
         """The bounds on the margins, and the margins that the model itself gives the clean inputs."""
         x, y = x.to(self.like), y.to(self.like.device)
         # An attack's input may overshoot ε by its own rounding, and is then compared in float32.
-        peak = per_sample(x.flatten(1).abs().amax(1).clamp_min(1), x).double()
-        slack = 1.01 * ROUNDING * (peak + 10 * self.threat.eps) * (self.threat.eps > 0)
+        slack = 1.01 * self.threat.slack(x.double())
         inputs = allowed_inputs(self.graph, x.double(), self._stored_threat(), slack)
         lowest = bound_margins(self.graph, inputs, y, self.arithmetic).lowest
         logits = self.model(x.clone()).double()
