@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import spikeproof
-from spikeproof.nn import reference_kernels
+from spikeproof.nn import faster, reference_kernels, swap_gradient
 from spikeproof.nn.faster import FasterForms, faster_call
 from spikeproof.nn.kernels import processor
 from spikeproof.nn.kernels.packing import Products
@@ -11,6 +11,9 @@ from spikeproof.nn.kernels.winograd import convolution as winograd
 from spikeproof.nn.kernels.winograd.forms import FOUR_BY_FOUR, TWO_BY_TWO, form_for
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="The fast forms need MKL.")
+with_bfloat16 = pytest.mark.skipif(
+    not processor.multiplies_bfloat16() or processor.has_matrix_unit(), reason="It needs AVX-512's bfloat16."
+)
 
 
 def noise(*shape, seed=0):
@@ -88,6 +91,7 @@ def test_the_shape_chooses_the_form():
     assert form_for(256, 64, 128, 16, 16) is FOUR_BY_FOUR
     assert form_for(256, 512, 512, 2, 2) is TWO_BY_TWO
     assert form_for(16, 16, 16, 8, 8) is None
+    assert form_for(4, 512, 512, 4, 4, kept=True) is FOUR_BY_FOUR
     for shape in [
         (256, 3, 64, 32, 32),
         (256, 40, 64, 8, 8),
@@ -144,3 +148,80 @@ def test_a_model_in_eval_mode_keeps_its_logits_unless_it_is_proposing(name):
         assert torch.equal(model(x), before)
     assert not torch.equal(proposed, before)
     torch.testing.assert_close(proposed, before, rtol=0, atol=1e-4)
+
+
+def gap(found, exact):
+    return float((found.detach() - exact.detach()).norm() / exact.detach().norm())
+
+
+@with_bfloat16
+@pytest.mark.parametrize("narrow", [True, False], ids=["blocks", "slabs"])
+def test_under_autocast_the_form_stays_within_two_percent(narrow, monkeypatch):
+    monkeypatch.setattr(winograd, "_is_narrow", lambda *_: narrow)
+    images, weight = noise(37, 16, 11, 12), noise(48, 16, 3, 3, seed=1)  # An odd number of tiles in a block.
+    found = with_gradients(torch.autocast("cpu")(lambda x, w: faster.conv2d(x, w, padding=1)), images, weight)
+    exact = with_gradients(lambda x, w: torch.conv2d(x, w, padding=1), images, weight)
+    assert [tensor.dtype for tensor in found] == [torch.bfloat16, torch.float32, torch.float32]
+    assert all(0.005 < gap(*pair) < 0.02 for pair in zip(found, exact, strict=True))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="It needs oneDNN.")
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_dense_layer_gives_the_exact_values_and_two_derivatives(turned, monkeypatch):
+    monkeypatch.setattr(processor, "mkl_lags", lambda: True)
+
+    def results(linear, dtype):
+        x, weight = (
+            noise(3, 50, 260)[..., ::2],
+            noise(130, 120, seed=1).T if turned else noise(120, 130, seed=1),
+        )
+        leaves = [t.to(dtype).requires_grad_() for t in (x, weight / 11, noise(120, seed=2))]
+        out = linear(*leaves)
+        first = torch.autograd.grad(out.sin().sum(), leaves, retain_graph=True)
+        slopes = torch.autograd.grad(out.sin().sum(), leaves, create_graph=True)
+        return out, *first, *torch.autograd.grad(sum(slope.square().sum() for slope in slopes), leaves)
+
+    assert faster.faster_linear(noise(3, 50, 130), noise(120, 130), None, Products()) is not None
+    found, exact = results(faster.linear, torch.float32), results(nn.functional.linear, torch.float64)
+    assert all(gap(*pair) < 1e-5 for pair in zip(found, exact, strict=True))
+
+
+COARSE_LAYERS = {
+    "narrow": (layer, (16, 32, 8, 8)),
+    "wide": (lambda: layer(in_channels=144, out_channels=128), (3, 144, 8, 7)),
+    "direct": (lambda: layer(kernel_size=5), (3, 32, 8, 8)),
+    "dense": (lambda: nn.Linear(130, 140), (128, 130)),
+}
+
+
+@with_bfloat16
+@pytest.mark.parametrize("kind", COARSE_LAYERS)
+def test_a_coarse_proposal_rounds_only_its_gradient_and_packs_each_weight_once(kind):
+    make, shape = COARSE_LAYERS[kind]
+    module, x, forms = make().eval().requires_grad_(False), noise(*shape).requires_grad_(), FasterForms(True)
+    exact, kept = module(x), []
+    for _ in range(2):
+        with forms.allowed():
+            found = faster_call(module, x)
+        slopes = [torch.autograd.grad(out, x, exact.detach(), retain_graph=True)[0] for out in (found, exact)]
+        assert gap(found, exact) < 1e-5 and 1e-3 < gap(*slopes) < 0.02
+        kept.append([id(packed) for _, packed in forms.products.kept.values()])
+    assert kept[0] == kept[1] != []
+
+
+@with_bfloat16
+def test_assg_on_coarse_statistics_keeps_its_direction():
+    neuron, currents = spikeproof.nn.LIF(), noise(4, 3, 70).requires_grad_()
+
+    def gradient(coarse):
+        with FasterForms(coarse).allowed(), swap_gradient(neuron, "assg"):
+            return [torch.autograd.grad(neuron(currents).sum(), currents)[0] for _ in range(20)][-1]
+
+    assert 1e-4 < gap(gradient(True), gradient(False)) < 0.03
+
+
+def test_a_processor_without_bfloat16_keeps_to_float32(monkeypatch):
+    monkeypatch.setattr(processor, "multiplies_bfloat16", lambda: False)
+    assert FasterForms(coarse=True).products.backward == torch.float32
+    with torch.autocast("cpu"):
+        assert faster_call(layer(), noise(64, 32, 8, 8)) is None

@@ -24,9 +24,11 @@ def sharpened_share(share: float, factor: float) -> float:
 class DistanceStatistics:
     """ASSG: the running mean M and deviation D of |membrane − threshold|, per sample, neuron and step."""
 
-    def __init__(self, like: Tensor, sample_axis: int) -> None:
+    def __init__(self, like: Tensor, sample_axis: int, coarse: bool = False) -> None:
+        """`coarse` keeps them in bfloat16, since their way through memory is most of what ASSG costs."""
         self.sample_axis = sample_axis
-        self.mean = like.new_ones(like.shape, dtype=torch.promote_types(like.dtype, torch.float32))
+        dtype = torch.bfloat16 if coarse else torch.promote_types(like.dtype, torch.float32)
+        self.mean = like.new_ones(like.shape, dtype=dtype)
         self.deviation = torch.zeros_like(self.mean)
 
     def update(self, distance: Tensor) -> None:

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from spikeproof.nn.backend import kernel_takes
-from spikeproof.nn.kernels import dense, processor
-from spikeproof.nn.kernels.packing import KeptWeights, Products
+from spikeproof.nn.kernels import dense, direct, processor
+from spikeproof.nn.kernels.packing import Products
 from spikeproof.nn.kernels.winograd.forms import WinogradForm, form_for
 from spikeproof.nn.modes import unobserved
 
@@ -30,13 +30,12 @@ class FasterForms:
 
     def __init__(self, coarse: bool = False) -> None:
         self.coarse = coarse
-        self.backward = torch.bfloat16 if coarse and processor.multiplies_bfloat16() else torch.float32
-        self.kept: KeptWeights = {}
+        self.products = Products(backward=coarse_type() if coarse else torch.float32, kept={})
 
     @property
     def used(self) -> bool:
         """Whether any pass so far may have differed from the model's own."""
-        return bool(self.kept)
+        return bool(self.products.kept)
 
     @contextmanager
     def allowed(self) -> Iterator[None]:
@@ -50,6 +49,21 @@ class FasterForms:
 _allowing: ContextVar[FasterForms | None] = ContextVar("faster_forms", default=None)
 
 
+def coarse_type() -> torch.dtype:
+    """The cheapest type for a product's factors on this processor."""
+    return torch.bfloat16 if processor.multiplies_bfloat16() else torch.float32
+
+
+def allowed_products() -> Products:
+    """How products are taken within the innermost `FasterForms.allowed`, or else in training."""
+    return allowing.products if (allowing := _allowing.get()) else Products()
+
+
+def is_coarse() -> bool:
+    """Whether the pass at hand may take its gradient from bfloat16."""
+    return not torch.compiler.is_compiling() and allowed_products().backward == torch.bfloat16
+
+
 def faster_call(layer: object, x: Tensor) -> Tensor | None:
     """`layer(x)` in a faster form, or None unless it is a layer that has one and may take it."""
     if torch.compiler.is_compiling() or type(layer) not in (nn.Conv2d, nn.Linear):
@@ -60,7 +74,7 @@ def faster_call(layer: object, x: Tensor) -> Tensor | None:
         return None
     if allowing and allowing.coarse and torch.is_autocast_enabled("cpu"):
         return None  # In bfloat16, a faster forward pass would stray too far from the one that is scored.
-    products = Products(backward=allowing.backward, kept=allowing.kept) if allowing else Products()
+    products = allowed_products()
     if isinstance(layer, nn.Linear):
         return faster_linear(x, layer.weight, layer.bias, products)
     if layer.padding_mode != "zeros":
@@ -101,27 +115,32 @@ def faster_conv2d(
     x: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple, products: Products
 ) -> Tensor | None:
     """`geometry` is the stride, padding, dilation and groups."""
-    if not _takes(x, weight, bias) or (form := winograd_form(x.shape, weight, geometry)) is None:
+    if not _takes(x, weight, bias):
         return None
+    if (form := winograd_form(x.shape, weight, geometry, products)) is None:
+        fixed = not weight.requires_grad and (bias is None or not bias.requires_grad)
+        gains = fixed and x.requires_grad and direct.gains(x.shape, weight, geometry, products)
+        return direct.convolve(x, weight, bias, geometry, products) if gains else None
     if torch.is_autocast_enabled("cpu"):
-        if torch.get_autocast_dtype("cpu") != torch.bfloat16 or processor.has_matrix_unit():
+        if torch.get_autocast_dtype("cpu") != coarse_type() or processor.has_matrix_unit():
             return None
-        dtype = torch.bfloat16 if processor.multiplies_bfloat16() else torch.float32
-        x, products = x.bfloat16(), products._replace(forward=dtype, backward=dtype)
+        x, products = x.bfloat16(), products._replace(forward=torch.bfloat16, backward=torch.bfloat16)
     from spikeproof.nn.kernels.winograd.convolution import convolve  # Numba takes a while to import.
 
     out = convolve(x, weight, form, products)
     return out if bias is None else out + bias.to(out.dtype)[:, None, None]
 
 
-def winograd_form(shape: Sequence[int], weight: Tensor, geometry: tuple) -> WinogradForm | None:
+def winograd_form(
+    shape: Sequence[int], weight: Tensor, geometry: tuple, products: Products
+) -> WinogradForm | None:
     """The form, if any, that speeds up this convolution of images of this shape."""
     stride, padding, dilation, groups = geometry
     ones = (1, (1, 1), [1, 1])
     plain = stride in ones and padding in (*ones, "same") and dilation in ones and groups == 1
     if not plain or len(shape) != 4 or weight.shape[1:] != (shape[1], 3, 3):
         return None
-    return form_for(shape[0], shape[1], len(weight), shape[2], shape[3])
+    return form_for(shape[0], shape[1], len(weight), shape[2], shape[3], kept=products.kept is not None)
 
 
 def _takes(x: Tensor, *parameters: Tensor | None) -> bool:

@@ -175,12 +175,14 @@ class GradientRun:
         """For how many calls of layers there are such statistics. There are none before the first pass."""
         return len(self._distances)
 
-    def statistics(self, layer_key: Hashable, like: Tensor, sample_axis: int) -> DistanceStatistics:
+    def statistics(
+        self, layer_key: Hashable, like: Tensor, sample_axis: int, coarse: bool = False
+    ) -> DistanceStatistics:
         """ASSG's statistics for the layer's next call, whose membranes have the shape of `like`."""
         key = (layer_key, self._calls[layer_key])
         self._calls[layer_key] += 1
         if key not in self._distances or self._distances[key].mean.shape != like.shape:
-            self._distances[key] = DistanceStatistics(like, sample_axis)
+            self._distances[key] = DistanceStatistics(like, sample_axis, coarse)
         return self._distances[key]
 
     def surrogate(self, layer_key: Hashable, distance: Tensor, sample_axis: int) -> Slope:

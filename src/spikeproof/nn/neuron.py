@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from spikeproof.errors import InputError, unknown
 from spikeproof.nn import rates
 from spikeproof.nn.backend import kernel_takes
+from spikeproof.nn.faster import is_coarse
 from spikeproof.nn.gradients import BPTR, HART, RGA, TRIANGLE, GradientRun, SpikeGradient, SpikingLayer
 from spikeproof.nn.kernels import fused
 from spikeproof.nn.kernels.planning import neuron_plan
@@ -125,13 +126,15 @@ class LIF(SpikingLayer):
     def fusable(self) -> bool:
         # PDSG's slope needs the whole batch's membranes, which the kernels never store.
         plain = inherits(self, LIF, "start", "leak_at", "threshold_at")
-        return plain and not isinstance(self.threshold, Tensor) and not self.gradient.rule.batch_dependent
+        return plain and self.neuron.plain and not self.gradient.rule.batch_dependent
 
     def plan(self, like: Tensor, *inputs: Tensor, jitter: Tensor | None = None) -> fused.KernelPlan:
         """One call for a kernel, with membranes shaped as `like` that are computed from `inputs`."""
         run = self.gradient_run() if _wants_gradient(*inputs) else GradientRun(_SCORING)
         reference = partial(self._reference, run.gradient, jitter)
-        plan = neuron_plan(self.neuron, run, self, like, reference, self.detach_reset, self.detach_membrane)
+        plan = neuron_plan(
+            self.neuron, run, self, like, reference, self.detach_reset, self.detach_membrane, is_coarse()
+        )
         return plan._replace(jitter=jitter)
 
     def _spikes(self, currents: Tensor) -> Tensor:

@@ -3,14 +3,18 @@
 `torch.optim.Muon` takes only matrices and works in bfloat16, which most CPUs emulate slowly.
 """
 
+import math
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from spikeproof.devices import repeatable_convolutions
+from spikeproof.nn.faster import linear
+
 MOMENTUM = 0.8
-# Directions with less than this share of the largest squared singular value are rounding, and stay small.
+# Directions with less than this share of the squared singular values' norm are rounding, and stay small.
 FLOOR = 1e-5
 
 
@@ -24,6 +28,7 @@ class Muon(Optimizer):
         super().__init__(weights, {"lr": lr})
 
     @torch.no_grad()
+    @repeatable_convolutions(full_precision=True)  # In TF32, rounding would exceed the floor and grow.
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             for weight in group["params"]:
@@ -39,14 +44,26 @@ class Muon(Optimizer):
 
 
 def orthogonalized(matrix: Tensor) -> Tensor:
-    """UVᵀ for the matrix USVᵀ. It comes from the smaller Gram matrix, which is far cheaper than an SVD."""
+    """UVᵀ for the matrix USVᵀ, by products alone, so that nothing waits for the device or leaves it.
+
+    It is Newton and Schulz's iteration on the smaller Gram matrix, scaled to raise the least singular value
+    most. NaN passes on to the weights, where the loop reports it.
+    """
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalized(matrix.T).T.contiguous()
-    matrix = _unit(matrix)
-    # Not every device has `eigh`. NaN must pass on to the weights, where the loop reports it.
-    squares, vectors = torch.linalg.eigh((matrix @ matrix.T).cpu().nan_to_num())
-    scales = (squares.clamp(min=0) + FLOOR * squares[-1].clamp(min=1e-30)).rsqrt()
-    return ((vectors * scales) @ vectors.T).to(matrix.device) @ matrix
+    matrix, eye = _unit(matrix), torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
+    gram = linear(matrix, matrix)
+    size = (1 + FLOOR) * gram.norm().clamp(min=1e-30)
+    # Each round multiplies the matrix by `factor`. Its singular values stay between `lowest` and 1.
+    gram, product, lowest = gram / size + FLOOR * eye, eye, math.sqrt(FLOOR)
+    while lowest < 1 - FLOOR:
+        scale = math.sqrt(3 / (1 + lowest + lowest**2))
+        factor = eye.mul(1.5 * scale).sub_(gram, alpha=scale**3 / 2)
+        product = factor if product is eye else linear(factor, product.T)
+        lowest *= 1.5 * scale - scale**3 / 2 * lowest**2
+        if lowest < 1 - FLOOR:
+            gram = linear(linear(factor, gram.T), factor)
+    return linear(product * size.rsqrt(), matrix.T)
 
 
 def _unit(tensor: Tensor) -> Tensor:

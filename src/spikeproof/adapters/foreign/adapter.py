@@ -19,7 +19,7 @@ from spikeproof.adapters.foreign.calling.axes import FEWER
 from spikeproof.adapters.foreign.calling.driver import DrivenModel
 from spikeproof.adapters.foreign.calling.fitting import Trial, fit_driver
 from spikeproof.adapters.foreign.calling.suggesting import advice
-from spikeproof.adapters.foreign.copying.graph import Uncopyable
+from spikeproof.adapters.foreign.copying.computation import Uncopyable
 from spikeproof.adapters.foreign.intercept import replaced
 from spikeproof.adapters.foreign.loading import unwrapped
 from spikeproof.adapters.foreign.probe import probe

@@ -12,7 +12,7 @@ from torch import Tensor
 from spikeproof.nn.kernels import count_sweeps, sweeps
 from spikeproof.nn.kernels.affine import scale_and_shift
 from spikeproof.nn.kernels.compiling import compiled
-from spikeproof.nn.kernels.dynamics import Dynamics
+from spikeproof.nn.kernels.dynamics import named
 from spikeproof.nn.kernels.lanes import WIDTH
 from spikeproof.nn.kernels.layout import dense_steps, output_shape
 from spikeproof.nn.kernels.threads import run_on_threads
@@ -39,6 +39,7 @@ def _launch(sweep: Callable, x: Tensor, channels: int, steps: int = 1, **fields:
     fields |= {
         "x": x,
         "x_stride": x.stride(0) if len(x) > 1 else 0,
+        "coarse": getattr(fields.get("means"), "dtype", None) == torch.bfloat16,
         "steps": steps,
         "step_size": size,
         "channels": channels,
@@ -86,7 +87,7 @@ def fire(
         means=means,
         deviations=deviations,
         **_affine(x, scale, shift),
-        **Dynamics(*dynamics)._asdict(),
+        **named(dynamics),
     )
     return out
 
@@ -118,7 +119,7 @@ def fire_backward(
         means=means,
         deviations=deviations,
         **_affine(x, scale, shift),
-        **Dynamics(*dynamics)._asdict(),
+        **named(dynamics),
     )
     return out, torch.from_numpy(sums).float()
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from spikeproof.nn.kernels import tiles
-from spikeproof.nn.kernels.dynamics import Dynamics
+from spikeproof.nn.kernels.dynamics import named
 from spikeproof.nn.kernels.layout import dense_steps, output_shape
 
 # Fusing the leak's product into the sum would round the membrane otherwise than the reference does.
@@ -60,7 +60,7 @@ def fire(
 ) -> Tensor:
     out = x.new_empty(output_shape(x, steps, pooled))
     fields = {"out": out, "out_stride": out.shape[1:].numel(), "means": means, "deviations": deviations}
-    fields |= Dynamics(*dynamics)._asdict()
+    fields |= named(dynamics)
     _launch(tiles.forward, x, scale, shift, pooled, steps=steps, jitter=jitter, **fields)
     return out
 
@@ -99,7 +99,7 @@ def fire_backward(
         jitter=jitter,
         means=means,
         deviations=deviations,
-        **Dynamics(*dynamics)._asdict(),
+        **named(dynamics),
     )
     return out, x.new_empty(2, 0, dtype=torch.float32) if sums is None else sums.sum(0)
 

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import extending, types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
@@ -18,8 +18,10 @@ Lanes: TypeAlias = Any
 # An intrinsic is defined on types and called on values, which no annotation can say.
 intrinsic: Any = extending.intrinsic
 
-FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
-WIDTH = 16 if "+avx512f" in FEATURES else 8 if "+avx" in FEATURES else 4
+_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+WIDTH = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
+# Numba had LLVM 15 before 20, and that has no code for the type.
+HAS_BFLOAT = "+avx512bf16" in _FEATURES and binding.llvm_version_info >= (20,)
 VECTOR = ir.VectorType(ir.FloatType(), 4 * WIDTH)
 INTEGERS = ir.VectorType(ir.IntType(32), 4 * WIDTH)
 

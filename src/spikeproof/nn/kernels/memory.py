@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from spikeproof.nn.kernels.lanes import FEATURES, LANES, VECTOR, WIDTH, intrinsic, shuffle, splat
+from spikeproof.nn.kernels.lanes import HAS_BFLOAT, LANES, VECTOR, WIDTH, intrinsic, shuffle, splat
 
 _INT32, _BYTES = ir.IntType(32), ir.IntType(8).as_pointer()
 _FOUR = types.UniTuple(types.int64, 4)
@@ -18,7 +18,7 @@ _TILE = types.UniTuple(_FOUR, 2)
 _AHEAD = 8192  # bytes; the best of 1 to 24 KiB on an EPYC
 
 
-def _call(builder: Any, name: str, result: ir.Type, *arguments: Any) -> Any:
+def call(builder: Any, name: str, result: ir.Type, *arguments: Any) -> Any:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
@@ -26,7 +26,7 @@ def _call(builder: Any, name: str, result: ir.Type, *arguments: Any) -> Any:
 def send_for(builder: Any, pointer: Any) -> None:
     """Prefetch for reading, into the second-level cache, as data. It never faults."""
     pointer = builder.bitcast(pointer, _BYTES)
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _INT32(0), _INT32(2), _INT32(1))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _INT32(0), _INT32(2), _INT32(1))
 
 
 class _Access:
@@ -63,7 +63,7 @@ class _Access:
             with partial:
                 for quarter, pointer in enumerate(self.pointers):
                     arguments = pointer, _INT32(self.size), self.mask(quarter), self.register(None)
-                    builder.store(_call(builder, name, self.register, *arguments), slots[quarter])
+                    builder.store(call(builder, name, self.register, *arguments), slots[quarter])
         a, b, c, d = map(builder.load, slots)
         half = list(range(2 * WIDTH))
         vector = shuffle(
@@ -82,7 +82,7 @@ class _Access:
             with partial:
                 for quarter, pointer in enumerate(self.pointers):
                     arguments = parts[quarter], pointer, _INT32(self.size), self.mask(quarter)
-                    _call(builder, name, ir.VoidType(), *arguments)
+                    call(builder, name, ir.VoidType(), *arguments)
 
 
 class _Bfloat(ir.Type):
@@ -90,6 +90,9 @@ class _Bfloat(ir.Type):
 
     def _to_string(self) -> str:
         return "bfloat"
+
+
+BFLOAT = _Bfloat()
 
 
 def from_bfloat16(builder: Any, halves: Any) -> Any:
@@ -100,8 +103,8 @@ def from_bfloat16(builder: Any, halves: Any) -> Any:
 def to_bfloat16(builder: Any, vector: Any) -> Any:
     """Round to the nearest, ties to even."""
     integers, halves = (ir.VectorType(ir.IntType(bits), vector.type.count) for bits in (32, 16))
-    if "+avx512bf16" in FEATURES:
-        return builder.bitcast(builder.fptrunc(vector, ir.VectorType(_Bfloat(), halves.count)), halves)
+    if HAS_BFLOAT:
+        return builder.bitcast(builder.fptrunc(vector, ir.VectorType(BFLOAT, halves.count)), halves)
     bits = builder.bitcast(vector, integers)
     odd = builder.and_(builder.lshr(bits, integers(16)), integers(1))
     rounded = builder.lshr(builder.add(bits, builder.add(odd, integers(0x7FFF))), integers(16))

@@ -19,15 +19,13 @@ def neuron_plan(
     reference: Callable[[Tensor], Tensor] | None,
     detach_reset: bool = False,
     detach_membrane: bool = False,
+    coarse: bool = False,
 ) -> KernelPlan:
     """The call for membranes in the shape of `like`. `reference` gives the same spikes in plain PyTorch."""
     gradient = run.gradient
     shape, setting = SHAPES.get(gradient.name, TRIANGLE), gradient.setting or 1.0
     dynamics = Dynamics(
-        leak=float(neuron.leak),
-        threshold=float(neuron.threshold),
-        start=float(neuron.leak * neuron.initial),
-        hard_reset=neuron.hard_reset,
+        neuron,
         detach_reset=detach_reset,
         detach_membrane=detach_membrane or gradient.rate_based,
         surrogate=shape,
@@ -35,5 +33,5 @@ def neuron_plan(
     )
     if shape != ASSG:
         return KernelPlan(dynamics, (None, None), False, reference)
-    kept = run.statistics(layer_key, like, sample_axis=1)
+    kept = run.statistics(layer_key, like, sample_axis=1, coarse=coarse and like.is_cpu)
     return KernelPlan(dynamics, (kept.mean, kept.deviation), run.updating, None)

@@ -46,7 +46,7 @@ _ADDRESSES = (
 )
 _STRIDES = ("step_size", "x_stride", "out_stride", "upstream_stride")
 _COUNTS = ("next_chunk", "chunks", "windows", "steps", "height", "width", "channels", "surrogate")
-FLOAT = np.float32(0)
+FLOAT, BFLOAT = np.float32(0), np.uint16(0)
 SCRATCH_PER_STEP = 16 * WIDTH  # bytes
 inlined = register_jitable(forceinline=True, error_model="numpy")
 
@@ -56,7 +56,7 @@ def job_type(element: type, *more_integers: str) -> np.dtype:
     return np.dtype(
         [(name, np.int64) for name in _ADDRESSES + _STRIDES + _COUNTS + more_integers]
         + [(name, np.float32) for name in ("leak", "threshold", "start", "setting")]
-        + [(name, np.bool_) for name in ("pooled", "hard_reset", "detach_reset", "detach_membrane")]
+        + [(name, np.bool_) for name in ("pooled", "coarse", "hard_reset", "detach_reset", "detach_membrane")]
         + [("element", element)],
         align=True,
     )
@@ -131,19 +131,25 @@ def _carry(job: Job, membrane: Lanes) -> Lanes:
 
 
 @inlined
+def _statistics(job: Job, at: int, tile: Tile) -> tuple[Lanes, Lanes]:
+    """ASSG's mean and deviation."""
+    if job.coarse:
+        return read(BFLOAT, job.means, at, tile), read(BFLOAT, job.deviations, at, tile)
+    return read(FLOAT, job.means, at, tile), read(FLOAT, job.deviations, at, tile)
+
+
+@inlined
 def _track(job: Job, distance: Lanes, step: int, tile: Tile) -> None:
     """`DistanceStatistics.update`."""
     at, size = step * job.step_size, magnitude(distance)
-    mean, deviation = read(FLOAT, job.means, at, tile), read(FLOAT, job.deviations, at, tile)
+    mean, deviation = _statistics(job, at, tile)
     mean = multiply_add(UPDATE_RATE, size - mean, mean)
-    store(FLOAT, job.means, at, tile, mean)
-    store(
-        FLOAT,
-        job.deviations,
-        at,
-        tile,
-        multiply_add(UPDATE_RATE, magnitude(size - mean) - deviation, deviation),
-    )
+    deviation = multiply_add(UPDATE_RATE, magnitude(size - mean) - deviation, deviation)
+    for address, value in ((job.means, mean), (job.deviations, deviation)):
+        if job.coarse:
+            store(BFLOAT, address, at, tile, value)
+        else:
+            store(FLOAT, address, at, tile, value)
 
 
 @inlined
@@ -171,9 +177,8 @@ def _slope(job: Job, distance: Lanes, step: int, tile: Tile) -> Lanes:
         # ASSG's sharpness is ω/reach. Multiplied out, the slope still needs only one division.
         reach, at = full(1.0), step * job.step_size
         if job.surrogate == ASSG:
-            reach = (
-                read(FLOAT, job.means, at, tile) + DEVIATIONS * read(FLOAT, job.deviations, at, tile) + FLOOR
-            )
+            mean, deviation = _statistics(job, at, tile)
+            reach = mean + DEVIATIONS * deviation + FLOOR
         scaled = math.pi / 2 * setting * distance
         return setting / 2.0 * reach / (reach * reach + scaled * scaled)
     return if_below(magnitude(distance), setting / 2.0, 1.0 / setting)

@@ -5,9 +5,9 @@ of an attack, forward and backward, is recorded and rearranged. No library or ne
 
 1. `tracing` watches PyTorch's operators on two samples. `cells` follows where each element goes, so that views,
    stacks and copies cost nothing later and the batch may have any size. `layers` keeps what is left to PyTorch.
-2. `graph` holds what is computed for one sample. A layer that gets the same input at every step is there once,
+2. `computation` holds what is computed for one sample. A layer that gets the same input at every step is there once,
    and so is its backward pass.
 3. `scheduling` joins the steps of each layer into one call, and the arithmetic between layers into one sweep.
-4. `running` carries that out, with the kernels of `sweeps`.
+4. `running` carries that out, with the kernels of `sweeps` and the faster forms of `products`.
 5. `checking` makes a copy, and keeps it only if it gives the model's outputs and gradients on other samples.
 """

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spikeproof.adapters.foreign.copying.graph import CopyGraph, CopyNode, Kind, Uncopyable
+from spikeproof.adapters.foreign.copying.computation import Computation, CopyNode, Kind, Uncopyable
 
 SAMPLES = 2  # In a traced batch. A cell is even for the first and odd for the second.
 ZERO, UNKNOWN = 0, -1  # The cells of elements that do not depend on the input.
@@ -31,8 +31,8 @@ class _Contents:
 
 
 class Cells:
-    def __init__(self, graph: CopyGraph) -> None:
-        self._graph = graph
+    def __init__(self, computation: Computation) -> None:
+        self._computation = computation
         self._contents: WeakKeyDictionary[torch.UntypedStorage, _Contents] = WeakKeyDictionary()
         self._numbered: list[CopyNode] = []
         self._starts, self._start_of = [1], dict[CopyNode, int]()
@@ -119,13 +119,13 @@ class Cells:
             if (cell := int(row[left.argmax()])) == ZERO:
                 taken = row == ZERO
                 places = np.arange(taken.sum())
-                part = self._graph.constant(0.0, len(places))
+                part = self._computation.constant(0.0, len(places))
             else:
                 source = bisect_right(self._starts, cell) - 1
                 taken = (row >= self._starts[source]) & (row < self._starts[source + 1])
                 places = row[taken] - (low := int(row[taken].min()))
                 start = low - self._starts[source]
-                part = self._graph.part(self._numbered[source], start, int(places.max()) + 1)
+                part = self._computation.part(self._numbered[source], start, int(places.max()) + 1)
             parts.append(part)
             index[taken], left, width = width + places, left & ~taken, width + part.width
-        return self._graph.shuffled(self._graph.joined(parts), index)
+        return self._computation.shuffled(self._computation.joined(parts), index)

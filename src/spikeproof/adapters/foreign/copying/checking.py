@@ -7,7 +7,7 @@ from torch import Tensor
 
 from spikeproof import seeds
 from spikeproof.adapters.foreign.copying.cells import SAMPLES
-from spikeproof.adapters.foreign.copying.graph import Uncopyable
+from spikeproof.adapters.foreign.copying.computation import Uncopyable
 from spikeproof.adapters.foreign.copying.running import Copy
 from spikeproof.adapters.foreign.copying.tracing import trace
 from spikeproof.errors import is_out_of_memory

@@ -8,7 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from spikeproof.adapters.foreign.copying.cells import SAMPLES, Cells
-from spikeproof.adapters.foreign.copying.graph import CopyGraph, CopyLayer, CopyNode, Uncopyable
+from spikeproof.adapters.foreign.copying.computation import Computation, CopyLayer, CopyNode, Uncopyable
+from spikeproof.adapters.foreign.copying.products import in_faster_form
 from spikeproof.adapters.foreign.intercept import mapped, tensors_in
 
 ON_IMAGES = ("convolution", "pool2d", "batch_norm")
@@ -20,8 +21,8 @@ class Operand(NamedTuple):
 
 
 class Layers:
-    def __init__(self, graph: CopyGraph, cells: Cells) -> None:
-        self._graph, self._cells = graph, cells
+    def __init__(self, computation: Computation, cells: Cells) -> None:
+        self._computation, self._cells = computation, cells
         self._known: dict[str, CopyLayer] = {}
         self._constants: dict[Hashable, list[Tensor]] = {}
 
@@ -63,17 +64,18 @@ class Layers:
         turned = any(name in str(operator) for name in ON_IMAGES)
         key = repr((operator, slots, widths, mapped(self._identity, (fixed, kwargs))))
         if key not in self._known:
-            replay = partial(_replay, operator, fixed, kwargs, slots, list(results), turned)
-            self._known[key] = CopyLayer(replay, widths)
-        graph, layer = self._graph, self._known[key]
+            operator = in_faster_form(operator, slots)
+            call = partial(_call_on_rows, operator, fixed, kwargs, slots, list(results), turned)
+            self._known[key] = CopyLayer(call, widths)
+        computation, layer = self._computation, self._known[key]
 
         def made(parents: Sequence[CopyNode]) -> list[CopyNode]:
             if pointwise:
-                return [graph.elementwise(lambda *each: graph.results(layer, each)[0], *parents)]
+                return [computation.elementwise(lambda *each: computation.results(layer, each)[0], *parents)]
             if not turned:
-                return graph.results(layer, tuple(parents))
+                return computation.results(layer, tuple(parents))
             inputs = map(self._turned, parents, (operand.shape for operand in operands.values()))
-            outputs = zip(graph.results(layer, tuple(inputs)), results.values(), strict=True)
+            outputs = zip(computation.results(layer, tuple(inputs)), results.values(), strict=True)
             return [self._turned(node, result.shape[1:], back=True) for node, result in outputs]
 
         for result, nodes in zip(results.values(), zip(*map(made, steps), strict=True), strict=True):
@@ -85,7 +87,7 @@ class Layers:
             return node
         axes = shape[0], shape[1] * shape[2]
         order = np.arange(node.width).reshape(-1, *(axes[::-1] if back else axes)).swapaxes(1, 2)
-        return self._graph.shuffled(node, order.ravel())
+        return self._computation.shuffled(node, order.ravel())
 
     def _identity(self, item: Any) -> Any:
         """The same for equal tensors, since a weight may be masked or standardized anew at each step."""
@@ -112,7 +114,7 @@ class _Repeating(NamedTuple):
         return self.operator(*args[: self.place], repeated, *args[self.place + 1 :], **kwargs)
 
 
-def _replay(
+def _call_on_rows(
     operator: Any, fixed: list, kwargs: dict, slots: dict, kept: list[int], turned: bool, *rows: Tensor
 ) -> list[Tensor]:
     args = list(fixed)

@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from spikeproof.adapters.foreign.copying import sweeps
-from spikeproof.adapters.foreign.copying.graph import CopyNode, Kind
+from spikeproof.adapters.foreign.copying.computation import CopyNode, Kind
 from spikeproof.adapters.foreign.copying.scheduling import Buffer, LayerCall, Place, Schedule, Sweep
 from spikeproof.adapters.foreign.copying.sweeps import BLOCK, REGISTERS, SCALARS
 from spikeproof.adapters.foreign.copying.tracing import TracedPass
 from spikeproof.nn.adaptive import assg_scale
+from spikeproof.nn.faster import FasterForms, is_coarse
 from spikeproof.nn.gradients import ARCTAN, ASSG, GradientRun
 from spikeproof.nn.kernels.compiling import compiled
 from spikeproof.nn.kernels.cpu import CHUNK
@@ -45,6 +46,7 @@ class Copy:
         assembler = _Assembler(schedule.homes, [stage for phase in phases for stage in phase])
         self.forward, self.slopes, self.backward = (list(map(assembler.assembled, each)) for each in phases)
         self._constants = assembler.constants()
+        self._forms = {coarse: FasterForms(coarse) for coarse in (False, True)}
         last_use = {}
         for stage in (*self.forward, *self.slopes, *self.backward):
             used = stage.buffers if isinstance(stage, _Code) else _buffers_of(stage)
@@ -59,12 +61,14 @@ class Copy:
     def outputs(self, x: Tensor, run: GradientRun | None, with_slopes: bool) -> tuple[Tensor, Memory]:
         """The outputs, and what the backward pass needs."""
         memory = _holding(self._ends[0], x)
-        self._run(self.forward + self.slopes if with_slopes else self.forward, memory, run)
+        with self._forms[False].allowed():
+            self._run(self.forward + self.slopes if with_slopes else self.forward, memory, run)
         return _at(memory, self._ends[1]).view(self._outputs).clone(), memory
 
-    def gradient(self, upstream: Tensor, kept: Memory) -> Tensor:
+    def gradient(self, upstream: Tensor, kept: Memory, coarse: bool) -> Tensor:
         memory = kept | _holding(self._ends[2], upstream)
-        self._run(self.backward, memory, None)
+        with self._forms[coarse].allowed():
+            self._run(self.backward, memory, None)
         return _at(memory, self._ends[3]).view(self._x)
 
     def _run(self, stages: list[_Code | LayerCall], memory: Memory, run: GradientRun | None) -> None:
@@ -99,13 +103,13 @@ class _Pass(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, copy: Copy, run: GradientRun | None, with_slopes: bool) -> Tensor:
         outputs, ctx.memory = copy.outputs(x, run, with_slopes)
-        ctx.copy = copy
+        ctx.copy, ctx.coarse = copy, is_coarse()
         return outputs
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.copy.gradient(upstream, ctx.memory), None, None, None
+        return ctx.copy.gradient(upstream, ctx.memory, ctx.coarse), None, None, None
 
 
 class _Assembler:

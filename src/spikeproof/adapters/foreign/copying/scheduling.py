@@ -1,11 +1,11 @@
-"""Putting a graph in order: one call for all steps of a layer that are ready, and one sweep before each call."""
+"""Putting a computation in order: one call for all steps of a layer that are ready, and one sweep before each call."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from spikeproof.adapters.foreign.copying.graph import CopyGraph, CopyLayer, CopyNode, Kind
+from spikeproof.adapters.foreign.copying.computation import Computation, CopyLayer, CopyNode, Kind
 from spikeproof.adapters.foreign.copying.tracing import TracedPass
 
 
@@ -39,7 +39,7 @@ class Schedule:
     """`forward` gives the outputs. `slopes` does what else precedes `backward`, which may then run many times."""
 
     def __init__(self, trace: TracedPass) -> None:
-        self._graph: CopyGraph = trace.graph
+        self._computation: Computation = trace.computation
         self._done: set[CopyNode] = set()
         self._stages: list[Sweep | LayerCall] = []
         self.homes: dict[CopyNode, Place] = {}  # Where the nodes lie that have to be in a certain order.
@@ -91,7 +91,7 @@ class Schedule:
             return
         columns = [self._side_by_side(column) for column in zip(*(n.parents for n in group), strict=True)]
         self._sweep(node for nodes, _ in columns for node in nodes)
-        results = zip(*(self._graph.results(layer, node.parents) for node in group), strict=True)
+        results = zip(*(self._computation.results(layer, node.parents) for node in group), strict=True)
         buffers = [self._house(nodes).buffer for nodes in results]
         self._stages.append(LayerCall(layer, [place for _, place in columns], buffers))
 
@@ -130,7 +130,7 @@ class Schedule:
         return Place(buffer, steps=len(nodes))
 
     def _copy(self, node: CopyNode) -> CopyNode:
-        return self._graph.fresh(Kind.COPY, (node,), node.width, 0)
+        return self._computation.fresh(Kind.COPY, (node,), node.width, 0)
 
     def _sweep(self, wanted: Iterable[CopyNode]) -> None:
         """Wider sweeps go first, since a node may be a part of a wider one."""

@@ -1,4 +1,4 @@
-"""Recording a pass as a graph, by watching PyTorch's operators beneath autograd."""
+"""Recording a pass as a computation, by watching PyTorch's operators beneath autograd."""
 
 import math
 import random
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from spikeproof.adapters.foreign.copying.cells import MIXED, SAMPLES, ZERO, Cells
-from spikeproof.adapters.foreign.copying.graph import CopyGraph, CopyLayer, CopyNode, Kind, Uncopyable
+from spikeproof.adapters.foreign.copying.computation import Computation, CopyLayer, CopyNode, Kind, Uncopyable
 from spikeproof.adapters.foreign.copying.layers import Layers, Operand
 from spikeproof.adapters.foreign.intercept import mapped, tensors_in
 from spikeproof.nn.gradients import ARCTAN, GradientRun
@@ -42,7 +42,7 @@ class Ports(NamedTuple):
 
 
 class TracedPass(NamedTuple):
-    graph: CopyGraph
+    computation: Computation
     x: Ports
     outputs: Ports
     upstream: Ports
@@ -65,7 +65,7 @@ def trace(forward: Callable[[Tensor, GradientRun], Tensor], x: Tensor, steps: in
     received = tracer.given(upstream, len(results.nodes), backward=True)
     with tracer:
         (gradient,) = torch.autograd.grad(outputs, x, upstream)
-    return TracedPass(tracer.graph, given, results, received, tracer.ports(gradient))
+    return TracedPass(tracer.computation, given, results, received, tracer.ports(gradient))
 
 
 class _Slopes(GradientRun):
@@ -76,14 +76,17 @@ class _Slopes(GradientRun):
         self._tracer, self._layers = tracer, dict[Hashable, CopyLayer]()
 
     def slope(self, layer_key: Hashable, distance: Tensor, sample_axis: int) -> Tensor:
-        slopes, cells, graph = torch.ones(distance.shape), self._tracer.cells, self._tracer.graph
+        slopes, cells, computation = torch.ones(distance.shape), self._tracer.cells, self._tracer.computation
         with torch._C._DisableTorchDispatch():
             if (nodes := cells.read(distance)) is None:
                 raise Uncopyable("one of its spikes does not depend on the input")
             layer = self._layers.setdefault(layer_key, CopyLayer(list, (nodes[0].width,), is_slope=True))
             cells.write(
                 slopes,
-                [graph.elementwise(lambda each: graph.results(layer, (each,))[0], node) for node in nodes],
+                [
+                    computation.elementwise(lambda each: computation.results(layer, (each,))[0], node)
+                    for node in nodes
+                ],
             )
         return slopes
 
@@ -91,16 +94,18 @@ class _Slopes(GradientRun):
 class _Tracer(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.graph = CopyGraph()
-        self.cells = Cells(self.graph)
-        self._layers = Layers(self.graph, self.cells)
+        self.computation = Computation()
+        self.cells = Cells(self.computation)
+        self._layers = Layers(self.computation, self.cells)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Or PyTorch would import its compiler, which takes seconds.
 
     def given(self, tensor: Tensor, steps: int, backward: bool) -> Ports:
-        nodes = [self.graph.fresh(Kind.GIVEN, (), tensor.numel() // (SAMPLES * steps)) for _ in range(steps)]
+        nodes = [
+            self.computation.fresh(Kind.GIVEN, (), tensor.numel() // (SAMPLES * steps)) for _ in range(steps)
+        ]
         for node in nodes:
             node.backward = backward
         self.cells.write(tensor, nodes)
@@ -207,7 +212,7 @@ class _Tracer(TorchDispatchMode):
         plain = len(args) == 2 and not kwargs
         if kind is not None and plain and (kind >= Kind.ABOVE or result.dtype == torch.float32):
             pairs = zip(column(int(swapped)), column(int(not swapped)), strict=True)
-            self.cells.write(result, [self.graph.arithmetic(kind, *pair) for pair in pairs])
+            self.cells.write(result, [self.computation.arithmetic(kind, *pair) for pair in pairs])
         else:
             operands = {at: Operand(column(at), (like[0].width,)) for at in read if args[at].ndim}
             self._layers.enter(operator, args, kwargs, operands, {0: result}, pointwise=True)
@@ -215,17 +220,17 @@ class _Tracer(TorchDispatchMode):
     def _constant(self, value: Tensor | float, shape: torch.Size, like: list[CopyNode]) -> list[CopyNode]:
         width, value = like[0].width, value.detach() if isinstance(value, Tensor) else value
         if not isinstance(value, Tensor) or value.numel() == 1:
-            return [self.graph.constant(float(value), width)] * len(like)
+            return [self.computation.constant(float(value), width)] * len(like)
         first, second = value.expand(shape).numpy().reshape(-1, SAMPLES, width).swapaxes(0, 1)
         if (first != second).any():
             raise Uncopyable("it treats each place in a batch in another way")
-        return [self.graph.constant(row, width) for row in first]
+        return [self.computation.constant(row, width) for row in first]
 
     def _reduce(self, name: str, tensor: Tensor, axes: list[int], result: Tensor) -> None:
         """A sum or mean within each sample is a layer, and one over time is arithmetic."""
         if (nodes := self.cells.read(tensor)) is None:
             return
-        graph, axis = self.graph, _sample_axis(tensor, nodes)
+        computation, axis = self.computation, _sample_axis(tensor, nodes)
         if min(axes) > axis:
             args, operand = (tensor, [each - axis for each in axes]), Operand(nodes, tensor.shape[axis + 1 :])
             self._layers.enter(getattr(torch, name), args, {}, {0: operand}, {0: result})
@@ -234,12 +239,13 @@ class _Tracer(TorchDispatchMode):
             nodes = self.cells.read(tensor.movedim(axes, list(range(len(axes))))) or []
             apart, divisor = (
                 len(nodes) // count,
-                graph.constant(count if name == "mean" else 1, nodes[0].width),
+                computation.constant(count if name == "mean" else 1, nodes[0].width),
             )
             sums = (
-                reduce(partial(graph.arithmetic, Kind.ADD), nodes[first::apart]) for first in range(apart)
+                reduce(partial(computation.arithmetic, Kind.ADD), nodes[first::apart])
+                for first in range(apart)
             )
-            self.cells.write(result, [graph.arithmetic(Kind.DIVIDE, total, divisor) for total in sums])
+            self.cells.write(result, [computation.arithmetic(Kind.DIVIDE, total, divisor) for total in sums])
         else:
             raise Uncopyable(MIXED)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.grad import conv2d_input, conv2d_weight
 
 from spikeproof.nn.kernels import processor
+from spikeproof.nn.kernels.lanes import HAS_BFLOAT
 from spikeproof.nn.kernels.layout import channels_last
 from spikeproof.nn.kernels.packing import Products
 from spikeproof.nn.kernels.winograd import launching
@@ -18,7 +19,7 @@ from spikeproof.nn.kernels.winograd.forms import FOUR_BY_FOUR, Transform, Winogr
 
 TILES_PER_SLAB = 256
 # Inputs times outputs. Up to there, staying in the cache is worth more than a faster product.
-WIDEST_NARROW_LAYER = {torch.float32: 128 * 128, torch.bfloat16: 128 * 128}
+WIDEST_NARROW_LAYER = 128 * 128
 
 
 def convolve(images: Tensor, weight: Tensor, form: WinogradForm, products: Products) -> Tensor:
@@ -44,8 +45,8 @@ def gradients(
             lines = launching.in_lines(of_weight, 1), launching.in_lines(total, 2)
             launching.transform_filters(form.weight_transforms()[1], *lines)
 
-    if _is_narrow(weight, form, dtype):
-        weights = products.packed(launching.weight_panels, weight, form, True) if through else None
+    if _is_narrow(weight, form):
+        weights = _narrow_weights(weight, products, backward=True)
         add_to_weight(
             launching.convolve_blocks_backward(upstream, weight.shape[1], images, of_images, weights)
         )
@@ -70,10 +71,8 @@ class _Convolve(torch.autograd.Function):
         ctx.save_for_backward(images if ctx.needs_input_grad[1] else None, weight)
         ctx.form, ctx.products, ctx.shape = form, products, images.shape
         out = _empty_images(images, len(weight))
-        if _is_narrow(weight, form, products.forward):
-            launching.convolve_blocks(
-                images, out, products.packed(launching.weight_panels, weight, form, False)
-            )
+        if _is_narrow(weight, form):
+            launching.convolve_blocks(images, out, _narrow_weights(weight, products, backward=False))
             return out
         (into, out_of, _, _), weights = (
             form.transforms(),
@@ -98,8 +97,8 @@ class _Convolve(torch.autograd.Function):
         )
 
 
-def _is_narrow(weight: Tensor, form: WinogradForm, dtype: torch.dtype) -> bool:
-    return form is FOUR_BY_FOUR and weight.shape[:2].numel() <= WIDEST_NARROW_LAYER[dtype]
+def _is_narrow(weight: Tensor, form: WinogradForm) -> bool:
+    return form is FOUR_BY_FOUR and weight.shape[:2].numel() <= WIDEST_NARROW_LAYER
 
 
 def _by_panels(dtype: torch.dtype) -> bool:
@@ -114,10 +113,15 @@ def _multiply(a: Tensor, b: Tensor) -> Tensor:
         return torch.bmm(a, b)
 
 
+def _narrow_weights(weight: Tensor, products: Products, backward: bool) -> Tensor:
+    dtype = torch.float32 if not HAS_BFLOAT else products.backward if backward else products.forward
+    return products.packed(launching.weight_panels, weight, FOUR_BY_FOUR, backward, dtype)
+
+
 def _wide_weights(weight: Tensor, form: WinogradForm, products: Products, backward: bool) -> Tensor:
     dtype = products.backward if backward else products.forward
     if _by_panels(dtype):
-        return products.packed(launching.weight_panels, weight, form, backward)
+        return products.packed(launching.weight_panels, weight, form, backward, dtype)
     positions = products.packed(launching.weight_positions, weight, form, dtype)
     return positions if backward else positions.mT
 

@@ -90,12 +90,17 @@ TWO_BY_TWO = WinogradForm(
 FORMS = (FOUR_BY_FOUR, TWO_BY_TWO)
 
 
-def form_for(images: int, inputs: int, outputs: int, height: int, width: int) -> WinogradForm | None:
-    """The form that beats the direct sum, if one does. The shape alone decides, so a seed gives one result."""
+def form_for(
+    images: int, inputs: int, outputs: int, height: int, width: int, kept: bool = False
+) -> WinogradForm | None:
+    """The form that beats the direct sum, if one does. The shape alone decides, so a seed gives one result.
+
+    With `kept`, the weights' transform serves many calls, while the direct sum rearranges them at each.
+    """
     form = TWO_BY_TWO if max(height, width) <= 2 else FOUR_BY_FOUR
     tiles = form.tiles(height, width)
     whole_lines = inputs % CHANNEL_GROUP == outputs % CHANNEL_GROUP == 0
     mostly_inside = 2 * height * width >= tiles * form.tile**2
     # The weights' transform and the calls around the kernels cost the same for any number of tiles.
-    pays = images * tiles >= 32 and images * height * width * inputs * outputs >= 2**19
+    pays = images * tiles >= (4 if kept else 32) and images * height * width * inputs * outputs >= 2**19
     return form if whole_lines and mostly_inside and pays else None

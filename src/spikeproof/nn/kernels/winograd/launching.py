@@ -1,6 +1,7 @@
 """Describing tensors to the numba kernels of Winograd's form. Positions are [positions, rows, channels]."""
 
 import ctypes
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from spikeproof.nn.kernels import panels
 from spikeproof.nn.kernels.compiling import compiled
 from spikeproof.nn.kernels.threads import run_on_threads
 from spikeproof.nn.kernels.winograd import blocks, sweeps
-from spikeproof.nn.kernels.winograd.forms import CHANNEL_GROUP, Transform, WinogradForm
+from spikeproof.nn.kernels.winograd.forms import CHANNEL_GROUP, FOUR_BY_FOUR, Transform, WinogradForm
 
 
 def _launch(sweep: Callable, job_type: np.dtype, **fields: Any) -> None:
@@ -67,8 +68,11 @@ def weight_positions(weight: Tensor, form: WinogradForm, dtype: torch.dtype) -> 
     return positions
 
 
-def weight_panels(weight: Tensor, form: WinogradForm, backward: bool) -> Tensor:
-    """The second factor of a pass for `multiply`, [positions, depth, lines, 16], with each line's depth in a piece."""
+def weight_panels(weight: Tensor, form: WinogradForm, backward: bool, dtype: torch.dtype) -> Tensor:
+    """The second factor of a pass for `panels`, [positions, depth, lines, 16], with each line's depth in a piece."""
+    if dtype == torch.bfloat16:
+        pieces = weight_panels(weight, form, backward, torch.float32).transpose(1, 2).unflatten(2, (-1, 2)).mT
+        return pieces.to(dtype, memory_format=torch.contiguous_format).transpose(1, 2)
     weight = weight.contiguous()
     filters = in_lines(weight.transpose(0, 1) if backward else weight, 0).transpose(1, 2)
     # A spare line keeps the positions out of one set of the cache.
@@ -102,35 +106,48 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
     return out
 
 
+def _block(inputs: int, outputs: int) -> int:
+    """A block's tiles. More of them leave the cache, and fewer fetch a wider layer's weights too often."""
+    return 16 if inputs * outputs <= 64 * 128 else 32
+
+
 def convolve_blocks(images: Tensor, results: Tensor, weights: Tensor) -> None:
-    _launch_blocks(blocks.forward_sweep, images.shape[1], results, weights, images=images)
+    sweep, chunks = blocks.forward_sweep(images.itemsize, weights.itemsize), 8 * torch.get_num_threads()
+    _launch_blocks(sweep, images.shape[1], results, weights, images=images, chunks=chunks)
 
 
 def convolve_blocks_backward(
-    upstream: Tensor, inputs: int, images: Tensor | None, of_images: Tensor | None, weights: Tensor | None
+    upstream: Tensor, inputs: int, images: Tensor | None, of_images: Tensor | None, weights: Tensor
 ) -> Tensor | None:
     """Fill `of_images` if it is given. With the `images`, return the gradient of the weights' positions."""
     # Each chunk has a total of its own, so that the result does not depend on which thread took it.
-    chunks = min(len(upstream), torch.get_num_threads() * (8 if images is None else 2))
-    shape = chunks, blocks.POSITIONS, upstream.shape[1], inputs
-    totals = None if images is None else images.new_empty(shape, dtype=torch.float32)
+    count, outputs, height, width = upstream.shape
+    most = math.ceil(count * FOUR_BY_FOUR.tiles(height, width) / _block(inputs, outputs))
+    chunks = min(count, most, torch.get_num_threads() * (8 if images is None else 2))
+    totals = (
+        None
+        if images is None
+        else images.new_empty(chunks, blocks.POSITIONS, outputs, inputs, dtype=torch.float32)
+    )
     fields = {"images": images, "of_images": of_images, "totals": totals, "chunks": chunks}
-    _launch_blocks(blocks.backward_sweep, inputs, upstream, weights, **fields)
+    _launch_blocks(
+        blocks.backward_sweep(upstream.itemsize, weights.itemsize), inputs, upstream, weights, **fields
+    )
     return None if totals is None else totals.sum(0)
 
 
-def _launch_blocks(
-    sweep: Callable, inputs: int, results: Tensor, weights: Tensor | None, **fields: Any
-) -> None:
-    size = torch.get_num_threads() * blocks.scratch_size(inputs, results.shape[1])
+def _launch_blocks(sweep: Callable, inputs: int, results: Tensor, weights: Tensor, **fields: Any) -> None:
+    block = _block(inputs, results.shape[1])
+    size = torch.get_num_threads() * blocks.scratch_size(block, inputs, results.shape[1])
     _launch(
-        sweep(results.itemsize),
+        sweep,
         blocks.JOB_TYPE,
         results=results,
         weights=weights,
         inputs=inputs,
+        block=block,
         scratch=results.new_empty(size, dtype=torch.uint8),
         **dict(zip(("count", "outputs", "height", "width"), results.shape, strict=True)),
-        **({} if weights is None else _strides(weights, "weight_stride")),
+        **_strides(weights, "weight_stride"),
         **fields,
     )

@@ -52,7 +52,7 @@ class CopyNode:
     backward: bool = False  # It depends on the gradient from the loss, and so is linear in that.
 
 
-class CopyGraph:
+class Computation:
     def __init__(self) -> None:
         self.nodes: list[CopyNode] = []
         self._known: dict[Hashable, CopyNode] = {}
