@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from spikeproof.data.sources import load_data
     from spikeproof.defenses.base import Defense
     from spikeproof.errors import InputError
+    from spikeproof.hardening.adversary import Adversary
+    from spikeproof.hardening.api import harden
+    from spikeproof.hardening.bounds import Bounds
     from spikeproof.models.catalog import build
     from spikeproof.reporting.api import report
     from spikeproof.runs.run import load
@@ -21,11 +24,14 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that `spikeproof --help` does not import torch.
 _HOMES = {
+    "Adversary": "spikeproof.hardening.adversary",
+    "Bounds": "spikeproof.hardening.bounds",
     "Defense": "spikeproof.defenses.base",
     "InputError": "spikeproof.errors",
     "audit": "spikeproof.auditing.api",
     "build": "spikeproof.models.catalog",
     "certify": "spikeproof.auditing.certify",
+    "harden": "spikeproof.hardening.api",
     "load": "spikeproof.runs.run",
     "load_audit": "spikeproof.auditing.result",
     "load_data": "spikeproof.data.sources",
@@ -34,11 +40,14 @@ _HOMES = {
 }
 
 __all__ = [
+    "Adversary",
+    "Bounds",
     "Defense",
     "InputError",
     "audit",
     "build",
     "certify",
+    "harden",
     "load",
     "load_audit",
     "load_data",

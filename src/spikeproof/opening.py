@@ -64,9 +64,26 @@ def open_driven(
     opened = open_target(target, weights, driving, settings, code, **reading)
     model, dataset = opened.model.to(device), open_data(opened, data, settings, split)
     if opened.run:
-        return opened, Driven(adapter_for(model, driving), dataset, driving)
+        driving = _with_stored(driving, opened.run)
+        return opened, Driven(adapter_for(model, driving, dataset.spec), dataset, driving)
     with usercode.search_path(str(target)):
         return opened, settle(model, dataset, driving, batch_size)
+
+
+def _with_stored(driving: Driving, run: Run) -> Driving:
+    """The flags that the run was trained with, where the user gives no others."""
+    stored = run.recipe.driving.model_dump(exclude_defaults=True) if run.recipe.driving else {}
+    return validate(Driving, stored | driving.model_dump(exclude_defaults=True), "Flags")
+
+
+def as_called(run: Run, model: nn.Module) -> nn.Module:
+    """A run's model as a module from inputs to logits. One of the user's is driven as it was in training."""
+    if not usercode.is_reference(run.recipe.model):
+        return model
+    adapter = adapter_for(model, run.recipe.driving, run.input)
+    x = torch.full((2, *run.input.shape), run.input.range[0], device=adapter.device)
+    with adapter.prepared(x, classes=len(run.facts.classes)):
+        return adapter.called
 
 
 def open_target(

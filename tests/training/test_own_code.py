@@ -61,7 +61,7 @@ def test_a_module_is_trained_in_place_and_resumes(tmp_path):
         assert torch.equal(other[2].weight, whole[2].weight)
 
 
-def test_a_model_that_keeps_state_is_refused(tmp_path):
+def test_a_model_that_keeps_state_trains_as_one_that_does_not(tmp_path):
     class Forgetful(torch.nn.Linear):
         membrane = 0
 
@@ -69,8 +69,11 @@ def test_a_model_that_keeps_state_is_refused(tmp_path):
             self.membrane = self.membrane + super().forward(x.flatten(1))
             return self.membrane
 
-    with pytest.raises(InputError, match="keeps state"):
-        tiny.train(tmp_path, model=Forgetful(64, 3))
+    plain = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 3))
+    (forgetful := Forgetful(64, 3)).load_state_dict(plain[1].state_dict())
+    for name, model in {"plain": plain, "forgetful": forgetful}.items():
+        tiny.train(tmp_path / name, model=model)
+    assert torch.equal(forgetful.weight, plain[1].weight) and forgetful.membrane == 0
 
 
 def test_stod_drops_into_a_spikingjelly_loop():
@@ -97,8 +100,11 @@ class Silent(torch.nn.Module):
         self.membrane = self.membrane + self.hidden(x.flatten(1))
         return self.head((self.membrane > 100).float())
 
+    def step_logits(self, x):
+        return self(x)[None]
 
-def test_state_is_found_in_a_network_that_does_not_spike_yet(tmp_path):
+
+def test_a_model_with_step_logits_must_keep_no_state_even_if_it_does_not_spike_yet(tmp_path):
     with pytest.raises(InputError, match="keeps state"):
         tiny.train(tmp_path, model=Silent)
 
@@ -114,12 +120,23 @@ class TrainOnlyGradient(torch.nn.Linear):
 
 
 def test_an_inner_attack_never_runs_blind_unannounced(tmp_path):
+    class CalledAsItIs(TrainOnlyGradient):
+        def step_logits(self, x):
+            return self(x)[None]
+
+    driven = [
+        tiny.weights(
+            tiny.train(tmp_path / next(iter(start)), model=TrainOnlyGradient, defense="at", at=start)
+        )
+        for start in ({"random_start": False}, {"eps": 0})
+    ]
+    assert driven[0] != driven[1]
     with pytest.raises(InputError, match="no input gradient"):
-        tiny.train(tmp_path, model=TrainOnlyGradient, defense="at")
-    with pytest.raises(InputError, match=r"at\.surrogate changes only"):
-        tiny.train(tmp_path, model=TrainOnlyGradient, defense="at", at={"surrogate": "arctan:10"})
+        tiny.train(tmp_path, model=CalledAsItIs, defense="at")
+    with pytest.raises(InputError, match=r"at\.surrogate changes the gradient of spikes"):
+        tiny.train(tmp_path, model=CalledAsItIs, defense="at", at={"surrogate": "arctan:10"})
     with pytest.warns(UserWarning, match="no gradient reaches weight"):
-        tiny.train(tmp_path, model=TrainOnlyGradient(shortcut=True), defense="at", epochs=0)
+        tiny.train(tmp_path, model=CalledAsItIs(shortcut=True), defense="at", epochs=0)
 
 
 def spiking():

@@ -15,7 +15,7 @@ from spikeproof.errors import InputError
 from spikeproof.graph.nir.neurons import Neurons
 from spikeproof.nn.backend import kernel_name
 from spikeproof.nn.gradients import GradientRun, SpikeGradient, swapped_layers
-from spikeproof.nn.modes import evaluating, frozen
+from spikeproof.nn.modes import detached_resets, evaluating, frozen
 from spikeproof.nn.neuron import LIF
 from spikeproof.nn.random import fixed_draws
 from spikeproof.records.audit import SpikingLayers
@@ -49,6 +49,16 @@ class Adapter:
         self.device = x.device
         with evaluating(self.model), frozen(self.model), self.draw(0):
             yield
+
+    @contextmanager
+    def resumed(self, seed: int) -> Iterator[None]:
+        """As `prepared`, for a model that has been prepared before, and whose weights may have changed since."""
+        with evaluating(self.model), frozen(self.model), self.draw(seed), self.runnable():
+            yield
+
+    def runnable(self) -> AbstractContextManager[object]:
+        """Neurons whose own backend cannot run here take another."""
+        return nullcontext()
 
     def first_logits(self, x: Tensor, batch_size: int, classes: int | None) -> Tensor:
         """The logits of a model that has not been prepared, with no more work than they take."""
@@ -106,17 +116,9 @@ class Adapter:
         """Whether some neuron's gradient may pass through its reset."""
         return any(not neuron.detach_reset for neuron in self._neurons())
 
-    @contextmanager
-    def detached_resets(self) -> Iterator[None]:
+    def detached_resets(self) -> AbstractContextManager[None]:
         """Cut that path, which changes no value. Under a sharp surrogate it can swamp the others."""
-        attached = [neuron for neuron in self._neurons() if not neuron.detach_reset]
-        for neuron in attached:
-            neuron.detach_reset = True
-        try:
-            yield
-        finally:
-            for neuron in attached:
-                neuron.detach_reset = False
+        return detached_resets(self.model)
 
     def spiking_layers(self) -> SpikingLayers:
         found = len(self._neurons())

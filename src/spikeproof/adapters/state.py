@@ -33,12 +33,13 @@ class FreshState:
             self._resettable = [module for module in self._names if _reset(module)]
             self._fresh = _attributes(self._names)
         self._changing: dict[nn.Module, set[str]] = {}
+        self._learnt: dict[nn.Module, set[str]] = {}  # Stored buffers that are no state, such as statistics.
         self._learning = True
 
     @contextmanager
     def one_pass(self) -> Iterator[None]:
         """Afterwards no module holds the pass's tensors, and with them its graph."""
-        with _holding(self._fresh):
+        with _holding(self._fresh, self._learnt):
             before = {module: _fingerprint(module) for module in self._fresh} if self._learning else {}
             yield
             for module, prints in before.items():
@@ -51,6 +52,11 @@ class FreshState:
             _reset(module)
 
     @property
+    def changes(self) -> bool:
+        """Whether a pass has been seen to leave anything behind."""
+        return bool(self._changing)
+
+    @property
     def needs_reset(self) -> bool:
         """Whether a pass leaves something behind for a reset method to clear."""
         return any(part in self._changing for module in self._resettable for part in module.modules())
@@ -61,8 +67,15 @@ class FreshState:
         return [f"{self._names[m]}.{name}".lstrip(".") for m in modules for name in sorted(self._changing[m])]
 
     def settle(self) -> AbstractContextManager[None]:
-        """From now on renew only what passes were seen to change. The rest is put back after the block."""
-        self._fresh = {module: self._fresh[module] for module in self._changing}
+        """From now on renew only modules that passes were seen to change. The rest is put back after the block.
+
+        One with a reset method is renewed too, since it may keep state only in training, as a dropout's mask is.
+        """
+        self._fresh = {module: self._fresh[module] for module in (*self._changing, *self._resettable)}
+        self._learnt = {
+            module: set(buffers) - self._changing.get(module, set()) - _unstored(module)
+            for module, (_, buffers) in self._fresh.items()
+        }
         self._learning = False
         return _holding(_attributes(self._names))
 
@@ -104,15 +117,24 @@ def _leaves(value: Any) -> list[Any]:
 
 
 @contextmanager
-def _holding(attributes: Attributes) -> Iterator[None]:
-    """The modules work on copies of `attributes`, and then get their own back."""
+def _holding(attributes: Attributes, shared: dict[nn.Module, set[str]] | None = None) -> Iterator[None]:
+    """The modules work on copies of `attributes`, and then get their own back. They keep their `shared` buffers."""
+
+    def present(module: nn.Module) -> dict[str, Any]:
+        return {name: module._buffers[name] for name in (shared or {}).get(module, ())}
+
     own = _attributes(attributes)
     copies: dict[int, Any] = {}
-    _install({module: _copied(values, copies) for module, values in attributes.items()})
+    fresh = {module: _copied(values, copies) for module, values in attributes.items()}
+    _install({module: (plain, buffers | present(module)) for module, (plain, buffers) in fresh.items()})
     try:
         yield
     finally:
-        _install(own)
+        _install({module: (plain, buffers | present(module)) for module, (plain, buffers) in own.items()})
+
+
+def _unstored(module: nn.Module) -> set[str]:
+    return getattr(module, "_non_persistent_buffers_set", set())
 
 
 def _is_from(module: nn.Module, *packages: str) -> bool:

@@ -36,6 +36,11 @@ def perturb(
     return ascend(gradient_at, start, x, threat, steps, step_size)
 
 
+def training_step(steps: int) -> float:
+    """The size of a step of so short an attack, as a share of ε."""
+    return min(1.25, max(2.5 / steps, 0.25))
+
+
 def ascend(
     direction_at: Callable[[Tensor], Tensor],
     x_adv: Tensor,

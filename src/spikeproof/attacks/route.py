@@ -51,3 +51,9 @@ class Route(NamedTuple):
     def __str__(self) -> str:
         extras = {"straight-through": self.straight_through, "reset detached": self.detach_reset}
         return ", ".join([str(self.gradient or OWN_GRADIENT), *(name for name, on in extras.items() if on)])
+
+
+def read_route(text: str) -> Route:
+    """The route that prints as `text`."""
+    gradient, *extras = text.split(", ")
+    return Route(read_gradient(gradient), "straight-through" in extras, "reset detached" in extras)

@@ -14,7 +14,19 @@ from spikeproof.cli.output import only_results, plain_warnings
 from spikeproof.cli.process import tune_allocator, wait_passively
 from spikeproof.cli.status import with_exit_status
 
-COMMANDS = ("demo", "train", "audit", "diagnose", "predict", "export", "report", "study", "data", "list")
+COMMANDS = (
+    "demo",
+    "train",
+    "audit",
+    "harden",
+    "diagnose",
+    "predict",
+    "export",
+    "report",
+    "study",
+    "data",
+    "list",
+)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for name in COMMANDS:

@@ -8,11 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from spikeproof.cli.audit_summary import shortfalls, summary
-from spikeproof.cli.options import Code, Device, Json, Overwrite, Seed
+from spikeproof.cli.audit_summary import check_requirements, shortfalls, summary
+from spikeproof.cli.options import Code, Device, Json, Overwrite, Require, RequireCertified, Seed
 from spikeproof.cli.output import emit
 from spikeproof.cli.own_model import with_model_flags
-from spikeproof.errors import InputError
 
 
 def _attacks(help: str, *names: str) -> Any:
@@ -44,14 +43,8 @@ def command(
     ] = None,
     samples: Annotated[int, typer.Option(min=1, help="Size of the class-balanced test subset.")] = 1000,
     level: Annotated[str | None, typer.Option(help="quick, standard (the default) or thorough.")] = None,
-    require: Annotated[
-        float | None,
-        typer.Option(help="Exit with 1 unless the audit is trusted and its interval lies at or above this."),
-    ] = None,
-    require_certified: Annotated[
-        float | None,
-        typer.Option(help="Exit with 1 unless the certified accuracy's interval lies at or above this."),
-    ] = None,
+    require: Require = None,
+    require_certified: RequireCertified = None,
     minutes: Annotated[
         float | None,
         typer.Option(
@@ -89,9 +82,7 @@ def command(
     **flags: Any,
 ) -> None:
     """Attack a model, and tell how much of its robustness is real."""
-    for flag, share in {"--require": require, "--require-certified": require_certified}.items():
-        if share is not None and not 0 <= share <= 1:
-            raise InputError(f"{flag} is {share:g}. Give a fraction from 0 to 1, such as 0.3 for 30%.")
+    check_requirements(require, require_certified)
     from spikeproof.auditing.from_disk import audit_run
     from spikeproof.records.text import parse_assignments
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from spikeproof.cli.output import columns
+from spikeproof.errors import InputError
 
 if TYPE_CHECKING:
     from spikeproof.records.audit import Accuracy, AuditRecord
@@ -26,6 +27,12 @@ def summary(record: "AuditRecord") -> Iterator[str]:
             yield " ".join(filter(None, [f"{check.name}:", check.detail, check.escalation, advice]))
     cause = "" if record.complete else "the audit was cut short, and "
     yield "Trusted." if record.trusted else f"NOT TRUSTED: {cause}the true accuracy may be lower."
+
+
+def check_requirements(audited: float | None, certified: float | None) -> None:
+    for flag, share in {"--require": audited, "--require-certified": certified}.items():
+        if share is not None and not 0 <= share <= 1:
+            raise InputError(f"{flag} is {share:g}. Give a fraction from 0 to 1, such as 0.3 for 30%.")
 
 
 def shortfalls(record: "AuditRecord", audited: float | None, certified: float | None) -> Iterator[str]:

@@ -22,3 +22,11 @@ Range = Annotated[
     str | None,
     typer.Option("--range", metavar="LOW,HIGH", help="The values that an input may hold, if it is no image."),
 ]
+Require = Annotated[
+    float | None,
+    typer.Option(help="Exit with 1 unless the audit is trusted and its interval lies at or above this."),
+]
+RequireCertified = Annotated[
+    float | None,
+    typer.Option(help="Exit with 1 unless the certified accuracy's interval lies at or above this."),
+]

@@ -20,13 +20,14 @@ def command(
 ) -> None:
     """Classify files with a trained run."""
     from spikeproof.devices import choose_device
+    from spikeproof.opening import as_called
     from spikeproof.records.text import parse_assignments
     from spikeproof.runs.predict import predict
     from spikeproof.runs.run import Run
 
     opened, settings = Run(run), parse_assignments(assignments or [])
     options = opened.data_options(settings)
-    model = opened.load(code, **settings).to(choose_device(device))
+    model = as_called(opened, opened.load(code, **settings).to(choose_device(device)))
     predictions = predict(opened, model, files, options, seed, draws)
     several = {p.file for p in predictions if p.index}
     rows = [

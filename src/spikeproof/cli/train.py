@@ -1,14 +1,16 @@
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from spikeproof.cli.options import Assignments, Device, Json, Overwrite
 from spikeproof.cli.output import emit
+from spikeproof.cli.own_model import with_model_flags
 from spikeproof.usercode import is_reference
 
 
+@with_model_flags
 def command(
     out: Annotated[Path, typer.Option(help="The run folder.")],
     recipe: Annotated[str | None, typer.Argument(help="A TOML file, or a built-in recipe's name.")] = None,
@@ -28,12 +30,14 @@ def command(
     device: Device = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
+    **flags: Any,
 ) -> None:
     """Train a model. The same command resumes a run that was stopped."""
     from spikeproof.records.text import parse_assignments
     from spikeproof.training.api import train_into
 
-    flags = {"data": data, "model": model, "defense": defense, "epochs": epochs, "seed": seed, "init": init}
+    flags = {key: value for key, value in flags.items() if value not in (False, {}) or type(value) is int}
+    flags |= {"data": data, "model": model, "defense": defense, "epochs": epochs, "seed": seed, "init": init}
     settings = parse_assignments(assignments or []) | {k: v for k, v in flags.items() if v is not None}
     run = train_into(out, recipe, settings, device, overwrite)
     last = run.metrics[-1]

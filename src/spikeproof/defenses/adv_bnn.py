@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList, register_parametrization
 
-from spikeproof.defenses.at import AdversarialTraining
+from spikeproof.defenses.at import OnAdversarialInputs
 from spikeproof.defenses.base import Step
 from spikeproof.defenses.randomized import WEIGHTED, other_attackers, weighted_layers
 from spikeproof.nn.noise import GaussianPosterior
@@ -17,7 +17,7 @@ from spikeproof.records.settings import LARGEST
 BAYESIAN = (*WEIGHTED, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
-class AdvBnn(AdversarialTraining):
+class AdvBnn(OnAdversarialInputs):
     """Each weight and bias is μ + exp(s)·δ, with δ drawn at every pass, at inference too.
 
     The loss is the adversarial cross-entropy plus α/N times the KL divergence from the prior, for N training

@@ -10,14 +10,14 @@ import torch
 from pydantic import Field, field_validator
 from torch import Tensor, nn
 
-from spikeproof.attacks.pgd import perturb
+from spikeproof.attacks.pgd import perturb, training_step
 from spikeproof.attacks.threat import Threat
 from spikeproof.defenses.base import Defense, Step, Traits
+from spikeproof.defenses.sparsity import SparseWeights
 from spikeproof.errors import InputError
-from spikeproof.models.classifier import is_spiking
 from spikeproof.nn.faster import FasterForms
-from spikeproof.nn.gradients import GradientRun, parse_gradient, swapped_layers
-from spikeproof.nn.modes import evaluating, frozen
+from spikeproof.nn.gradients import GradientRun, SpikingLayer, parse_gradient, swapped_layers
+from spikeproof.nn.modes import detached_resets, evaluating, frozen
 from spikeproof.nn.random import seeded_draws
 from spikeproof.records.settings import LARGEST, Number
 
@@ -44,6 +44,8 @@ class InnerAttack(Traits):
     """Whether the attack starts at a random point within its budget."""
     surrogate: str | None = None
     """The attack's spike gradient, such as `arctan:10`. The default is the network's own."""
+    detach_reset: bool = False
+    """Whether the attack's gradient leaves out the path through each neuron's reset."""
     draws: Literal["fixed", "fresh"] = "fixed"
     """Whether a randomized model is attacked on one draw, or on a fresh one at each step."""
     warmup: float = Field(0.0, ge=0, le=1)
@@ -65,9 +67,9 @@ class InnerAttack(Traits):
             raise InputError(f"{name} has no attack to train with under l0. Use the defense ibp.")
 
     def check_users_model(self, name: str, model: nn.Module, x: Tensor) -> None:
-        if self.surrogate and not is_spiking(model):
+        if self.surrogate and not any(isinstance(layer, SpikingLayer) for layer in model.modules()):
             raise InputError(
-                f"{name}.surrogate changes only spikeproof.nn.LIF neurons, and the model has none. Leave it out."
+                f"{name}.surrogate changes the gradient of spikes, and none were found in the model. Leave it out."
             )
         trained = {key: parameter for key, parameter in model.named_parameters() if parameter.requires_grad}
         leaves = [x.clone().requires_grad_(), *trained.values()]
@@ -87,7 +89,7 @@ class InnerAttack(Traits):
         """Inputs near `step.x` that raise `loss` of the [T, N, classes] logits, by default the task loss."""
         loss = loss or step.task_loss
         eps = self.relative_eps * step.threat.eps if self.eps is None else self.eps
-        step_size = self.step_size or eps * (self.relative_step or min(1.25, max(2.5 / self.steps, 0.25)))
+        step_size = self.step_size or eps * (self.relative_step or training_step(self.steps))
         ramp = min(1.0, step.progress / self.warmup) if self.warmup else 1.0
         gradients = GradientRun(parse_gradient(self.surrogate)) if self.surrogate else None
 
@@ -101,6 +103,8 @@ class InnerAttack(Traits):
             stack.enter_context(frozen(step.model))
             stack.enter_context(FasterForms().allowed())
             stack.enter_context(seeded_draws(step.model, step.seed, hold=self.draws == "fixed"))
+            if self.detach_reset:
+                stack.enter_context(detached_resets(step.model))
             if gradients:
                 stack.enter_context(swapped_layers(step.model, gradients))
             return perturb(
@@ -114,13 +118,9 @@ class InnerAttack(Traits):
             )
 
 
-class AdversarialTraining(Defense, InnerAttack):
-    """Replaces each batch by adversarial inputs, which are made with the model in eval mode."""
-
+class OnAdversarialInputs(Defense, InnerAttack):
     clean_weight: float = Field(0.0, ge=0, lt=1)
     """The share of the loss that comes from the clean inputs."""
-
-    replayable_steps: ClassVar[bool] = True
 
     def craft(self, step: Step) -> Tensor:
         return self.attack(step)
@@ -130,3 +130,9 @@ class AdversarialTraining(Defense, InnerAttack):
             return loss
         clean = step.task_loss(step.logits_on(step.clean))
         return loss + self.clean_weight * (clean - step.task_loss(step.logits))
+
+
+class AdversarialTraining(SparseWeights, OnAdversarialInputs):
+    """Replaces each batch by adversarial inputs, which are made with the model in eval mode."""
+
+    replayable_steps: ClassVar[bool] = True

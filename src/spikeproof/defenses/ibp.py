@@ -8,21 +8,20 @@ import torch
 import torch.nn.functional as F
 from pydantic import Field, PrivateAttr
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from spikeproof.attacks.threat import Threat
-from spikeproof.defenses.base import Defense, Descend, MakeOptimizer, Preparation, Step
+from spikeproof.defenses.base import Descend, Preparation, Step
+from spikeproof.defenses.sparsity import SparseWeights
 from spikeproof.errors import InputError
 from spikeproof.graph import Graph, NotUnderstood, walk
 from spikeproof.graph.bounds.inputs import require_bounded
 from spikeproof.graph.bounds.margins import Margins
-from spikeproof.graph.bounds.proportional import with_proportional_steps
 from spikeproof.graph.bounds.training import training_margins
 from spikeproof.nn.modes import batch_norms
 from spikeproof.records.settings import LARGEST, Number
 
 
-class IntervalTraining(Defense):
+class IntervalTraining(SparseWeights):
     """Trains on the worst logits that the bounds allow within ε, so that the network can be certified.
 
     It takes the place of the forward pass. The bounds are tight for neurons with no leak and a soft reset,
@@ -43,10 +42,6 @@ class IntervalTraining(Defense):
     """
     central: float = Field(0.0, ge=0, le=LARGEST)
     """The weight of a cross-entropy at the centre of the bounds. It raises clean accuracy with no second pass."""
-    l1: float = Field(0.0, ge=0, le=LARGEST)
-    """The weight of a penalty on the weights' absolute values. It narrows the bounds, and curbs overfitting."""
-    proportional: bool = False
-    """Whether the hidden layers' small weights take small steps. The bounds then narrow in fewer epochs."""
 
     _walked: tuple[nn.Module, Graph] | None = PrivateAttr(None)
 
@@ -74,10 +69,6 @@ class IntervalTraining(Defense):
     def prepare(self, model: nn.Module, preparation: Preparation) -> None:
         self._graph(model, next(preparation.batches())[0])
 
-    def optimizers(self, model: nn.Module, make: MakeOptimizer) -> list[Optimizer]:
-        hidden = [weight for weight in _weights(model)[:-1] if weight.is_leaf and weight.requires_grad]
-        return [with_proportional_steps(make(hidden))] if self.proportional and hidden else []
-
     def update(self, step: Step, descend: Descend) -> None:
         ramp = min(1.0, step.progress / self.warmup) ** 1.5 if self.warmup else 1.0
         walked = self._graph(step.model, step.x)
@@ -86,11 +77,6 @@ class IntervalTraining(Defense):
         given["threat"] = replace(step.threat, eps=step.threat.eps * self.relative_eps * ramp)
         descend(_BoundedStep(**given, walked=walked, rates=rates, settings=self))
 
-    def loss(self, step: Step, loss: Tensor) -> Tensor:
-        return (
-            loss + self.l1 * sum(weight.abs().sum() for weight in _weights(step.model)) if self.l1 else loss
-        )
-
     def _graph(self, model: nn.Module, x: Tensor) -> Graph:
         if self._walked is None or self._walked[0] is not model:
             try:
@@ -98,11 +84,6 @@ class IntervalTraining(Defense):
             except NotUnderstood as reason:
                 raise InputError(f"ibp needs bounds for every layer. {reason} Use another model.") from None
         return self._walked[1]
-
-
-def _weights(model: nn.Module) -> list[Tensor]:
-    layers = (layer for layer in model.modules() if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Linear))
-    return [*dict.fromkeys(layer.weight for layer in layers)]
 
 
 @dataclass(kw_only=True)

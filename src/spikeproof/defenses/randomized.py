@@ -7,7 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from spikeproof.defenses.at import AdversarialTraining
+from spikeproof.defenses.at import OnAdversarialInputs
 from spikeproof.defenses.base import Step
 from spikeproof.errors import InputError
 from spikeproof.nn.modes import evaluating
@@ -24,7 +24,7 @@ def other_attackers(name: str) -> dict[str, str]:
     return {other: reason for other in ATTACKING_DEFENSES if other != name}
 
 
-class HalfAdversarial(AdversarialTraining):
+class HalfAdversarial(OnAdversarialInputs):
     """½ CE(clean) + ½ CE(adversarial) from `attack_from` on, with PGD-7 against the predicted label."""
 
     steps: int = Field(7, ge=1, le=1000)

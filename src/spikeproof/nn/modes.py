@@ -33,6 +33,19 @@ def frozen(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
+def detached_resets(model: nn.Module) -> Iterator[None]:
+    """Turn on each `detach_reset` switch, which our neurons and SpikingJelly's have."""
+    attached = [vars(module) for module in model.modules() if vars(module).get("detach_reset") is False]
+    for attributes in attached:
+        attributes["detach_reset"] = True
+    try:
+        yield
+    finally:
+        for attributes in attached:
+            attributes["detach_reset"] = False
+
+
+@contextmanager
 def keeping_buffers(model: nn.Module) -> Iterator[None]:
     """Running statistics are put back afterwards, so passes in train mode leave no trace."""
     saved = [(buffer, buffer.clone()) for buffer in model.buffers()]

@@ -59,13 +59,13 @@ class Checkpoint:
             raise InputError(f"{path} is neither a run folder nor a file of weights. Check the path.")
         self.path = path
         try:
-            self._stored: object = load_file(path)
+            self.stored: object = load_file(path)
         except SafetensorError:
-            self._stored = _tensors_only(path)
+            self.stored = _tensors_only(path)
 
     def weights(self, key: str | None = None) -> tuple[str, dict[str, Tensor]]:
         """The state dict under `key`, or else in the usual place; and the key of that place."""
-        stored, place = self._stored, key.split(".") if key else []
+        stored, place = self.stored, key.split(".") if key else []
         for part in place:
             if part not in (entries := _entries(stored)):
                 raise unknown(f"key in {self.path}:", part, entries)
@@ -77,7 +77,7 @@ class Checkpoint:
 
     def sets_for(self, shapes: list[tuple[int, ...]]) -> list[str]:
         """The keys of the places that hold a tensor for each of `shapes`, whatever they are called."""
-        return _holders(self._stored, Counter(shapes), []) if shapes else []
+        return _holders(self.stored, Counter(shapes), []) if shapes else []
 
     def _usual_key(self, stored: object) -> str:
         """A usual key, or else that of the only state dict there is."""

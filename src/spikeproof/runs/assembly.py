@@ -53,7 +53,9 @@ def bare_model(recipe: Recipe, shape: Sequence[int], classes: int, code: UserCod
     if not usercode.is_reference(recipe.model):
         return build(recipe.model, shape=shape, classes=classes, seed=recipe.seed, **recipe.model_settings())
     with seeds.global_seed(recipe.seed, "weights"):
-        return code.build_model(recipe.model, shape, classes)
+        return code.build_model(
+            recipe.model, shape, classes, recipe.driving.arguments if recipe.driving else {}
+        )
 
 
 def apply_defenses(model: nn.Module, defenses: dict[str, Defense], seed: int) -> None:

@@ -45,6 +45,10 @@ class Origin:
             key: value for key, value in self.recipe.items() if same and key in ModelSettings.model_fields
         }
 
+    def driving(self, model: str) -> dict[str, Any]:
+        same = self.run and self.recipe.get("model") == model and "driving" in self.recipe
+        return {"driving": self.recipe["driving"] | {"weights_key": None}} if same else {}
+
     def conversion(self, model: str) -> dict[str, Any]:
         """The settings under which spikes can copy the twin's activations."""
         settings = {"width": self.recipe.get("width", 1.0), "neuron": CONVERSION_NEURON, "loss": "mean"}

@@ -67,16 +67,19 @@ class UserCode:
         """A hash of the user's own modules that the code imports, or None if it imports none."""
         return digest(self.imported) if self.imported else None
 
-    def build_model(self, name: str, shape: Iterable[int], classes: int) -> nn.Module:
-        """The factory gets `shape` and `classes` if it has parameters of those names."""
+    def build_model(
+        self, name: str, shape: Iterable[int], classes: int, arguments: dict[str, Any]
+    ) -> nn.Module:
+        """The factory gets `arguments`, and `shape` and `classes` if it has parameters of those names."""
         if self.model is None:
             raise missing_code(name, "model")
         if isinstance(self.model, nn.Module):
             return self.model
         offered = {"shape": tuple(shape), "classes": classes}
         wanted = inspect.signature(self.model).parameters
-        advice = "It may take `shape` and `classes`; any other parameter needs a default."
-        return call_factory(self.model, name, {key: offered[key] for key in offered if key in wanted}, advice)
+        advice = "It may take `shape` and `classes`; give any other as --arg KEY=VALUE."
+        given = {key: offered[key] for key in offered if key in wanted} | arguments
+        return call_factory(self.model, name, given, advice)
 
 
 def _source(piece: Any) -> str:

@@ -13,6 +13,7 @@ from spikeproof.data.options import DataOptions
 from spikeproof.data.sampling import balanced_indices, holdout
 from spikeproof.errors import InputError
 from spikeproof.models.blueprint import ModelSettings
+from spikeproof.records.flags import Driving
 from spikeproof.records.run import FORMAT
 from spikeproof.records.settings import LARGEST, MOST, Number, Settings, flattened, merged, validate
 
@@ -110,6 +111,8 @@ class Recipe(ModelSettings):
     """Random changes to the training images."""
     dataset: DataOptions = DataOptions()
     """How the data is read."""
+    driving: Driving | None = None
+    """The flags of `audit` that say how a model of your own is built and called, such as `loop` and `steps`."""
     # In a file, each of these tables stands at the top level under its defense's name.
     defense_settings: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
@@ -123,9 +126,18 @@ class Recipe(ModelSettings):
     def _spell_float(cls, bits: Any) -> Any:
         return None if bits == "none" else bits
 
+    @field_validator("driving")
+    @classmethod
+    def _storable(cls, driving: Driving | None) -> Driving | None:
+        if driving and None in driving.arguments.values():
+            raise InputError("A recipe cannot hold the argument None. Make it the factory's default.")
+        return driving if driving and driving.given else None
+
     def as_table(self) -> dict[str, Any]:
         table = self.model_dump(exclude_none=True)
         settings = table.pop("defense_settings")
+        if self.driving:
+            table["driving"] = self.driving.model_dump(mode="json", exclude_defaults=True)
         if not self.twin:
             del table["twin"]
         return {"format": table.pop("format"), **table, **settings}
@@ -159,6 +171,7 @@ def for_inference(recipe: Recipe, settings: Mapping[str, Any], where: str) -> Re
         "defense",
         "dataset",
         "bits",
+        "driving",
     }
     for key in sorted(training_only & merged(settings).keys()):
         own_flag = f" An audit takes --{key}." if key in ("data", "eps", "norm", "seed") else ""

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from spikeproof import usercode
-from spikeproof.attacks.threat import COUNTED, Threat, parse_eps
+from spikeproof.attacks.threat import COUNTED, Channels, Threat, parse_eps
 from spikeproof.data import sources
 from spikeproof.data.dataset import Dataset
 from spikeproof.data.options import FirstReaders
@@ -18,6 +18,7 @@ from spikeproof.defenses.base import Defense
 from spikeproof.defenses.catalog import DEFENSES
 from spikeproof.errors import InputError, look_up
 from spikeproof.models.catalog import MODELS
+from spikeproof.records.flags import ABOUT_THE_DATA, Driving
 from spikeproof.records.run import FACTS, FORMAT, is_run, read_facts
 from spikeproof.records.settings import merged
 from spikeproof.records.text import check_format, read_toml
@@ -43,10 +44,11 @@ class Request:
     recipe: Recipe
     dataset: Dataset
     code: UserCode
+    channels: Channels | None = None  # Where ε or the range differs from channel to channel.
 
     @property
     def threat(self) -> Threat:
-        return Threat(self.recipe.norm, self.recipe.eps, *self.dataset.form.range)
+        return Threat(self.recipe.norm, self.recipe.eps, *self.dataset.form.range, self.channels)
 
     @property
     def init_hash(self) -> str | None:
@@ -94,7 +96,7 @@ class Request:
 def resolve(source: str | Path | None, flags: Mapping[str, Any], load: Loader = sources.load) -> Request:
     """`source` is a built-in recipe's name or a file. `flags` are recipe keys from the command line or a call."""
     written, code = _read(source), UserCode()
-    flags = {key: value for key, value in flags.items() if value is not None}
+    flags = _in_tables({key: value for key, value in flags.items() if value is not None}, written)
     _refuse_tables_for_names(written, flags)
     # A recipe that lies in a run folder may be someone else's, so the code that it names is not run.
     theirs = source is not None and (Path(source).parent / FACTS).exists()
@@ -104,7 +106,7 @@ def resolve(source: str | Path | None, flags: Mapping[str, Any], load: Loader = 
     # The data, the model, the defenses and `init` are settled first, since they bring the layers of defaults.
     chosen = {key: Recipe.model_fields[key].default for key in ("data", "model", "init")}
     chosen |= {"defense": [], **written, **flags, **named}
-    model, origin, data = str(chosen["model"]), Origin(chosen["init"]), _data_name(chosen["data"])
+    model, origin, data = str(chosen["model"]), Origin(chosen["init"]), data_name(chosen["data"])
     names = sorted(map(str, defense_list(chosen["defense"])), key=_place_in_catalog)
     architecture = None if usercode.is_reference(model) else look_up("model", model, MODELS)
     unused = DEFENSES.keys() - set(names)
@@ -114,6 +116,7 @@ def resolve(source: str | Path | None, flags: Mapping[str, Any], load: Loader = 
         "the holdout of the run that it starts from": {} if data == IN_MEMORY else origin.holdout(data, load),
         "the model's defaults": architecture.defaults if architecture else {},
         "the model settings of the run that it starts from": origin.model_settings(model),
+        "how the run that it starts from is driven": origin.driving(model),
         "the defenses' defaults": merged(*(defense_class(name, code).recipe_defaults for name in names)),
         "a conversion's defaults": origin.conversion(model),
         "the recipe": written,
@@ -126,7 +129,11 @@ def resolve(source: str | Path | None, flags: Mapping[str, Any], load: Loader = 
     defenses = spell_out_defenses(recipe, code)
 
     dataset = load(chosen["data"], origin.oriented(recipe.dataset))
-    request = Request(recipe, dataset.for_standard_order(), code)
+    if architecture and recipe.driving:
+        raise InputError(
+            f"{', '.join(recipe.driving.given)}: only a model of your own takes these flags, and {model} is built in."
+        )
+    request = Request(recipe, dataset.for_standard_order() if architecture else dataset, code)
     if "eps" not in table:
         recipe.eps = _default_eps(recipe.norm, request.dataset)
     if request.dataset.events:
@@ -143,6 +150,20 @@ def loader_for(out: Path, overwrite: bool) -> Loader:
                 data, FirstReaders(**options.model_dump(exclude={"orientation"}))
             )
     return sources.load
+
+
+def _in_tables(flags: Mapping[str, Any], written: Mapping[str, Any]) -> dict[str, Any]:
+    """The audit's flags as recipe keys. `steps` and `encoder` are among them only where a flag makes the time axis."""
+    tables = merged(written, {key: value for key, value in flags.items() if key.startswith("driving")})
+    given = {**tables.get("driving", {}), **flags}
+    sequenced = given.get("loop") == "audit" or given.get("layout")
+    places = {
+        key: f"driving.{key}" for key in Driving.model_fields if sequenced or key not in Recipe.model_fields
+    }
+    places |= {key: f"dataset.{key}" for key in ABOUT_THE_DATA} | {"weights": "init"}
+    if "weights" in flags and "init" in flags:
+        raise InputError("weights and init both name the weights to start from. Give one of them.")
+    return {places.get(key, key): value for key, value in flags.items()}
 
 
 def _check_threat(request: Request, defenses: Mapping[str, Defense]) -> None:
@@ -236,7 +257,7 @@ def _refuse_stray_tables(table: Mapping[str, Any], unused: set[str]) -> None:
         )
 
 
-def _data_name(data: Any) -> str:
+def data_name(data: Any) -> str:
     """A path is stored whole, so that the run can be audited from any directory."""
     if isinstance(data, str) and data in sources.NAMES:
         return data

@@ -118,7 +118,7 @@ class Run:
             if source is None:
                 raise InputError(f"{leak} Pass it with --data to use it all the same.")
             dataset = replace(dataset, notes=(*dataset.notes, leak))
-        dataset = dataset.numbered_as(facts.classes).for_standard_order()
+        dataset = self._ordered(dataset.numbered_as(facts.classes))
         if dataset.shape != facts.shape or int(dataset.test.labels.max()) >= len(facts.classes):
             raise InputError(
                 f"{dataset.name} has samples of {list(dataset.shape)} in {len(dataset.classes)} classes, and "
@@ -143,8 +143,12 @@ class Run:
                     f"{self.folder} started from {start.folder}, which trained on some of its validation samples. "
                     f"Train both with the same {', '.join(HOLDOUT_KEYS)}."
                 )
-        dataset = dataset.for_standard_order()
+        dataset = self._ordered(dataset)
         return replace(dataset, name=f"{dataset.name} (validation)", split_name="validation", test=held)
+
+    def _ordered(self, dataset: Dataset) -> Dataset:
+        """A model of the user's takes its axes in the order that they named."""
+        return dataset.for_standard_order() if self.input.taken == self.input.axes else dataset
 
     def _leaks(self, dataset: Dataset, source: Any) -> Iterator[str]:
         """Each reason to think that these weights have seen the test samples of `dataset`, read from `source`."""

@@ -153,7 +153,7 @@ def _time_one_step(request: Request, device: torch.device, cold: bool) -> Sample
     )
     sample = train.subset(slice(min(size, recipe.batch_size)))
     defenses = make_defenses(recipe, request.code)
-    model = starting_model(request, defenses, sample, None).to(device)
+    model = starting_model(request, defenses, sample, None, device).called
     update = Updater(recipe, model, list(defenses.values()))
     x, y = sample.take(slice(None)).to(device), sample.labels.to(device)
     # At the run's end, where every warm-up is over.

@@ -44,7 +44,8 @@ def train(
 
     `recipe` is a built-in recipe's name or a TOML file, and `settings` are recipe keys that win over it:
     `data`, `model`, `defense`, `epochs`, `stod={"patch": 4}` and so on. `data` may also be tensors or a
-    `Dataset`, `model` a module or a function that returns one, and `defense` a `spikeproof.Defense`.
+    `Dataset`, `model` a module or a function that returns one, and `defense` a `spikeproof.Defense`. A model of
+    your own takes the flags of `audit`.
     """
     return train_into(Path(out), recipe, settings, device, overwrite)
 
@@ -79,9 +80,8 @@ def train_request(
     training, validation = training_splits(request)
     defenses = make_defenses(recipe, request.code)
     twin = request.twin()
-    model = starting_model(
-        request, defenses, training, Path(recipe.init) if recipe.init and not twin else None
-    )
+    init = Path(recipe.init) if recipe.init and not twin else None
+    model, called = starting_model(request, defenses, training, init, device)
     facts = _facts(request, model, len(training), len(validation), device)
 
     def train_beside(name: str, inner: Request) -> Run:
@@ -104,8 +104,10 @@ def train_request(
             return Run(folder)
         fresh = not on_first_rank((folder / files.CHECKPOINT).exists)
         if fresh and twin:
-            model = starting_model(request, defenses, training, train_beside("twin", twin).folder)
-        stack.enter_context(evaluating(model.to(device)))
+            model, called = starting_model(
+                request, defenses, training, train_beside("twin", twin).folder, device
+            )
+        stack.enter_context(evaluating(called))
         training, validation = training.to(device), validation.to(device)
         for layer in random_layers(model):
             layer.rank = rank()
@@ -113,8 +115,10 @@ def train_request(
             preparation = RunPreparation(training, recipe.batch_size, device, load_reference)
             for name, defense in defenses.items():
                 with seeds.global_seed(recipe.seed, "prepare", name, device=device):
-                    defense.prepare(model, preparation)
-        Loop(request, folder, model, list(defenses.values()), training, validation, device, deadline).run()
+                    defense.prepare(called, preparation)
+        Loop(
+            request, folder, model, called, list(defenses.values()), training, validation, device, deadline
+        ).run()
         model.zero_grad()
     return Run(folder)
 

@@ -1,14 +1,16 @@
 """The model as it stands before the first step."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from spikeproof import seeds
+from spikeproof.adapters.foreign.loading import load_checkpoint
 from spikeproof.data.dataset import Split
 from spikeproof.defenses.base import Defense
 from spikeproof.errors import InputError
@@ -18,15 +20,21 @@ from spikeproof.models.classifier import Classifier, Normalize
 from spikeproof.models.conversion import converted_weights
 from spikeproof.nn.random import reseed
 from spikeproof.records.run import WEIGHTS, is_run
-from spikeproof.records.torch_files import read_checkpoint
+from spikeproof.records.torch_files import Checkpoint, read_checkpoint
 from spikeproof.records.weights import load_weights
 from spikeproof.runs.assembly import apply_defenses, bare_model
 from spikeproof.runs.obstacles import naming_keys
 from spikeproof.runs.resolve import Request
 from spikeproof.runs.run import Run
-from spikeproof.training.model_checks import check_own_model
+from spikeproof.training.own_model import as_trained
 
 STATISTICS_PIXELS = 1 << 23
+INSPECTED_SAMPLES = 8
+
+
+class Start(NamedTuple):
+    model: nn.Module  # Its weights are the run's.
+    called: nn.Module  # From inputs to logits: the model itself, or a user's as it is driven.
 
 
 @dataclass(frozen=True)
@@ -47,8 +55,8 @@ class RunPreparation:
 
 
 def starting_model(
-    request: Request, defenses: dict[str, Defense], training: Split, init: Path | None
-) -> nn.Module:
+    request: Request, defenses: dict[str, Defense], training: Split, init: Path | None, device: torch.device
+) -> Start:
     """The recipe's model with its defenses applied, and with the weights in `init` if there are any."""
     recipe, dataset = request.recipe, request.dataset
     model = bare_model(recipe, dataset.shape, len(dataset.classes), request.code)
@@ -61,6 +69,10 @@ def starting_model(
         assert isinstance(normalize, Normalize)
         normalize.fit(sample)
 
+    if init and recipe.model not in MODELS and not is_run(init):
+        for note in load_checkpoint(model, Checkpoint(init), recipe.driving and recipe.driving.weights_key):
+            warnings.warn(note, stacklevel=2)
+        init = None
     bare_keys = set(model.state_dict())
     weights = _initial_weights(init, request, model, sample) if init else {}
     # Plain weights go in before the defenses change the layers; a defended run's weights go in after.
@@ -70,16 +82,16 @@ def starting_model(
     if init and not plain:
         load_weights(model, weights, init, optional=model.state_dict().keys() - bare_keys)
         reseed(model, recipe.seed)
-    if recipe.model not in MODELS:
-        check_own_model(model, defenses, sample[:2], len(dataset.classes))
-    if recipe.bits:  # The rounding may begin late in the run, and a refusal must not wait for it.
-        with naming_keys(recipe, dataset.shape, len(dataset.classes), request.code):
-            WeightRounding(model, recipe.bits).find_weights(sample[:3])
     if recipe.recompute:
         if not isinstance(model, Classifier):
             raise InputError("recompute works on built-in models. In your own, use torch.utils.checkpoint.")
         model.recompute = True
-    return model
+    model, sample = model.to(device), sample[:INSPECTED_SAMPLES].to(device)
+    called = model if recipe.model in MODELS else as_trained(model, request, defenses, sample)
+    if recipe.bits:  # The rounding may begin late in the run, and a refusal must not wait for it.
+        with naming_keys(recipe, dataset.shape, len(dataset.classes), request.code):
+            WeightRounding(called, recipe.bits).find_weights(sample[:3])
+    return Start(model, called)
 
 
 def _initial_weights(init: Path, request: Request, model: nn.Module, sample: Tensor) -> dict[str, Tensor]:

@@ -35,6 +35,7 @@ class Loop:
     request: Request
     folder: Path
     model: nn.Module
+    called: nn.Module  # The model as a module from inputs to logits.
     defenses: list[Defense]
     training: Split
     validation: Split
@@ -43,7 +44,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self.recipe = self.request.recipe
-        self.update = Updater(self.recipe, self.model, self.defenses)
+        self.update = Updater(self.recipe, self.called, self.defenses)
         self.state = TrainingState(self.model, self.update.optimizers)
         self.checkpoint = self.folder / files.CHECKPOINT
 
@@ -53,7 +54,7 @@ class Loop:
             progress.say(f"Resuming {self.folder} after {len(self.state.position.metrics)} epochs.")
         else:
             self._save()
-        self.model.train()
+        self.called.train()
         # A run of no epochs, such as a plain conversion, still gets a line with its accuracy.
         numbers = range(1, self.recipe.epochs + 1) if self.recipe.epochs else range(1)
         for epoch in numbers[len(self.state.position.metrics) :]:
@@ -74,7 +75,7 @@ class Loop:
         if epoch:
             self._train(epoch)
         started = time.perf_counter()
-        scores = validate_epoch(self.recipe, self.model, self.training, self.validation, self.device)
+        scores = validate_epoch(self.recipe, self.called, self.training, self.validation, self.device)
         loss = position.loss_sum / position.batches if epoch else scores.loss
         seconds = round(position.seconds + time.perf_counter() - started, 2)
         line = files.Epoch(epoch=epoch, loss=loss, accuracy=scores.accuracy, gtc=scores.gtc, seconds=seconds)
@@ -124,7 +125,7 @@ class Loop:
         x = x.to(self.device)
         x = augment(x, generator, crop=crop, flip=recipe.augment.flip, cutout=recipe.augment.cutout)
         step = Step(
-            self.model,
+            self.called,
             clean=x,
             x=x,
             y=y.to(self.device),

@@ -1,7 +1,7 @@
 """The audit's view of a model that spikeproof did not build."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from functools import partial
 from typing import NamedTuple, Self
@@ -108,17 +108,21 @@ class ForeignAdapter(Adapter):
         return driver.logits(faster(driver.model_input(x) if self._options.encoder else x, run))
 
     def deployed(self, x: Tensor) -> Tensor:
-        if self.fixed_batch and len(x) > self.fixed_batch:
-            return torch.cat([self.deployed(part) for part in x.split(self.fixed_batch)])
-        x = x.to(self.dtype)
-        differentiable = self.probe.takes_gradient or self._through
-        rewired = torch.is_grad_enabled() and x.requires_grad and differentiable
-        if not rewired:
-            with torch.no_grad():
-                return self.called(x)
-        way = _Way(self._run is not None, self._through, self._detach)
-        logits = self._passes.driver.logits(self._rewired(x, self._run, way))
-        return logits[: len(x)] if self._passes.driver.filled_size(len(x)) > len(x) else logits
+        if torch.is_grad_enabled() and x.requires_grad and (self.probe.takes_gradient or self._through):
+            return self.differentiable(x, self._run, self._through, self._detach)
+        with torch.no_grad():
+            return self.called(x.to(self.dtype))
+
+    def differentiable(self, x: Tensor, run: GradientRun | None, through: bool, detached: bool) -> Tensor:
+        """The logits, with the backward pass that `swapped`, `straight_through` and `detached_resets` would give."""
+        driver, way = self._passes.driver, _Way(run is not None, through, detached)
+        parts = x.to(self.dtype).split(self.fixed_batch) if self.fixed_batch else [x.to(self.dtype)]
+        logits = [driver.logits(self._rewired(part, run, way)) for part in parts]
+        joined = torch.cat(logits) if len(logits) > 1 else logits[0]
+        return joined[: len(x)] if driver.filled_size(len(parts[-1])) > len(parts[-1]) else joined
+
+    def runnable(self) -> AbstractContextManager[object]:
+        return runnable_backends(self.model, self.device)
 
     @contextmanager
     def swapped(self, run: GradientRun) -> Iterator[None]:

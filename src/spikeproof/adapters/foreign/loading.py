@@ -36,25 +36,16 @@ def load_model(reference: str, weights: Path | None = None, options: Driving | N
         model = unwrapped(built_without_cupy(partial(_build, reference, options.arguments)))
     if checkpoint is None:
         return Loaded(model, [NO_WEIGHTS] if list(model.parameters()) else [])
-    # PyTorch itself accepts files from before batch norm counted its batches.
-    counters = [name for name in model.state_dict() if name.endswith("num_batches_tracked")]
-    optional = [*counters, *(state := tuple(state_keys(model)))]
+    return Loaded(model, load_checkpoint(model, checkpoint, options.weights_key))
 
-    def fitted(key: str | None) -> tuple[str, dict[str, Tensor], bool]:
-        place, stored = checkpoint.weights(key)
-        stored = {name: tensor for name, tensor in stored.items() if not name.endswith(state)}
-        aligned = _aligned(stored, model, optional)
-        return place, aligned or stored, aligned is not None
 
-    sets = [
-        _outermost(name, fitted) for name in checkpoint.sets_for([tuple(w.shape) for w in model.parameters()])
-    ]
+def load_checkpoint(model: nn.Module, checkpoint: Checkpoint, weights_key: str | None) -> list[str]:
+    """Put the weights in `model`, and give any reasons to doubt that they are those that the user means."""
+    sets, fitted = _sets(model, checkpoint), partial(_fitted, model, checkpoint)
     choose = f"It holds weights for this model under {', '.join(sets)}; --weights-key chooses among them."
     try:
-        key, stored, fits = fitted(options.weights_key)
-        if not fits and len(sets) == 1 and len((inner := fitted(sets[0]))[1]) == len(stored) and inner[2]:
-            key, stored, _ = inner  # The names only have a longer prefix.
-        load_weights(model, stored, weights, optional=optional)
+        key, stored = weights_for(model, checkpoint, weights_key)
+        load_weights(model, stored, checkpoint.path, optional=_optional_keys(model))
     except InputError as error:
         # What lies beside the model's weights may be a loss's, or a normalization that the model lacks.
         if len(sets) == 1 and fitted(sets[0])[2]:
@@ -64,7 +55,37 @@ def load_model(reference: str, weights: Path | None = None, options: Driving | N
         raise InputError(f"{error} {choose}") if len(sets) > 1 else error from None
     rivals = [name for name in sets if not f"{name}.".startswith(f"{key}.")]
     chosen = f"The weights are those under {key} in {checkpoint.path.name}."
-    return Loaded(model, [f"{chosen} {choose}"] if rivals and key else [])
+    return [f"{chosen} {choose}"] if rivals and key else []
+
+
+def weights_for(
+    model: nn.Module, checkpoint: Checkpoint, weights_key: str | None
+) -> tuple[str, dict[str, Tensor]]:
+    """The key of the weights in the checkpoint, and its own tensors under the model's names."""
+    key, stored, fits = _fitted(model, checkpoint, weights_key)
+    if not fits and len(sets := _sets(model, checkpoint)) == 1:
+        inner_key, inner, inner_fits = _fitted(model, checkpoint, sets[0])
+        if inner_fits and len(inner) == len(stored):  # The names only have a longer prefix.
+            return inner_key, inner
+    return key, stored
+
+
+def _sets(model: nn.Module, checkpoint: Checkpoint) -> list[str]:
+    found = checkpoint.sets_for([tuple(weight.shape) for weight in model.parameters()])
+    return [_outermost(name, partial(_fitted, model, checkpoint)) for name in found]
+
+
+def _fitted(model: nn.Module, checkpoint: Checkpoint, key: str | None) -> tuple[str, dict[str, Tensor], bool]:
+    (place, stored), state = checkpoint.weights(key), tuple(state_keys(model))
+    stored = {name: tensor for name, tensor in stored.items() if not name.endswith(state)}
+    aligned = _aligned(stored, model, _optional_keys(model))
+    return place, aligned or stored, aligned is not None
+
+
+def _optional_keys(model: nn.Module) -> list[str]:
+    # PyTorch itself accepts files from before batch norm counted its batches.
+    counters = [name for name in model.state_dict() if name.endswith("num_batches_tracked")]
+    return [*counters, *state_keys(model)]
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

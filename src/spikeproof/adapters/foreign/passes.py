@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from spikeproof.adapters.foreign.backends import exposed, summing_pools
-from spikeproof.adapters.foreign.backward.resets import switched_off
 from spikeproof.adapters.foreign.backward.surrogates import Rewiring
 from spikeproof.adapters.foreign.calling.driver import Driver
 from spikeproof.adapters.foreign.detection.flats import Guesses
 from spikeproof.adapters.foreign.detection.named import Binding, diverting
 from spikeproof.adapters.foreign.detection.survey import Survey, survey
 from spikeproof.adapters.state import FreshState
+from spikeproof.nn.modes import detached_resets
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Passes:
 
     def rewired(self, x: Tensor, rewiring: Rewiring, encoded: bool = False) -> Tensor:
         """The same values, with another backward pass. An `encoded` x has been through `model_input`."""
-        with self._opened(), switched_off(self.driver.model) if rewiring.resets else nullcontext():
+        with self._opened(), detached_resets(self.driver.model) if rewiring.resets else nullcontext():
             return rewiring.forward(self.driver.call if encoded else self.driver.outputs, x)
 
     def surveyed(self, x: Tensor, guesses: Guesses) -> Survey:

@@ -59,14 +59,21 @@ class Report:
 
 
 def write_report(
-    sources: Sequence[Source], out: Path, *, labels: Sequence[str] | None = None, overwrite: bool = False
+    sources: Sequence[Source],
+    out: Path,
+    *,
+    labels: Sequence[str] | None = None,
+    overwrite: bool = False,
+    preface: Sequence[Section] = (),
 ) -> Report:
     """The suffix of `out` picks the format. Without `overwrite`, it must not name another file than a report."""
     suffix, found = files.output_suffix(out), Report.of(sources, labels)
     entries = found.entries
     if suffix in files.PAGES:
         document = _document(entries, found.histories, pictures=suffix == ".html")
-        files.write_document(document, out, overwrite=overwrite)
+        files.write_document(
+            replace(document, sections=[*preface, *document.sections]), out, overwrite=overwrite
+        )
     elif not entries:
         raise InputError(
             f"A {suffix} report holds audit results, and {sources[0]} has none. "

@@ -1,13 +1,11 @@
 """Cutting the gradient through a neuron's reset: the place where a spike meets the membrane that made it."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import Node
 
-from spikeproof.adapters.foreign.intercept import Call, replaced
+from spikeproof.adapters.foreign.intercept import Call
 
 ARITHMETIC = ("mul", "sub", "add")
 # Graph nodes that only scale, shift or recast their input, where no other operand has a gradient.
@@ -55,13 +53,3 @@ class ResetCutter:
                 break
             node = parents[0]
         return node
-
-
-@contextmanager
-def switched_off(model: nn.Module) -> Iterator[None]:
-    """Use a neuron's own switch where it has one, since its reset may be compiled and out of sight."""
-    with ExitStack() as undo:
-        for module in model.modules():
-            if vars(module).get("detach_reset") is False:
-                undo.enter_context(replaced(vars(module), "detach_reset", True))
-        yield

@@ -1,0 +1,136 @@
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import spikeproof
+from spikeproof.errors import InputError
+from tests.hardening import networks
+from tests.hardening.networks import BY_STEP, WithOurNeurons, hand_made, seeded
+from tests.training import tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore:Clean accuracy is no better")
+
+SMALL = {"batch_size": 8, "validation": 0.25}
+QUICK = {"attacks": "fgsm", "samples": 6}
+
+
+@pytest.fixture(autouse=True)
+def _no_pages(request, monkeypatch):
+    """Drawing the audits' own pages takes longer than all else here."""
+    if "cli" not in request.fixturenames:
+        for home in ("reporting.audits.page", "hardening.api"):
+            monkeypatch.setattr(f"spikeproof.{home}.write_report", lambda _, out, **k: out.write_text("page"))
+
+
+def harden(model, out, **changes):
+    arguments = {"data": tiny.images(), "eps": 0.05, "epochs": 2, "settings": SMALL, **QUICK}
+    return spikeproof.harden(model, out=out, **arguments | changes)
+
+
+def test_the_command_gives_back_the_checkpoints_own_keys(cli, tmp_path):
+    weights = {f"module.{key}": value for key, value in seeded(lambda: hand_made(12)).state_dict().items()}
+    averaged = {key: 2 * value for key, value in weights.items()}
+    torch.save({"epoch": 7, "net": weights, "ema": averaged}, original := tmp_path / "best.pt")
+    before = original.read_bytes()
+    np.savez(tmp_path / "data.npz", **tiny.images())
+    model = f"{networks.__file__}:hand_made", "--arg", "hidden=12", "--loop", "audit", "--steps", 3
+    done = cli(
+        *(
+            "harden",
+            *model,
+            "--weights",
+            original,
+            "--data",
+            tmp_path / "data.npz",
+            "--eps",
+            0.05,
+            "--epochs",
+            2,
+        ),
+        *("--level", "quick", "--samples", 3, "--set", "batch_size=8", "--out", out := tmp_path / "out"),
+    )
+    assert done.status == 0, done.err
+    stored = torch.load(out / "weights.pt", weights_only=True)
+    assert (list(stored), list(stored["net"]), stored["epoch"]) == (["epoch", "net"], list(weights), 7)
+    assert not stored["net"]["module.1.weight"].equal(weights["module.1.weight"])
+    assert stored["net"]["module.2.num_batches_tracked"] > 0 and original.read_bytes() == before
+    best = json.loads((out / "before" / "audit.json").read_text())["gradient"]
+    assert re.search(r"Trained adversarially \(at\), which (cost|gained) \d", done.out) and best in done.out
+    assert f'surrogate = "{best.partition(",")[0]}"' in (out / "run" / "recipe.toml").read_text()
+    assert "leaves out what would be out of date or needs pickled code: ema" in done.out
+    assert all(word in (out / "report.html").read_text() for word in ("Before", "After", "of clean accuracy"))
+
+
+def test_bounds_are_the_default_where_they_cover_the_model_and_a_module_is_left_as_it_was(tmp_path):
+    model = seeded(WithOurNeurons).train()
+    state, attributes = {key: value.clone() for key, value in model.state_dict().items()}, set(vars(model))
+    result = harden(model, tmp_path, epochs=25, eps=0.02)
+    assert (result.outcome.method, result.outcome.defense) == ("bounds", ["ibp"])
+    assert (
+        result.after.certified.accuracy >= 0.5
+        and result.after.robust.accuracy > result.before.robust.accuracy
+    )
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert model.training and set(vars(model)) == attributes and model.head.weight.grad is None
+    model.load_state_dict(torch.load(result.weights, weights_only=True))
+    x, y = (torch.from_numpy(each) for each in (result.after.adversarial.x_clean, result.after.adversarial.y))
+    assert spikeproof.certify(model, x, y, 0.02).tolist() == result.after.adversarial.certified.tolist()
+
+
+def test_a_killed_hardening_resumes_to_the_same_weights_and_another_is_refused(tmp_path):
+    model = seeded(hand_made)
+    whole = harden(model, tmp_path / "whole", **BY_STEP)
+    with tiny.killed_at(4):
+        harden(model, out := tmp_path / "killed", **BY_STEP)
+    with tiny.counted_steps() as steps:
+        resumed = harden(model, out, **BY_STEP)
+        harden(model, out, **BY_STEP)
+    assert len(steps) == 3  # There are six, and three were checkpointed.
+    torch.testing.assert_close(torch.load(resumed.weights), torch.load(whole.weights), rtol=0, atol=0)
+    model[1].bias.data += 1
+    for _ in range(2):  # Without its first audit, the folder still knows where it started.
+        with pytest.raises(InputError, match="--overwrite"):
+            harden(model, out, **BY_STEP)
+        shutil.rmtree(out / "before")
+    replaced = torch.load(harden(model, out, overwrite=True, **BY_STEP).weights)
+    assert not replaced["1.bias"].equal(torch.load(whole.weights)["1.bias"])
+
+
+def test_a_run_keeps_its_neurons_and_its_held_out_samples(tmp_path):
+    run = tiny.train(tmp_path / "plain", model="spiking-compact", neuron={"reset": "hard"}, epochs=1)
+    result = harden(run, tmp_path / "out", settings={"batch_size": 8}, eps=None)
+    hardened = type(run)(result.folder / "run")
+    assert hardened.recipe.defense == ["ibp"] and result.outcome.threat.eps == run.recipe.eps
+    assert (hardened.recipe.neuron, hardened.recipe.validation) == (run.recipe.neuron, run.recipe.validation)
+    assert torch.load(result.weights).keys() == run.load().state_dict().keys()
+
+
+def test_no_file_of_the_users_is_replaced(tmp_path):
+    torch.save(seeded(hand_made).state_dict(), original := tmp_path / "weights.pt")
+    before = original.read_bytes()
+    with pytest.raises(InputError, match="which it starts from"):
+        harden(f"{networks.__file__}:hand_made", tmp_path, weights=original, overwrite=True, **BY_STEP)
+    with pytest.raises(InputError, match="would be lost"):
+        harden(hand_made(), tmp_path, overwrite=True, **BY_STEP)
+    assert original.read_bytes() == before and list(tmp_path.iterdir()) == [original]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"data": None}, "needs data"),
+        ({"data": {key: tiny.images()[key] for key in ("x_test", "y_test")}}, "only test samples"),
+        ({"settings": {"learning_rat": 1}}, "learning_rate"),
+        ({"defense": "ibp"}, "no bounds"),
+        ({"layout": "TN"}, "Give one of the two"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_written(tmp_path, changes, message):
+    model = hand_made()
+    with pytest.raises(InputError, match=message):
+        harden(model, tmp_path / "out", **BY_STEP | changes)
+    assert not (tmp_path / "out").exists()
