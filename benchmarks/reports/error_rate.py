@@ -45,11 +45,22 @@ def best_seeds_apart(scores: dict[str, np.ndarray]) -> bool:
     return max(each.low for each in best) > min(each.high for each in best)
 
 
+def coverage(random: np.random.Generator, spread: float, samples: int, repeats: int, trials: int) -> float:
+    """How often a stress test's interval holds the true accuracy, which is 50%."""
+    held = 0
+    for _ in range(trials):
+        (scores,) = simulated(random, [(10 * repeats, spread)], samples).values()
+        shares = [rows for _ in range(repeats) for rows in np.split(random.permutation(samples), 10)]
+        devices = [scores[number, rows].mean() for number, rows in enumerate(shares)]
+        interval = over_devices(np.mean(devices), devices, samples, repeats)
+        held += interval.low <= 0.5 <= interval.high
+    return held / trials
+
+
 def main() -> None:
     random, found = np.random.default_rng(0), {}
     for name, case in CASES.items():
         equal = [simulated(random, *case) for _ in range(TRIALS)]
-        first = [over_devices(scores["0"]) for scores in equal]
         found[name] = {
             "samples": case[1],
             "errors": np.mean([any(d.shown for d in rank(scores).differences) for scores in equal]),
@@ -57,10 +68,12 @@ def main() -> None:
             "detected": np.mean(
                 [rank(simulated(random, *case, LEAD)).winner == "0" for _ in range(TRIALS // 4)]
             ),
-            "covered": np.mean([each.low <= 0.5 <= each.high for each in first]),
         }
         print(name, found[name], flush=True)
-    results.write("reports/error-rate", {"trials": TRIALS, "cases": found})
+    covered = {f"{spread:g}": coverage(random, spread, 200, 1, TRIALS) for spread in (0, 0.1, 0.3, 1)}
+    results.write(
+        "reports/error-rate", {"trials": TRIALS, "cases": found, "covered_by_devices_spread": covered}
+    )
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from spikeproof.models.catalog import build
     from spikeproof.reporting.api import report
     from spikeproof.runs.run import load
+    from spikeproof.stressing.api import stress
     from spikeproof.training.api import train
 
 # Names load on first use, so that `spikeproof --help` does not import torch.
@@ -36,6 +37,7 @@ _HOMES = {
     "load_audit": "spikeproof.auditing.result",
     "load_data": "spikeproof.data.sources",
     "report": "spikeproof.reporting.api",
+    "stress": "spikeproof.stressing.api",
     "train": "spikeproof.training.api",
 }
 
@@ -53,6 +55,7 @@ __all__ = [
     "load_data",
     "nn",
     "report",
+    "stress",
     "train",
 ]
 

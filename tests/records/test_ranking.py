@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from benchmarks.reports.error_rate import simulated
-from spikeproof.records.intervals import over_devices, paired_test, wilson
+from benchmarks.reports.error_rate import coverage, simulated
+from spikeproof.records.intervals import paired_test
 from spikeproof.records.ranking import rank
 
 
@@ -40,8 +40,6 @@ def test_a_handful_of_samples_shows_nothing():
     )
 
 
-def test_an_interval_over_devices_widens_with_their_spread():
-    right = (np.arange(100) < np.array([[50], [50], [50], [30], [70]])).astype(float)
-    assert over_devices(right[:3]).model_dump() == pytest.approx(wilson(0.5, 100).model_dump())
-    students = stats.ttest_1samp(right.mean(1), 0).confidence_interval()
-    assert over_devices(right).low < students.low < wilson(0.5, 100).low
+@pytest.mark.parametrize(("spread", "repeats"), [(0, 1), (1, 1), (0, 5), (0.5, 5)])
+def test_an_interval_over_devices_holds_the_truth(spread, repeats):
+    assert 0.91 < coverage(np.random.default_rng(0), spread, 200, repeats, trials=400) < 0.995

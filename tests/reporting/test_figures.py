@@ -9,7 +9,7 @@ import pytest
 
 from spikeproof.errors import InputError
 from spikeproof.reporting.audits import curves
-from spikeproof.reporting.audits.entries import gather
+from spikeproof.reporting.audits.finding import gather
 from tests.reporting.audits import accuracy, make_audit, point
 
 READABLE = (".html", ".md", ".tex")

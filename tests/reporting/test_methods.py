@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import spikeproof
-from spikeproof.reporting.audits.entries import gather
 from spikeproof.reporting.audits.figure import eps_panel
+from spikeproof.reporting.audits.finding import gather
 from tests.auditing.toys import linear
 from tests.reporting.audits import DOUBT, make_audit, point
 

@@ -16,9 +16,10 @@ from spikeproof.auditing.setup.case import Case, build_case
 from spikeproof.auditing.setup.memory import LARGEST_BATCH
 from spikeproof.auditing.setup.options import AuditOptions, split_options
 from spikeproof.auditing.setup.supplied import read_supplied
+from spikeproof.data.dataset import Dataset
 from spikeproof.devices import choose_device
 from spikeproof.errors import InputError, is_out_of_memory
-from spikeproof.opening import NO_FLAGS, open_driven, open_target
+from spikeproof.opening import NO_FLAGS, Opened, open_driven, open_target
 from spikeproof.ranks import joined_ranks
 from spikeproof.records.audit import Subject
 from spikeproof.records.folders import HoldsOtherWork
@@ -59,15 +60,7 @@ def audit_run(
         chosen.norm = run.recipe.norm
     if run and eps is None and run.recipe.norm == chosen.norm:
         eps = run.eps
-    subject = Subject(
-        model=label or opened.label,
-        weights_hash=weights_hash(run.folder) if run else None,
-        data=dataset.name,
-        split=dataset.split_name,
-        split_hash=dataset.split_hash,
-        classes=run.facts.classes if run else [],
-        settings=opened.settings,
-    )
+    subject = subject_of(opened, dataset, label)
     transfer_from = None if source is None else open_target(source, None, NO_FLAGS, {}, code)
     case = build_case(
         adapter,
@@ -95,6 +88,19 @@ def audit_run(
                 f"{where} ran out of memory at a batch size of {size}. "
                 "Give a smaller --batch-size, with --overwrite to replace the unfinished audit."
             ) from None
+
+
+def subject_of(opened: Opened, dataset: Dataset, label: str | None = None) -> Subject:
+    run = opened.run
+    return Subject(
+        model=label or opened.label,
+        weights_hash=weights_hash(run.folder) if run else None,
+        data=dataset.name,
+        split=dataset.split_name,
+        split_hash=dataset.split_hash,
+        classes=run.facts.classes if run else [],
+        settings=opened.settings,
+    )
 
 
 def _conduct_in_own_folder(case: Case, target: str | Path, overwrite: bool) -> AuditResult:

@@ -18,6 +18,7 @@ COMMANDS = (
     "demo",
     "train",
     "audit",
+    "stress",
     "harden",
     "diagnose",
     "predict",

@@ -9,7 +9,22 @@ from typing import Annotated, Any
 import typer
 
 from spikeproof.cli.audit_summary import check_requirements, shortfalls, summary
-from spikeproof.cli.options import Code, Device, Json, Overwrite, Require, RequireCertified, Seed
+from spikeproof.cli.options import (
+    Code,
+    Device,
+    Dt,
+    InferenceSettings,
+    Json,
+    Overwrite,
+    Reading,
+    Require,
+    RequireCertified,
+    Samples,
+    Seed,
+    Split,
+    Target,
+    TestData,
+)
 from spikeproof.cli.output import emit
 from spikeproof.cli.own_model import with_model_flags
 
@@ -18,19 +33,11 @@ def _attacks(help: str, *names: str) -> Any:
     return typer.Option(*names, help=help, rich_help_panel="Attacks")
 
 
-def _yours(help: str, *names: str) -> Any:
-    return typer.Option(*names, help=help, rich_help_panel="Your own model")
-
-
 @with_model_flags
 def command(
-    target: Annotated[
-        str, typer.Argument(help="A run folder, a .nir file, file.py:factory or package.module:factory.")
-    ],
-    data: Annotated[str | None, typer.Option(help="A data set's name or path. Default: the run's.")] = None,
-    split: Annotated[
-        str, typer.Option(help="test, or validation: what the run's training held out.")
-    ] = "test",
+    target: Target,
+    data: TestData = None,
+    split: Split = "test",
     eps: Annotated[
         list[str] | None,
         typer.Option(
@@ -41,7 +48,7 @@ def command(
         str | None,
         typer.Option(help="linf or l2; for events also l0 or shift. Default: the run's, else linf."),
     ] = None,
-    samples: Annotated[int, typer.Option(min=1, help="Size of the class-balanced test subset.")] = 1000,
+    samples: Samples = 1000,
     level: Annotated[str | None, typer.Option(help="quick, standard (the default) or thorough.")] = None,
     require: Require = None,
     require_certified: RequireCertified = None,
@@ -60,16 +67,9 @@ def command(
     source: Annotated[str | None, _attacks("A run folder or factory to transfer attacks from.")] = None,
     adversarial: Annotated[Path | None, _attacks("Your own inputs (.npy, .npz) to check and count.")] = None,
     draws: Annotated[int | None, _attacks("Draws per gradient for a randomized model.")] = None,
-    reading: Annotated[
-        str | None,
-        _yours(
-            "How a NIR file is run: nir (the default), subtract, snntorch, spikingjelly, norse or sinabs."
-        ),
-    ] = None,
-    dt: Annotated[float | None, _yours("Seconds per step of a NIR file. Default: the reading's.")] = None,
-    settings: Annotated[
-        list[str] | None, typer.Option("--set", help="An inference setting, as in stod.kernels=false.")
-    ] = None,
+    reading: Reading = None,
+    dt: Dt = None,
+    settings: InferenceSettings = None,
     code: Code = None,
     batch_size: Annotated[
         int | None,

@@ -1,8 +1,13 @@
 """Options that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+
+def _yours(help: str, *names: str) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel="Your own model")
+
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:N or mps. Default: the best one present.")]
@@ -29,4 +34,18 @@ Require = Annotated[
 RequireCertified = Annotated[
     float | None,
     typer.Option(help="Exit with 1 unless the certified accuracy's interval lies at or above this."),
+]
+Target = Annotated[
+    str, typer.Argument(help="A run folder, a .nir file, file.py:factory or package.module:factory.")
+]
+TestData = Annotated[str | None, typer.Option(help="A data set's name or path. Default: the run's.")]
+Split = Annotated[str, typer.Option(help="test, or validation: what the run's training held out.")]
+Samples = Annotated[int, typer.Option(min=1, help="Size of the class-balanced test subset.")]
+Reading = Annotated[
+    str | None,
+    _yours("How a NIR file is run: nir (the default), subtract, snntorch, spikingjelly, norse or sinabs."),
+]
+Dt = Annotated[float | None, _yours("Seconds per step of a NIR file. Default: the reading's.")]
+InferenceSettings = Annotated[
+    list[str] | None, typer.Option("--set", help="An inference setting, as in stod.kernels=false.")
 ]

@@ -1,6 +1,7 @@
 """What a defense can do to training. Every hook is optional, and the loop names no defense."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Protocol
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 from spikeproof.attacks.threat import Threat
 from spikeproof.errors import InputError
 from spikeproof.models.classifier import Classifier, is_spiking, step_logits
+from spikeproof.records.input import InputSpec
 from spikeproof.records.settings import Settings
 
 
@@ -33,6 +35,8 @@ class Step:
     per_step_loss: bool = True
     memory: dict[str, Tensor] = field(default_factory=dict)  # lasts between steps, and is checkpointed
     count: int = 1  # of the steps in the whole run
+    spec: InputSpec | None = None  # what the inputs are
+    chip: Callable[[], AbstractContextManager[object]] = nullcontext  # entered around each pass of the model
 
     @cached_property
     def logits(self) -> Tensor:
@@ -40,7 +44,8 @@ class Step:
         return self.logits_on(self.x)
 
     def logits_on(self, x: Tensor) -> Tensor:
-        return step_logits(self.model, x).float()
+        with self.chip():
+            return step_logits(self.model, x).float()
 
     def task_loss(self, logits: Tensor) -> Tensor:
         """The recipe's cross-entropy of [T, N, classes] logits."""

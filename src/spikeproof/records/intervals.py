@@ -1,10 +1,11 @@
 """Confidence intervals of accuracies, and the paired test of their differences.
 
-A table of scores `[K, N]` has a row for each seed or simulated device and a column for each sample. Both are drawn
+A table of scores `[K, N]` has a row for each seed and a column for each sample. Both are drawn
 at random, and a sample that is hard in one row is hard in the others, so each is a source of error of its own.
 """
 
 import math
+from collections.abc import Sequence
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -40,16 +41,21 @@ def wilson(accuracy: float, samples: float) -> Accuracy:
     return Accuracy(accuracy=accuracy, low=min(low, accuracy), high=max(high, accuracy))
 
 
-def over_devices(scores: np.ndarray) -> Accuracy:
-    """The mean of `scores`, with a 95% interval that covers the choice of both rows and samples.
+def over_devices(accuracy: float, devices: Sequence[float], samples: int, repeats: int) -> Accuracy:
+    """`accuracy` with a 95% interval that covers the choice of both simulated devices and samples.
 
-    On each side, Wilson's margin for the samples and Student's for the rows add in quadrature.
+    In each of the `repeats`, the samples were dealt at random among new devices, whose accuracies these are. Their
+    spread therefore holds 1/`repeats` of the samples' variance too. The interval is never narrower than Wilson's.
     """
-    mean = float(scores.mean())
-    samples = wilson(mean, scores.shape[1])
-    rows = _margin([_between_rows(scores)], ERROR_RATE) if len(scores) > 1 else 0.0
-    low, high = mean - math.hypot(mean - samples.low, rows), mean + math.hypot(samples.high - mean, rows)
-    return Accuracy(accuracy=mean, low=max(low, 0.0), high=min(high, 1.0))
+    alone, spread = (
+        wilson(accuracy, samples),
+        _margin([_between_rows(np.array(devices)[:, None])], ERROR_RATE),
+    )
+    below, above = (
+        max(margin, math.hypot(spread, margin * math.sqrt(1 - 1 / repeats)))
+        for margin in (accuracy - alone.low, alone.high - accuracy)
+    )
+    return Accuracy(accuracy=accuracy, low=max(accuracy - below, 0.0), high=min(accuracy + above, 1.0))
 
 
 def paired_test(first: np.ndarray, second: np.ndarray, comparisons: int = 1) -> Tested:

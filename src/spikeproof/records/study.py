@@ -98,6 +98,8 @@ class StudyRecord(BaseModel):
     notes: list[str] = []
     columns: list[str]
     """The columns' headings."""
+    by_chance: list[str] = []
+    """What each column of a stress test measures."""
     plot: Literal["accuracy", "gtc", "spikes"] | None = None
     x_label: str = ""
     tables: list[TableRecord]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from spikeproof.errors import InputError
-from spikeproof.reporting.audits.entries import Source
+from spikeproof.reporting.audits.finding import Source
 from spikeproof.reporting.audits.page import Report, write_report
 
 
@@ -14,6 +14,7 @@ def report(
     out: str | os.PathLike[str] | None = None,
     *,
     labels: Sequence[str] | None = None,
+    conditions: str | Sequence[str] = (),
     overwrite: bool = False,
 ) -> Report:
     """Compare `results`, or their folders, and write a page, a table or a figure to `out`.
@@ -27,6 +28,7 @@ def report(
         raise InputError(
             f"labels is {labels!r}. Expected a name for each result, as in ['A', 'A', 'B', 'B']."
         )
+    asked = [conditions] if isinstance(conditions, str) else conditions
     if out is None:
-        return Report.of(sources, names)
-    return write_report(sources, Path(out).expanduser(), labels=names, overwrite=overwrite)
+        return Report.of(sources, names, asked)
+    return write_report(sources, Path(out).expanduser(), labels=names, conditions=asked, overwrite=overwrite)

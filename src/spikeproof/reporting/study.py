@@ -13,6 +13,7 @@ from spikeproof.reporting.document.tables import Cell, Percent, Table, accuracy_
 from spikeproof.reporting.formats import spreadsheet
 from spikeproof.reporting.formats.files import is_report, write_document, write_tables
 from spikeproof.reporting.ranking import BOLD, differences_table, finding, how_tested
+from spikeproof.reporting.stress.tables import BY_CHANCE
 
 NOT_AVAILABLE = "not available"
 # A model whose clean accuracy may lie within this of chance says nothing about its defense.
@@ -218,6 +219,8 @@ def _conditions(record: StudyRecord, found: list[Measured]) -> Iterator[str]:
     seeds = _most_seeds(record)
     spread = f"mean ± deviation over {seeds} seeds" if seeds > 1 else "one seed, with a 95% interval"
     yield f"Audited: the worst case per sample; {spread}."
+    if record.by_chance:
+        yield f"{'; '.join(record.by_chance)}. {BY_CHANCE}"
     if models := dict.fromkeys(measured.model for measured in found if measured.model):
         yield f"{'Ours' if record.source else 'Models'}: {'; '.join(models)}."
 

@@ -158,7 +158,15 @@ def _time_one_step(request: Request, device: torch.device, cold: bool) -> Sample
     x, y = sample.take(slice(None)).to(device), sample.labels.to(device)
     # At the run's end, where every warm-up is over.
     step = Step(
-        model, x, x, y, request.threat, seeds.generator(0, device=device), progress=0.99, samples=len(train)
+        model,
+        x,
+        x,
+        y,
+        request.threat,
+        seeds.generator(0, device=device),
+        progress=0.99,
+        samples=len(train),
+        spec=request.dataset.spec,
     )
 
     def timed(work: Callable[[], torch.Tensor]) -> float:

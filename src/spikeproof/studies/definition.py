@@ -13,6 +13,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from spikeproof.attacks.catalog import ATTACKS
 from spikeproof.attacks.spec import split_attacks
+from spikeproof.conditions.catalog import CONDITIONS, parse_condition
 from spikeproof.errors import InputError, look_up
 from spikeproof.records.settings import Settings, flattened, merged, validate
 from spikeproof.records.study import FORMAT, Scale
@@ -59,13 +60,22 @@ class ColumnDefinition(Settings):
     """The column's heading. Without `attack` it must be an attack's name, such as `PGD-7`, or `Clean`."""
     attack: str | None = None
     """An attack as `--attacks` takes it, or `none` for the clean accuracy."""
+    condition: str | None = None
+    """In place of an attack, a condition of `stress` at one strength, as in `background=1`."""
 
     @model_validator(mode="after")
     def _attack_from_name(self) -> "ColumnDefinition":
         """A column without an attack is what its name says, so that "PGD-7" never shows clean accuracy."""
         words = re.findall(r"[^\W_]+", self.name.lower())
         attacks = {name.replace("-", ""): name for name in ATTACKS}
-        if self.attack is not None:
+        if self.condition is not None:
+            name, strengths = parse_condition(self.condition)
+            if self.attack or len(strengths) > 1:
+                raise InputError(
+                    f"The column {self.name!r} has room for one attack, or one condition at one strength."
+                )
+            self.condition = f"{name}={(strengths or [CONDITIONS[name].headline])[0]!r}"
+        elif self.attack is not None:
             self.attack = None if self.attack.strip() in ("", "none") else self.attack.strip()
         elif "".join(words) in attacks:
             self.attack = attacks["".join(words)]

@@ -12,20 +12,24 @@ from torch import Tensor, nn
 from spikeproof.auditing.from_disk import audit_run
 from spikeproof.auditing.result import AuditResult
 from spikeproof.auditing.setup.case import make_plan
-from spikeproof.auditing.setup.options import split_options
+from spikeproof.auditing.setup.options import AuditOptions, split_options
+from spikeproof.conditions.catalog import parse_condition
 from spikeproof.devices import repeatable_convolutions
 from spikeproof.errors import InputError
+from spikeproof.hashing import digest
 from spikeproof.nn.neuron import LIF
 from spikeproof.records.atomic import write_json
-from spikeproof.records.audit import AuditRecord, is_audit, read_audit
+from spikeproof.records.audit import AUDIT, AuditRecord, is_audit, read_audit
 from spikeproof.records.folders import HoldsOtherWork
 from spikeproof.records.run import is_run, parse_record
 from spikeproof.records.settings import flattened
+from spikeproof.records.stress import STRESS, is_stress, read_stress
 from spikeproof.records.study import FORMAT, Measured
 from spikeproof.records.text import read_text
 from spikeproof.runs.assembly import make_defenses
 from spikeproof.runs.recipe import for_inference
 from spikeproof.runs.run import Run
+from spikeproof.stressing.api import stress_options, stress_target
 from spikeproof.studies.clipping import clipped_accuracies
 from spikeproof.studies.definition import StudyDefinition
 from spikeproof.studies.folder import StudyFolder
@@ -38,6 +42,7 @@ from spikeproof.usercode import is_reference
 SPIKE_SAMPLES = 32
 CLIPPED = "clipped.json"
 OUTSIDE_THE_PLAN = ("eps", "set", "code", "split")
+ONLY_FOR_AUDITS = ("eps", "source", "adversarial", "label", "overwrite")
 
 
 def measure(
@@ -67,7 +72,7 @@ def measure(
         result = _audit(target, folder, options, deadline)
     except HoldsOtherWork:
         result = _audit(target, folder, options | {"overwrite": True}, deadline)
-    measured = _scores(study, result)
+    measured = _scores(study, result, _stressed(study, target, folder, options, deadline))
     if is_run(Path(target)):
         run = Run(target)
         measured.model = _describe(run)
@@ -93,6 +98,32 @@ def _audit(target: str | Path, folder: Path, options: dict[str, Any], deadline: 
     return result
 
 
+def _stressed(
+    study: StudyDefinition, target: str | Path, audit: Path, options: Mapping[str, Any], deadline: float
+) -> dict[str, float]:
+    """The accuracy under each column's condition, on the audit's samples. It is kept until the audit is made anew."""
+    columns = {c.condition: parse_condition(c.condition) for c in study.columns if c.condition}
+    if not columns:
+        return {}
+    folder = audit / f"stress-{digest(sorted(columns))[:8]}"
+    if not (is_stress(folder) and (folder / STRESS).stat().st_mtime >= (audit / AUDIT).stat().st_mtime):
+        if time.monotonic() >= deadline:
+            raise OutOfTime
+        chosen = stress_options(
+            conditions=[*columns], **{k: options.get(k) for k in ("samples", "seed", "batch_size")}
+        )
+        opening = {
+            k: v for k, v in options.items() if k not in (*AuditOptions.model_fields, *ONLY_FOR_AUDITS)
+        }
+        stress_target(target, folder, chosen, overwrite=True, **opening)
+    sweeps = read_stress(folder).conditions
+    return {
+        column: point.accuracy
+        for column, (name, (strength,)) in columns.items()
+        if (point := sweeps[name].at(strength))
+    }
+
+
 def is_audited(folder: Path) -> bool:
     return is_audit(folder) and read_audit(folder).complete
 
@@ -113,7 +144,7 @@ def check_audit(cell: StudyCell, home: StudyFolder) -> None:
         )
 
 
-def _scores(study: StudyDefinition, result: AuditResult) -> Measured:
+def _scores(study: StudyDefinition, result: AuditResult, stressed: Mapping[str, float]) -> Measured:
     record = result.record
     named = {
         attack.name: attack.accuracy
@@ -122,7 +153,8 @@ def _scores(study: StudyDefinition, result: AuditResult) -> Measured:
     }
     return Measured(
         columns=[
-            named[column.attack] if column.attack else record.clean.accuracy for column in study.columns
+            named[c.attack] if c.attack else stressed[c.condition] if c.condition else record.clean.accuracy
+            for c in study.columns
         ],
         clean=record.clean,
         audited=record.robust,

@@ -15,7 +15,7 @@ from spikeproof.records.folders import LOCK, guard_folder
 from spikeproof.records.ranking import Ranking
 from spikeproof.records.study import CellRecord, RowRecord, Scale, StudyRecord, TableRecord, read_study
 from spikeproof.records.text import read_toml
-from spikeproof.reporting.audits.entries import study_entries
+from spikeproof.reporting.audits.finding import study_entries
 from spikeproof.reporting.audits.methods import Method, methods_of, mismatches, ranking_of
 from spikeproof.reporting.study import is_study_table, study_files, write_scales, write_study
 from spikeproof.studies.definition import SCALES, STUDIES, StudyDefinition
@@ -95,6 +95,7 @@ class StudyTables:
             file=self.file.stem if built_in else _relative(self.file, self.folder),
             scale=self.scale,
             columns=[column.name for column in self.study.columns],
+            by_chance=[f"{c.name}: {c.condition}" for c in self.study.columns if c.condition],
             x_label=next((cell.x_label for cell in self.cells if cell.x_label), ""),
             tables=tables,
             **self.study.model_dump(include={"title", "notes", "plot"}),

@@ -139,6 +139,7 @@ class Loop:
             per_step_loss=recipe.loss == "per-step",
             count=steps,
             memory=self.state.memory,
+            spec=self.request.dataset.spec,
         )
         set_rates(self.update.optimizers, rate_factor(recipe, number, steps))
         with seeds.global_seed(seed, "global", device=self.device):

@@ -6,7 +6,7 @@ from typing import Any
 
 from spikeproof.records.audit import Accuracy, CurvePoint
 from spikeproof.records.intervals import wilson
-from spikeproof.reporting.audits.entries import Entry
+from spikeproof.reporting.audits.entries import Entry, StressEntry
 from spikeproof.reporting.audits.methods import Method, methods_of, mismatches, ranking_of
 from spikeproof.reporting.audits.names import claimed_key, eps_text, literature_name, threat_text
 from spikeproof.reporting.document.blocks import Bar, Bars
@@ -84,9 +84,9 @@ def shared_conditions(entries: Sequence[Entry]) -> str:
     return "; ".join(texts) + "." if texts else ""
 
 
-def flat_table(entries: Sequence[Entry]) -> Table:
+def flat_table(entries: Sequence[Entry], tests: Sequence[StressEntry] = ()) -> Table:
     """One row for each audit and ε, for a program to read."""
-    rows = [_flat_row(entry, point) for entry in entries for point in entry.points]
+    rows = [_flat_row(entry, point) | _stressed(entry, tests) for entry in entries for point in entry.points]
     columns = list(dict.fromkeys(name for row in rows for name in row))
     return Table(columns, [[row.get(name) for name in columns] for row in rows])
 
@@ -139,6 +139,11 @@ def _flat_row(entry: Entry, point: CurvePoint) -> dict[str, Cell]:
             for key in ("samples", "clean", "robust", "certified")
         },
     }
+
+
+def _stressed(entry: Entry, tests: Sequence[StressEntry]) -> dict[str, Cell]:
+    sweeps = (item for test in tests if test.model == entry.model for item in test.record.conditions.items())
+    return {f"stress_{name}={p.strength:g}": percent(p) for name, sweep in sweeps for p in sweep.points}
 
 
 def _named_scores(point: CurvePoint) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """The audited accuracy of all methods against ε, in one figure."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import mean, stdev
 
 from spikeproof.errors import InputError
@@ -33,7 +33,7 @@ def methods_plot(entries: Sequence[Entry]) -> Plot:
     return line_plot("Accuracy against ε", series, x_label, y_label, caption, y_range=(0, 100), x_ticks=ticks)
 
 
-def seeds_curve(label: str, points: dict[float, list[Accuracy]]) -> Series:
+def seeds_curve(label: str, points: Mapping[float, Sequence[Accuracy]]) -> Series:
     """`points` has each seed's accuracy at each place on the axis."""
     places = sorted(points)
     middle, low, high = zip(*(_with_band(points[place]) for place in places), strict=True)
@@ -54,7 +54,7 @@ def _curve(method: Method) -> Series:
     return seeds_curve(marked_label(method), {eps: list(known.values()) for eps, known in by_model.items()})
 
 
-def _with_band(seeds: list[Accuracy]) -> tuple[float, float, float]:
+def _with_band(seeds: Sequence[Accuracy]) -> tuple[float, float, float]:
     if len(seeds) == 1:
         return 100 * seeds[0].accuracy, 100 * seeds[0].low, 100 * seeds[0].high
     values = [100 * seed.accuracy for seed in seeds]

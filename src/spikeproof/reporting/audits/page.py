@@ -10,14 +10,17 @@ from spikeproof.records.ranking import Ranking
 from spikeproof.reporting.audits import comparison, verdicts
 from spikeproof.reporting.audits.curves import training_plots
 from spikeproof.reporting.audits.details import audit_parts, curve_table
-from spikeproof.reporting.audits.entries import Entry, History, Source, gather
+from spikeproof.reporting.audits.entries import Entry, History, StressEntry
 from spikeproof.reporting.audits.figure import eps_panel, methods_plot
+from spikeproof.reporting.audits.finding import Source, gather
 from spikeproof.reporting.audits.integers import integer_table
 from spikeproof.reporting.audits.methods import methods_of, mismatches, ranking_of
-from spikeproof.reporting.document.blocks import Block, Document, Heading, Plots, Section
+from spikeproof.reporting.document.blocks import Block, Document, Heading, Notice, Plots, Section
 from spikeproof.reporting.document.tables import Percent, Table
 from spikeproof.reporting.formats import files, html
 from spikeproof.reporting.ranking import differences_table
+from spikeproof.reporting.stress import page as stress_page
+from spikeproof.reporting.stress import tables as stress_tables
 
 CLAIMED = "“Claimed” is the accuracy under the short attack that papers usually report."
 AUDITED = (
@@ -31,14 +34,37 @@ CERTIFIED = "“Certified” counts the samples that are proved to withstand eve
 class Report:
     entries: list[Entry]
     histories: list[History]
+    tests: list[StressEntry]
+    columns: list[stress_tables.Column]
 
     @classmethod
-    def of(cls, sources: Sequence[Source], labels: Sequence[str] | None = None) -> "Report":
-        return cls(*gather(sources, labels))
+    def of(
+        cls, sources: Sequence[Source], labels: Sequence[str] | None = None, conditions: Sequence[str] = ()
+    ) -> "Report":
+        """`conditions` choose the columns of stress tests."""
+        entries, histories, tests = gather(sources, labels)
+        return cls(entries, histories, tests, stress_tables.chosen_columns(tests, conditions))
 
     @property
     def verdict(self) -> str:
-        return verdicts.verdict(self.entries)
+        return (
+            stress_page.verdict(self.tests)
+            if self.tests and not self.entries
+            else verdicts.verdict(self.entries)
+        )
+
+    @property
+    def table(self) -> Table:
+        """The one table that a paper would print."""
+        if not self.entries:
+            return stress_tables.methods_table(self.tests, self.columns)
+        table = comparison.comparison_table(self.entries)
+        methods = [method.seeds[0].method for method in methods_of(self.entries)]
+        return stress_tables.with_columns(table, methods, self.tests, self.columns) if self.tests else table
+
+    @property
+    def notices(self) -> list[Notice]:
+        return [*verdicts.notices(self.entries), *stress_page.notices(self.tests)]
 
     @property
     def ranking(self) -> Ranking | None:
@@ -46,16 +72,22 @@ class Report:
 
     @property
     def warnings(self) -> list[str]:
-        return [*mismatches(self.entries), *verdicts.repeats(self.entries)]
+        return [
+            *mismatches(self.entries),
+            *verdicts.repeats(self.entries),
+            *stress_tables.differences(self.tests),
+        ]
 
     def __repr__(self) -> str:
         return "\n".join([self.verdict, *self.warnings])
 
     def _repr_html_(self) -> str:
-        entries = self.entries
-        tables = _overview_tables(entries) if entries else []
-        curves = [curve_table(entry) for entry in entries if len(entries) == 1 and len(entry.points) > 1]
-        return html.fragment([self.verdict, *tables, *curves, *verdicts.notices(entries)])
+        entries, tests = self.entries, self.tests
+        tables = _overview_tables(self) if entries or len(tests) > 1 else []
+        if len(entries) + len(tests) == 1:
+            tables += [curve_table(entry) for entry in entries if len(entry.points) > 1]
+            tables += [stress_tables.points_table(test.label, test.record) for test in tests]
+        return html.fragment([self.verdict, *tables, *self.notices])
 
 
 def write_report(
@@ -63,52 +95,54 @@ def write_report(
     out: Path,
     *,
     labels: Sequence[str] | None = None,
+    conditions: Sequence[str] = (),
     overwrite: bool = False,
     preface: Sequence[Section] = (),
 ) -> Report:
     """The suffix of `out` picks the format. Without `overwrite`, it must not name another file than a report."""
-    suffix, found = files.output_suffix(out), Report.of(sources, labels)
-    entries = found.entries
+    suffix, found = files.output_suffix(out), Report.of(sources, labels, conditions)
+    entries, tests = found.entries, found.tests
     if suffix in files.PAGES:
-        document = _document(entries, found.histories, pictures=suffix == ".html")
-        files.write_document(
-            replace(document, sections=[*preface, *document.sections]), out, overwrite=overwrite
-        )
-    elif not entries:
+        files.write_document(_document(found, preface, pictures=suffix == ".html"), out, overwrite=overwrite)
+    elif not (entries or found.columns):
         raise InputError(
             f"A {suffix} report holds audit results, and {sources[0]} has none. "
             f"Run `spikeproof audit {sources[0]}` first, or name the audit's own folder."
         )
     elif suffix in files.FIGURES:
-        files.write_figure([eps_panel(entries)], out, overwrite=overwrite)
+        names = [name for name, _ in found.columns]
+        panels = [eps_panel(entries)] if entries and not conditions else stress_page.panels(tests, names)
+        files.write_figure(panels, out, overwrite=overwrite)
     elif suffix == ".csv":
-        files.write_tables([comparison.flat_table(entries)], out, overwrite=overwrite)
+        flat = comparison.flat_table(entries, tests) if entries else stress_tables.flat_table(tests)
+        files.write_tables([flat], out, overwrite=overwrite)
     else:
-        asides = [found.verdict, *verdicts.repeats(entries), *verdicts.remarks(entries)]
-        files.write_tables(
-            [replace(comparison.comparison_table(entries), asides=asides)], out, overwrite=overwrite
-        )
+        asides = [found.verdict, *(line for notice in found.notices for line in notice.lines)]
+        files.write_tables([replace(found.table, asides=asides)], out, overwrite=overwrite)
     return found
 
 
-def _document(entries: Sequence[Entry], histories: Sequence[History], pictures: bool) -> Document:
-    sections = [_summary(entries, pictures)] if entries else []
-    training = [_training(histories, pictures)] if histories else []
+def _document(found: Report, preface: Sequence[Section], pictures: bool) -> Document:
+    entries, tests = found.entries, found.tests
+    sections = [_summary(found, pictures)] if entries else []
+    shared = stress_page.sections(tests, found.columns, pictures) if tests else []
+    shared += [_training(found.histories, pictures)] if found.histories else []
     if len(entries) == 1:
         *findings, setup = (Section(*part) for part in audit_parts(entries[0], pictures).items())
-        sections += [*findings, *training, setup]
+        sections += [*findings, *shared, setup]
     else:
-        sections += [*training, *(_audit_section(entry, pictures, len(entries) > 4) for entry in entries)]
-    return Document(
-        "Robustness audit" if entries else "Training report",
-        verdicts.verdict(entries),
-        sections,
-        comparison.shared_conditions(entries) if entries else "",
-        verdicts.notices(entries),
-    )
+        sections += [*shared, *(_audit_section(entry, pictures, len(entries) > 4) for entry in entries)]
+    if entries:
+        title, subtitle = "Robustness audit", comparison.shared_conditions(entries)
+    else:
+        title, subtitle = (
+            ("Stress test", f"{stress_tables.setting(tests)}.") if tests else ("Training report", "")
+        )
+    return Document(title, found.verdict, [*preface, *sections], subtitle, found.notices)
 
 
-def _summary(entries: Sequence[Entry], pictures: bool) -> Section:
+def _summary(found: Report, pictures: bool) -> Section:
+    entries = found.entries
     audits = [entry.audit for entry in entries]
     sentences = [
         *dict.fromkeys(verdicts.ATTACKERS[audit.threat.norm] for audit in audits),
@@ -116,7 +150,7 @@ def _summary(entries: Sequence[Entry], pictures: bool) -> Section:
         AUDITED,
         *([CERTIFIED] if any(audit.certified for audit in audits) else []),
     ]
-    blocks: list[Block] = [comparison.accuracy_bars(entries), " ".join(sentences), *_overview_tables(entries)]
+    blocks: list[Block] = [comparison.accuracy_bars(entries), " ".join(sentences), *_overview_tables(found)]
     if pictures and len(entries) > 1 and any(len(entry.points) > 1 for entry in entries):
         # Audits that make no common figure still have their own curves further down.
         with suppress(InputError):
@@ -124,14 +158,9 @@ def _summary(entries: Sequence[Entry], pictures: bool) -> Section:
     return Section("Claimed against audited", blocks)
 
 
-def _overview_tables(entries: Sequence[Entry]) -> list[Table]:
-    ranking = ranking_of(methods_of(entries))
-    tables = (
-        comparison.comparison_table(entries),
-        differences_table(ranking) if ranking else None,
-        integer_table(entries),
-    )
-    return [table for table in tables if table]
+def _overview_tables(found: Report) -> list[Table]:
+    differences = differences_table(ranking) if (ranking := found.ranking) else None
+    return [table for table in (found.table, differences, integer_table(found.entries)) if table]
 
 
 def _audit_section(entry: Entry, pictures: bool, folded: bool) -> Section:
