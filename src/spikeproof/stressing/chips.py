@@ -17,8 +17,8 @@ from spikeproof.graph.layers import Fire
 from spikeproof.graph.run import GraphNetwork
 from spikeproof.nn.neuron import LIF
 
-# A fault of this strength must change some logit, or it has not reached the model.
-DRASTIC = 0.5
+# A fault of this strength must change some logit, or it has not reached the model. As a chance, it is certainty.
+DRASTIC = 30.0
 
 
 class Chips:
@@ -44,7 +44,7 @@ class Chips:
         if condition.in_weights and not (weights_in(graph) if graph else weights_of(self.adapter.model)):
             return "No weights were found in the model."
         with self.running(faults) as chip, self.adapter.draw(0):
-            unmoved = not differ(self._logits, chip(self.x).to(self._logits))
+            unmoved = not differ(self._logits, chip(self.x).to(self._logits).nan_to_num())
         return "Even drastic faults of this kind changed none of the model's outputs." if unmoved else None
 
     @contextmanager
