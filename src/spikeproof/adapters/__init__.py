@@ -6,6 +6,7 @@ scores with `deployed` and attacks with `forward`. The contexts `swapped`, `stra
 
 driving.py    The way in: from a model, its inputs and the flags to its adapter, and to what its input is.
 adapter.py    `Adapter`, which is all that a model of spikeproof's own needs.
+modules.py    What a user's model must be, before any of its methods is called.
 comparing.py  What counts as logits, and whether they differ between two passes.
 squashing.py  The repair for a model that ends in a softmax. It is given to `Adapter.repaired` as a value.
 state.py      Starting each pass from a fresh state, and leaving the model with the state that it had.
@@ -23,9 +24,9 @@ from torch import nn
 
 from spikeproof.adapters.adapter import Adapter
 from spikeproof.adapters.foreign.adapter import ForeignAdapter
+from spikeproof.adapters.modules import require_module
 from spikeproof.adapters.nir import NirAdapter
 from spikeproof.adapters.state import is_stock
-from spikeproof.errors import InputError
 from spikeproof.graph.integer.network import IntegerNetwork
 from spikeproof.graph.nir.network import NirNetwork
 from spikeproof.models.classifier import Classifier
@@ -35,12 +36,7 @@ from spikeproof.records.input import InputSpec
 
 def adapter_for(model: nn.Module, options: Driving | None = None, spec: InputSpec | None = None) -> Adapter:
     """`spec` is needed where the axes of a sample are named. `driving.settle` makes both from a user's data."""
-    if not isinstance(model, nn.Module):
-        raise InputError(f"The model is a {type(model).__name__}. Expected a torch.nn.Module.")
-    if any(parameter.is_inference() for parameter in model.parameters()):
-        raise InputError(
-            "The model was built under inference_mode, which rules out gradients. Build it outside."
-        )
+    require_module(model)
     options = options or Driving()
     stock = all(type(module).__module__.startswith(("spikeproof.", "torch.")) for module in model.modules())
     built_in = isinstance(model, Classifier | IntegerNetwork | NirNetwork) and stock and not options.given

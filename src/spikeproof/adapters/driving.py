@@ -5,6 +5,7 @@ stays where only it makes the model run, or where it changes no answer. Where tw
 user is asked.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from spikeproof.adapters import adapter_for
 from spikeproof.adapters.adapter import Adapter
 from spikeproof.adapters.comparing import differ
+from spikeproof.adapters.foreign.adapter import ForeignAdapter
 from spikeproof.adapters.foreign.calling.inputs import has_time, may_be_sequence
 from spikeproof.data import sources
 from spikeproof.data.arrays import GIVE_RANGE, as_labels, inputs_like
@@ -24,12 +26,14 @@ from spikeproof.data.dataset import Dataset
 from spikeproof.data.options import DataOptions
 from spikeproof.data.sampling import spread
 from spikeproof.errors import InputError, unknown
+from spikeproof.nn.neuron import LIF
 from spikeproof.records.flags import ABOUT_THE_DATA, Driving, Flags
 from spikeproof.records.input import InputSpec, rearranged
 from spikeproof.records.intervals import wilson
 from spikeproof.records.settings import validate
 
 BATCH = 64
+LENGTHS_TO_COMPARE = 8
 SAMPLES_TO_COMPARE, SAMPLES_TO_PREPARE, SAMPLES_TO_SCORE = 8, 16, 256
 
 
@@ -97,7 +101,9 @@ def split_flags(flags: Mapping[str, Any]) -> tuple[DataOptions, Driving]:
 
 def read_samples(x: Any, y: Any, reading: DataOptions, wanted: int | None = None) -> Dataset:
     """Test data from what a user hands to a function: inputs and labels, or one object that holds both."""
-    return sources.load(x if y is None else {"x": x, "y": as_labels(y)}, reading, purpose="test")
+    return sources.load(
+        x if y is None else {"x": x, "y": as_labels(y)}, reading, purpose="test", wanted=wanted
+    )
 
 
 def first_samples(dataset: Dataset, count: int) -> Tensor:
@@ -123,6 +129,8 @@ def settle(
         dataset = _choose_reading(given, logits_for(given), dataset, logits_for(dataset), prefer_given)
     dataset = _with_time(dataset, driving)
     _check_encoder(dataset.spec, driving)
+    if dataset.test.store.lengths is not None:
+        _check_padding(adapter_for(model, ungrouped, dataset.spec), dataset, batch_size)
     if driving.population:
         if not dataset.options.classes and (outputs := logits_for(dataset, SAMPLES_TO_SCORE)) is not None:
             _check_groups(outputs, dataset)
@@ -130,6 +138,29 @@ def settle(
         # Classes that have names are numbered in their order, which is the model's only if none is missing.
         dataset = dataset.for_outputs(logits.shape[1])
     return Driven(adapter_for(model, driving, dataset.spec), dataset, driving)
+
+
+def require_time_axis(adapter: Adapter, dataset: Dataset, batch_size: int = BATCH) -> None:
+    """Refuse samples whose axis of time nobody has named, unless the model's neurons step along the first alone."""
+    spec = dataset.spec
+    if spec.time_is_known or adapter.stock:
+        return
+    steps = {spec.shape[0]} - set(spec.shape[1:])
+    with Driven(adapter, dataset, Driving()).prepared(batch_size):
+        if not steps & _time_steps(adapter, first_samples(dataset, 2).to(adapter.device)):
+            raise spec.unknown_time()
+
+
+def _time_steps(adapter: Adapter, x: Tensor) -> set[int]:
+    """For how many steps the spiking layers of a prepared model run on the clean inputs x."""
+    steps: set[int] = set()
+    with ExitStack() as hooks:
+        for neuron in (module for module in adapter.model.modules() if isinstance(module, LIF)):
+            hooks.enter_context(neuron.register_forward_hook(lambda _, __, spikes: steps.add(len(spikes))))
+        adapter.logits(x)
+    calls = adapter.probe.spike_map.spikes.values() if isinstance(adapter, ForeignAdapter) else ()
+    at_once = (call.layer.shape[0] for call in calls if call.axis.axis == 1)  # [T, N, ...]
+    return {*steps, *Counter(call.layer for call in calls).values(), *at_once}
 
 
 def _choose_reading(
@@ -186,6 +217,22 @@ def _check_encoder(spec: InputSpec, driving: Driving) -> None:
             f"--encoder turns values from 0 to 1 into spikes, and would get values from {low:.4g} to {high:.4g}. "
             "Bring them into that range with --mean and --std, or encode them inside the model."
         )
+
+
+def _check_padding(adapter: Adapter, dataset: Dataset, batch_size: int) -> None:
+    """A loader's batches differed in length and were brought to one, which must not change the model's answers."""
+    test = dataset.test
+    assert test.store.lengths is not None
+    lengths = test.store.lengths[test.rows]
+    for length in lengths.unique()[:-1][:LENGTHS_TO_COMPARE].tolist():
+        x = test.take((lengths == length).nonzero()[:batch_size, 0]).to(adapter.device)
+        padded, given = (adapter.first_logits(each, batch_size, None) for each in (x, x[:, :length]))
+        # A mean over the steps only scales the logits.
+        if differ(*(logits / logits.abs().max().clamp_min(1e-30) for logits in (given, padded))):
+            raise InputError(
+                f"The loader's batches have from {lengths.min()} to {lengths.max()} steps, and the model answers "
+                "differently once they are filled up with zeros. Bring every sample to one length in the data set."
+            )
 
 
 def _check_groups(outputs: Tensor, dataset: Dataset) -> None:

@@ -16,6 +16,7 @@ from spikeproof.auditing.result import AuditResult
 from spikeproof.auditing.setup.case import build_case
 from spikeproof.auditing.setup.options import split_options
 from spikeproof.auditing.setup.supplied import supplied_inputs
+from spikeproof.data.leaks import without_training_samples
 from spikeproof.records.audit import Subject
 from spikeproof.records.flags import Flags
 
@@ -55,7 +56,8 @@ def audit(
     running = {"samples": samples, "seed": seed, "batch_size": batch_size, "minutes": minutes}
     chosen, driving, reading = split_options({**attacking, **running, **flags})
     with torch.inference_mode(False):
-        driven = settle(model, read_samples(x, y, reading, chosen.samples), driving, chosen.batch_size)
+        dataset = without_training_samples(read_samples(x, y, reading, chosen.samples))
+        driven = settle(model, dataset, driving, chosen.batch_size)
         spec = driven.spec
         # Only a source of the model's class is driven by the same flags.
         like_model = (driving, spec) if type(source) is type(model) else ()

@@ -4,7 +4,7 @@ from typing import Any, Unpack
 
 from torch import Tensor, nn
 
-from spikeproof.adapters.driving import BATCH, drive
+from spikeproof.adapters.driving import BATCH, drive, require_time_axis
 from spikeproof.attacks.threat import Eps, threats_for
 from spikeproof.auditing.setup.predictions import all_logits, check_scale
 from spikeproof.auditing.setup.preflight import SCALE_SAMPLES
@@ -30,6 +30,8 @@ def certify(
     threat, *others = threats_for(spec, norm, eps)
     if others:
         raise InputError(f"certify takes one ε, and got {1 + len(others)}. Call it once for each.")
+    if norm == "shift":
+        require_time_axis(adapter, driven.dataset)
     with driven.prepared():
         if spec.scaled and not adapter.own:
             few = spread(len(inputs), SCALE_SAMPLES)

@@ -72,6 +72,10 @@ def read_back(out: Path, case: Case, worker: Worker, findings: Findings, known: 
     if change := on_first_rank(lambda: comparison.finished(result, result.record.fingerprint in known)):
         raise HoldsOtherWork(f"{out} holds an audit of another model. {change} {ADVICE}")
     progress.say(f"{out} already holds this audit.")
+    subject, names = result.record.subject, case.subject.classes
+    if subject.classes[: len(names)] != names:  # The same samples and labels, under new names.
+        subject.classes[: len(names)] = names
+        on_first_rank(lambda: result.save(out, overwrite=True))
     return result
 
 

@@ -14,6 +14,23 @@ from spikeproof.records.input import Binning, DataSplit, InputSpec, rearranged
 
 Indices = Tensor | Sequence[int] | slice
 MAX_BYTES_ON_DEVICE = 2 << 30
+MIRRORED_SETS = ("fashion-mini", "Fashion-MNIST", "CIFAR-10", "CIFAR-100", "ImageNet")
+# Copies of CIFAR-10 and Fashion-MNIST go by many names, and are known by their classes.
+MIRRORED_CLASSES = {
+    *("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"),
+    *(
+        "T-shirt/top",
+        "Trouser",
+        "Pullover",
+        "Dress",
+        "Coat",
+        "Sandal",
+        "Shirt",
+        "Sneaker",
+        "Bag",
+        "Ankle boot",
+    ),
+}
 
 
 class Store(ABC):
@@ -21,6 +38,7 @@ class Store(ABC):
 
     shape: tuple[int, ...]
     sources: Sequence[object] = ()
+    lengths: Tensor | None = None  # Of each row's first axis, if shorter ones were filled up with zeros.
     streamed = False
     scaled = False
 
@@ -124,6 +142,10 @@ class Dataset:
     skipped: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
+    leak: str | None = None  # A reason to think that the model under test was trained on the test samples.
+    left_out: Tensor | None = (
+        None  # For each test sample that was read, whether it was dropped as a training sample.
+    )
     split_seed: int | None = None  # If the data came without a split, and got one.
 
     @property
@@ -134,6 +156,18 @@ class Dataset:
     @property
     def events(self) -> bool:
         return self.form.kind == "frames"
+
+    @property
+    def test_places(self) -> Tensor:
+        """The place of each test sample in the test set as the user has it."""
+        return torch.arange(len(self.test)) if self.left_out is None else (~self.left_out).nonzero()[:, 0]
+
+    @property
+    def may_be_mirrored(self) -> bool:
+        """Whether a mirrored sample is known to keep its class. Digits, arrows and gestures do not."""
+        return self.form.kind == "image" and (
+            self.name in MIRRORED_SETS or set(self.classes) <= MIRRORED_CLASSES
+        )
 
     @property
     def spec(self) -> InputSpec:

@@ -35,24 +35,30 @@ def load_data(source: Any, **options: Any) -> Dataset:
 
 
 def load(
-    source: Any, options: DataOptions | None = None, *, purpose: Purpose = "train", download: bool = True
+    source: Any,
+    options: DataOptions | None = None,
+    *,
+    purpose: Purpose = "train",
+    download: bool = True,
+    wanted: int | None = None,
 ) -> Dataset:
     """`source` is a name, a path, (x, y), a mapping of x_train and so on, a PyTorch data set, or (train, test).
 
     Samples that come without a split are split for `purpose="train"`, and are all the test set for "test".
     A named set that is not at hand is downloaded, unless `download` is off or $SPIKEPROOF_OFFLINE is set.
+    If only `wanted` samples will be chosen, a stream without a length need not be read to its end.
     """
     if isinstance(source, Dataset):
         return source
     options = options or DataOptions()
-    dataset = assemble(_collect(source, options, download), purpose, options)
+    dataset = assemble(_collect(source, options, download, wanted), purpose, options)
     for note in dataset.notes:
         if note not in dataset.doubts:  # Each command has its own way to warn of those.
             progress.say(note)
     return dataset
 
 
-def _collect(source: Any, options: DataOptions, download: bool) -> Collection:
+def _collect(source: Any, options: DataOptions, download: bool, wanted: int | None) -> Collection:
     if isinstance(source, str) and source in NAMES:
         return collect_named(source, options, download)
     if isinstance(source, str | os.PathLike):
@@ -62,7 +68,7 @@ def _collect(source: Any, options: DataOptions, download: bool) -> Collection:
     if isinstance(source, tuple | list) and len(source) == 2:
         return _collect_pair(source[0], source[1], options)
     if _is_dataset(source) or isinstance(source, list):
-        return from_datasets({"all": source}, options)
+        return from_datasets({"all": source}, options, wanted)
     raise InputError(
         f"The data is of type {type(source).__name__}. Expected a name, a path, a pair (x, y), a dictionary "
         "with x_train, y_train, x_test and y_test, a Dataset or DataLoader, or a pair (train, test) of those."

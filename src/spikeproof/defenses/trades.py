@@ -1,7 +1,7 @@
 """TRADES (Zhang, Yu, Jiao, Xing, El Ghaoui and Jordan, ICML 2019)."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import ClassVar, Literal
 
 import torch
@@ -37,7 +37,7 @@ class Trades(Defense, InnerAttack):
     def craft(self, step: Step) -> Tensor:
         clean = unattacked_logits(step)
         # The authors' faint start may flip no spike, and so leave a spiking network's KL without a gradient.
-        threat = step.threat if is_spiking(step.model) else _FaintStart(**asdict(step.threat))
+        threat = step.threat if is_spiking(step.model) else _FaintStart(**vars(step.threat))
         return self.attack(replace(step, threat=threat), lambda logits: divergence(step, clean, logits))
 
     def loss(self, step: Step, loss: Tensor) -> Tensor:

@@ -10,6 +10,9 @@ class CheckMeaning(NamedTuple):
 
 FALLS_BACK = "It falls back on attacks that need no backward pass."
 UNTRUSTED = "It withholds its trust."
+TRAINING_SAMPLES = "training-samples"
+# With one of these in doubt, even a proof may be about something else than the user means.
+ABOUT_THE_SAMPLES = (TRAINING_SAMPLES, "classes", "scale")
 
 CHECKS = {
     "single-step": CheckMeaning(
@@ -54,6 +57,7 @@ CHECKS = {
     "scale": CheckMeaning(
         "The inputs were divided by 255, and the model is clearly more accurate without that.", UNTRUSTED
     ),
+    TRAINING_SAMPLES: CheckMeaning("Most test samples are, or may be, training samples.", UNTRUSTED),
     "spiking-layers": CheckMeaning("The backward pass of a spiking layer cannot be swapped.", UNTRUSTED),
     "certificate": CheckMeaning(
         "An attack breaks a sample that was certified.", "It voids the certificate, and withholds its trust."

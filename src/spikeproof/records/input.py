@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer
 
+from spikeproof.errors import InputError
+
 Kind = Literal["image", "frames", "signal", "spikes", "features"]
 Units = Literal["pixels", "events", "values"]
 Orientation = Literal["inivation", "cifar10-dvs"]
@@ -149,6 +151,25 @@ class InputSpec(BaseModel):
     def channel_axis(self) -> int:
         """In a sample: that of the channels, or else that of the features."""
         return channel_axis(self.axes)
+
+    @property
+    def time_is_known(self) -> bool:
+        """Whether the axes were named, or are frames whose shape fits no other order."""
+        if not self.assumed or len(self.shape) != 4:
+            return self.timed and not self.assumed
+        steps, channels, height, width = self.shape
+        # Two polarities in front would pass for two steps.
+        has_steps = steps > 2 or (channels <= 2 and height == width and self.given == self.axes)
+        return has_steps and min(height, width) > 1 and channels <= (4 if height == width else 2)
+
+    def unknown_time(self) -> InputError:
+        shape = [self.shape[self.axes.index(letter)] for letter in self.given]
+        first, last = {2: ("TF", "FT"), 3: ("TCF", "CFT")}.get(len(shape), ("TCHW", "CHWT"))
+        return InputError(
+            f"shift moves events along the axis of time, and samples {shape} do not show which that is. Name their "
+            f"axes: --axes {first} if time comes first, or --axes {last} if it comes last (axes= in Python, "
+            "dataset.axes in a recipe)."
+        )
 
     @property
     def named_order(self) -> str | None:

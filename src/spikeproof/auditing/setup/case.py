@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from spikeproof.adapters.adapter import Adapter
+from spikeproof.adapters.driving import require_time_axis
 from spikeproof.attacks.catalog import Attack
 from spikeproof.attacks.route import read_gradient
 from spikeproof.attacks.spec import AttackSpec, parse_attack, split_attacks
@@ -58,6 +59,7 @@ class Case:
     source: Adapter | None = None
     notes: Sequence[str] = ()
     run: Path | None = None
+    leak: str | None = None  # A reason to think that the model was trained on the samples.
 
     def fingerprint(self, stored_hash: str | None = None) -> str:
         """Equal for two audits of the same weights and samples with the same options.
@@ -102,18 +104,24 @@ def build_case(
 ) -> Case:
     """Choose the samples and plan the attacks. `supplied` holds a user's own inputs, and their places."""
     test, spec = dataset.test, dataset.spec
-    places = balanced_indices(test.labels, options.samples, options.seed)
-    batches = test.batches(places.split(options.batch_size))
-    samples = Samples(torch.cat([x.cpu() for x, _ in batches]), test.labels[places], places)
+    chosen = balanced_indices(test.labels, options.samples, options.seed)
+    batches = test.batches(chosen.split(options.batch_size))
+    samples = Samples(
+        torch.cat([x.cpu() for x, _ in batches]), test.labels[chosen], dataset.test_places[chosen]
+    )
     plan = make_plan(options, eps, samples.x, spec)
+    if options.norm == "shift":
+        require_time_axis(adapter, dataset, options.batch_size)
     if supplied is not None:
-        plan = _with_supplied(plan, samples, *supplied, len(test))
+        plan = _with_supplied(
+            plan, samples, *supplied, len(test if dataset.left_out is None else dataset.left_out)
+        )
     described = {"events": dataset.events, "kind": spec.kind, "scaled": spec.scaled, "input": spec}
     bits = adapter.model.bits if isinstance(adapter.model, IntegerNetwork) else None
     subject = subject.model_copy(
         update={**described, "bits": bits, "classes": subject.classes or dataset.classes}
     )
-    return Case(adapter, samples, plan, subject, spec, source, (*notes, *dataset.notes), run)
+    return Case(adapter, samples, plan, subject, spec, source, (*notes, *dataset.notes), run, dataset.leak)
 
 
 def make_plan(options: AuditOptions, eps: Any, x: Tensor, spec: InputSpec) -> Plan:

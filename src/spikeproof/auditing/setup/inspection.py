@@ -10,9 +10,12 @@ from spikeproof.auditing.setup.case import Case
 from spikeproof.auditing.setup.memory import batch_size_for, room_for
 from spikeproof.auditing.setup.preflight import Findings, inspect_model, inspect_predictions
 from spikeproof.auditing.setup.refusals import refuse_misfits
+from spikeproof.data import leaks
 from spikeproof.data.sampling import spread
 from spikeproof.models.twin import relu_twin
 from spikeproof.ranks import on_first_rank
+from spikeproof.records.audit import Check
+from spikeproof.records.checks import TRAINING_SAMPLES
 
 PREFLIGHT_SAMPLES = 16
 
@@ -46,6 +49,9 @@ def inspect_case(case: Case, stack: ExitStack, batch_size: int | None) -> tuple[
                 case.subject.scaled,
                 size,
             )
+            if case.leak:
+                failed = Check(name=TRAINING_SAMPLES, passed=False, detail=case.leak, remedy=leaks.REMEDY)
+                findings = replace(findings, checks=[*findings.checks, failed])
         findings = on_first_rank(lambda: findings)
         repaired = adapter.repaired(findings.unsquash)
         # No copy could follow noise or state that the audit does not control.

@@ -3,52 +3,49 @@
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, default_collate
 
 from spikeproof import progress
-from spikeproof.data.arrays import FRAMES, Values, as_labels, checked_samples, form_of
+from spikeproof.data.arrays import FRAMES, Values, as_labels, as_tensor, checked_samples, form_of
 from spikeproof.data.collection import Collection, whole
 from spikeproof.data.events import Framing
 from spikeproof.data.formats.images import fit, plain
 from spikeproof.data.formats.recordings import as_events, holds_events
 from spikeproof.data.options import DataOptions
+from spikeproof.data.readers.loaders import collates, inner, samples_of
 from spikeproof.data.readers.recordings import framing_for
-from spikeproof.data.storage.cache import cache_folder
+from spikeproof.data.storage.cache import Record, cache_folder
 from spikeproof.data.storage.stores import FileStore, write_samples
 from spikeproof.errors import InputError
 from spikeproof.hashing import digest
 from spikeproof.seeds import global_seed
 
-ITEM_KEYS = (
-    ("x", "image", "img", "events", "pixel_values"),
-    ("y", "label", "labels", "fine_label", "target"),
-)
 
-
-def from_datasets(datasets: Mapping[str, Any], options: DataOptions) -> Collection:
+def from_datasets(datasets: Mapping[str, Any], options: DataOptions, wanted: int | None = None) -> Collection:
     """From each role's Dataset or DataLoader of (input, label). Inputs are arrays, Pillow images or event arrays."""
-    first = _inner(next(iter(datasets.values())))
+    first = inner(next(iter(datasets.values())))
     parts, content, seen = {}, [], set()
     for role, dataset in datasets.items():
         labels: list[Any] = []
-        convert = _Converter(list(datasets.values()), options)
+        convert = _Converter(list(datasets.values()), options, wanted, collates(dataset))
         path = Path(tempfile.mkdtemp(prefix="temporary-", dir=cache_folder())) / "samples"
         try:
             with global_seed(options.split_seed, role):  # Its transforms may be random.
                 record = write_samples(path, _samples(dataset, convert, labels))
+            if is_ragged := len(set(convert.lengths)) > 1:
+                record = write_samples(path, _padded(path, record, convert.lengths))
             y = as_labels(labels, "The data set's labels")
         except BaseException:
             shutil.rmtree(path.parent)
             raise
         parts[role] = whole(FileStore(path, record, scaled=False), y)
+        parts[role].store.lengths = torch.tensor(convert.lengths) if is_ragged else None
         weakref.finalize(parts[role].store, shutil.rmtree, path.parent, ignore_errors=True)
         content += [record, y]
         seen |= convert.seen
@@ -66,54 +63,22 @@ def from_datasets(datasets: Mapping[str, Any], options: DataOptions) -> Collecti
 
 
 def _samples(dataset: Any, convert: "_Converter", labels: list[Any]) -> Iterator[np.ndarray]:
-    inner = _inner(dataset)
-    with progress.track("Reading the data set", len(inner) if hasattr(inner, "__len__") else 0) as advance:
-        for number, (x, y) in enumerate(_items(dataset)):
+    length = len(inner(dataset)) if hasattr(inner(dataset), "__len__") else 0
+    with progress.track("Reading the data set", length) as advance:
+        for number, (x, y) in enumerate(samples_of(dataset, convert.wanted)):
             labels.append(np.asarray(y.cpu() if isinstance(y, torch.Tensor) else y))
             yield convert(x, f"Sample {number} of the data set")
             advance(1)
 
 
-def _inner(source: Any) -> Any:
-    return source.dataset if isinstance(source, DataLoader) else source
-
-
-def _items(source: Any) -> Iterator[tuple[Any, Any]]:
-    """Each (input, label). A loader gives its sampler's choice in the data set's order, with no last batch dropped."""
-    dataset, loader = _inner(source), source if isinstance(source, DataLoader) else None
-    is_indexed = hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
-    for item in (dataset[index] for index in _chosen(dataset, loader)) if is_indexed else dataset:
-        if loader is None or loader.batch_sampler is None or loader.collate_fn is default_collate:
-            yield _pair(item)
-        else:
-            # A batch of one shows which axis is the batch's, whatever the collate function puts first.
-            x, y = _pair(loader.collate_fn([item]))
-            if 1 not in x.shape[:2]:
-                raise InputError(
-                    f"The loader makes one sample a batch of shape {list(x.shape)}. Give its data set."
-                )
-            yield x[0] if len(x) == 1 else x[:, 0], y[0]
-
-
-def _chosen(dataset: Any, loader: DataLoader | None) -> Iterable[int]:
-    if loader is None:
-        return range(len(dataset))
-    if loader.batch_size is None and loader.batch_sampler is not None:
-        return sorted(chain.from_iterable(loader.batch_sampler))
-    sampler = loader.sampler
-    # Drawing the order would advance a generator of the user's.
-    only_shuffles = (
-        isinstance(sampler, RandomSampler) and not sampler.replacement and len(sampler) == len(dataset)
-    )
-    return range(len(dataset)) if only_shuffles else sorted(sampler)
-
-
-def _pair(item: Any) -> tuple[Any, Any]:
-    if isinstance(item, Mapping):
-        item = [item[key] for keys in ITEM_KEYS for key in [key for key in keys if key in item][:1]]
-    if not isinstance(item, tuple | list) or len(item) < 2:
-        raise InputError("The data set's items must be (input, label), or mappings with the keys x and y.")
-    return item[0], item[1]
+def _padded(path: Path, record: Record, lengths: list[int]) -> Iterator[np.ndarray]:
+    """The samples in `path`, whose first axes have those `lengths`, each followed by zeros up to the longest."""
+    rest, longest = record["shape"][1:], max(lengths)
+    with path.open("rb") as file:
+        for length in lengths:
+            sample = np.zeros((longest, *rest), record["dtype"])
+            file.readinto(sample[:length].data)
+            yield sample
 
 
 def _as_recording(x: Any) -> Any:
@@ -132,10 +97,11 @@ def _as_spike_train(frames: np.ndarray, options: DataOptions, where: str) -> np.
 
 
 class _Converter:
-    """Brings each input to the shape and type of the first."""
+    """Brings each input to the shape and type of the first. Those that were `collated` may differ in length."""
 
-    def __init__(self, datasets: list[Any], options: DataOptions) -> None:
-        self.datasets, self.options = datasets, options
+    def __init__(self, datasets: list[Any], options: DataOptions, wanted: int | None, collated: bool) -> None:
+        self.datasets, self.options, self.wanted, self.collated = datasets, options, wanted, collated
+        self.lengths: list[int] = []
         self.first: np.ndarray | None = None
         self.framing: Framing | None = None
         self.seen: set[Values] = set()
@@ -144,7 +110,9 @@ class _Converter:
         sample = self._as_array(x, where)
         if self.first is None:
             self.first = sample
-        if sample.shape != self.first.shape or sample.dtype != self.first.dtype:
+        self.lengths.append(len(sample))
+        free = int(self.collated and sample.ndim > 1)
+        if sample.shape[free:] != self.first.shape[free:] or sample.dtype != self.first.dtype:
             raise InputError(
                 f"{where} is {sample.dtype} {list(sample.shape)}, but the first is {self.first.dtype} "
                 f"{list(self.first.shape)}. Make them alike in the data set's transform."
@@ -161,9 +129,7 @@ class _Converter:
             self.framing = self.framing or framing_for(self._sensor(), self.options)
             frames = self.framing.compact(as_events(recording, where), where)
             return frames if recording is x else _as_spike_train(frames, self.options, where)
-        batch, values = checked_samples(
-            (x if isinstance(x, torch.Tensor) else np.asarray(x))[None], where, self.options
-        )
+        batch, values = checked_samples(as_tensor(x, where)[None], where, self.options)
         self.seen.add(
             values._replace(high=2 * (values.high > 1)) if values.dtype.is_floating_point else values
         )
@@ -176,10 +142,12 @@ class _Converter:
 
     def _sensor(self) -> tuple[int, int]:
         # tonic states (width, height, polarities).
-        if stated := getattr(_inner(self.datasets[0]), "sensor_size", None):
+        if stated := getattr(inner(self.datasets[0]), "sensor_size", None):
             return stated[1], stated[0]
         recordings = (
-            as_events(_as_recording(x), "A sample") for dataset in self.datasets for x, _ in _items(dataset)
+            as_events(_as_recording(x), "A sample")
+            for dataset in self.datasets
+            for x, _ in samples_of(dataset, self.wanted)
         )
         heights, widths = zip(*(events.sensor or events.reach for events in recordings), strict=True)
         return max(heights), max(widths)

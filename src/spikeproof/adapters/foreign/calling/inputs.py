@@ -1,5 +1,6 @@
 """What a user's own loop does to a batch before the model sees it: normalizing, reshaping and encoding."""
 
+import torch
 from torch import Tensor
 
 from spikeproof.data.arrays import MAX_CHANNELS
@@ -88,4 +89,4 @@ def _per_channel(flag: str, values: tuple[float, ...], x: Tensor, axis: int) -> 
             f"{flag} has {len(values)} values, and the data has {x.shape[axis]} channel(s). "
             "Give one value or one for each channel, or say where the channels are with --axes."
         )
-    return x.new_tensor(values).view(-1, *[1] * (x.ndim - axis - 1))
+    return torch.tensor(values, dtype=x.dtype, device=x.device).view(-1, *[1] * (x.ndim - axis - 1))

@@ -121,7 +121,9 @@ class _Search:
         root, first, end = formula.root, formula.nodes[0], formula.nodes[-1]
         tensors = items_in(first.call.operands if first.call else (), TapeNode | Tensor)
         start = first.key, next(index for index, item in enumerate(tensors) if item is root)
-        own = passes_gradient(formula, (staircase.spanning(root.value),), 0)
+        own = any(
+            passes_gradient(formula, (staircase.spanning(root.value, width),), 0) for width in (1, 1e-3)
+        )
         node = replace(end, module=namesake.module, place=namesake.place, weights=root.weights)
         self.found.append(
             Activation("staircase", end.key, node, root.value.detach(), staircase, True, None, start, own)

@@ -60,12 +60,12 @@ class Staircase:
             factor = (self.heights.gather(1, index) / self.spacing).expand_as(rows)
             yield _from_rows(distance, self.groups, membrane), _from_rows(factor, self.groups, membrane)
 
-    def spanning(self, like: Tensor) -> Tensor:
-        """Membranes in the shape of `like`, each of them a little below or above one of the thresholds."""
+    def spanning(self, like: Tensor, width: float = 1.0) -> Tensor:
+        """Membranes in the shape of `like`, each within `width` half stairs of one of the thresholds."""
         shape, generator = _rows(like, self.groups).shape, seeds.generator(0)
         index = (torch.rand(shape, generator=generator) * self.count).long().to(like.device)
         side = (torch.rand(shape, generator=generator) - 0.5).to(like.device)
-        rows = self.thresholds.gather(1, index) + side * self.spacing
+        rows = self.thresholds.gather(1, index) + side * width * self.spacing
         return _from_rows(rows.clamp(*self.limits), self.groups, like).to(like.dtype)
 
 

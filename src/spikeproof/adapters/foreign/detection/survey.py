@@ -167,7 +167,9 @@ class _Surveyor(Watcher):
         if not (named or self.passes_gradient.get(site)) and (
             positions := thresholds.shaped_like(call.args, result)
         ):
-            self.passes_gradient[site] = thresholds.passes_gradient(call.function, call.args, positions[0])
+            self.passes_gradient[site] = thresholds.has_surrogate(
+                call.function, call.args, positions[0], found
+            )
         return found
 
     def _compare(self, call: Call, template: Call, key: Key, origin: TensorOrigin) -> Any:

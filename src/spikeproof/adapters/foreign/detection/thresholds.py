@@ -12,6 +12,7 @@ HALVINGS = 40
 RISING, FALLING = {"gt", "ge", "greater", "greater_equal"}, {"lt", "le", "less", "less_equal"}
 SIGNS = {"sign", "sgn"}
 COMPARISONS = RISING | FALLING | SIGNS | {"heaviside"}
+NEAR_THE_THRESHOLD = (0.0, 1e-4, -1e-4, 1e-2, -1e-2)
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,21 @@ def named_threshold(
         return guess or Threshold(positions[0])
     membranes = args[positions[0]].flatten().float().sort().values
     return Threshold(positions[0], None, float(membranes[silent - 1 : silent + 1].mean()), float(high - low))
+
+
+def has_surrogate(function: Callable, args: tuple, position: int, step: Threshold | None) -> bool:
+    """A narrow one gives no gradient at the few membranes that were seen, so it is also tried at its threshold."""
+    if passes_gradient(function, args, position):
+        return True
+    if step is None:
+        return False
+    with torch.no_grad():
+        threshold = args[step.membrane] - step.distance(args)
+    moved = (
+        (*args[: step.membrane], threshold + offset, *args[step.membrane + 1 :])
+        for offset in NEAR_THE_THRESHOLD
+    )
+    return any(passes_gradient(function, each, step.membrane) for each in moved)
 
 
 def passes_gradient(function: Callable, args: tuple, position: int) -> bool:
