@@ -1,0 +1,1 @@
+"""Networks on a chip that takes events one by one, as SynSense's Speck does."""

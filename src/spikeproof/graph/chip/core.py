@@ -1,0 +1,67 @@
+"""One core of a chip such as Speck: a convolution without bias, and neurons without leak.
+
+An event adds its weight to each membrane that it reaches. A membrane that is then at its threshold fires once,
+and none falls below the floor. The sources are `docs/speck` and `backend/dynapcnn` in Sinabs 3.1.
+"""
+
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from spikeproof.nn import faster
+from spikeproof.nn.step import LOWEST
+
+Pair = tuple[int, int]
+Shape = tuple[int, int, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Core:
+    """Events arrive at the addresses `inputs`, and squares of `pool` of them share their synapses.
+
+    A dense layer is a convolution whose kernel covers its input, as on the chip.
+    """
+
+    name: str
+    inputs: Shape
+    weight: Tensor  # [channels, input channels, height, width]
+    threshold: float
+    pool: int = 1
+    stride: Pair = (1, 1)
+    padding: Pair = (0, 0)
+    floor: float = LOWEST
+    hard_reset: bool = False  # A spike sets the membrane to zero. Otherwise it takes the threshold away.
+
+    @property
+    def pooled(self) -> Shape:
+        channels, height, width = self.inputs
+        return channels, height // self.pool, width // self.pool
+
+    @property
+    def neurons(self) -> Shape:
+        sides = zip(self.pooled[1:], self.weight.shape[2:], self.stride, self.padding, strict=True)
+        height, width = ((side + 2 * edge - kernel) // stride + 1 for side, kernel, stride, edge in sides)
+        return len(self.weight), height, width
+
+    @property
+    def dense(self) -> bool:
+        return self.weight.shape[1:] == self.pooled and self.padding == (0, 0)
+
+    def charge(self, counts: Tensor, weight: Tensor) -> Tensor:
+        """What events [..., *inputs] bring to each neuron through `weight`, which stands in for the core's own."""
+        images = counts.reshape(-1, *self.inputs)
+        images = F.avg_pool2d(images, self.pool, divisor_override=1) if self.pool > 1 else images
+        if self.dense:  # Channels come last in memory, and this order copies only the weights.
+            charges = faster.linear(images.movedim(1, -1).flatten(1), weight.movedim(1, -1).flatten(1))[
+                ..., None, None
+            ]
+        else:
+            charges = F.conv2d(images, weight, None, self.stride, self.padding)
+        return charges.unflatten(0, counts.shape[:-3])
+
+    def operations(self, counts: Tensor) -> Tensor:
+        """[...]: how many membranes the events [..., *inputs] reach in all."""
+        return len(self.weight) * self.charge(counts, self.weight.new_ones(1, *self.weight.shape[1:])).sum(
+            (-3, -2, -1)
+        )

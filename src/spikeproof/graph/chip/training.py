@@ -1,0 +1,113 @@
+"""The bounds of `proof` as a loss: differentiable, with weights in units of the threshold, and with no floor."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from spikeproof.graph.chip.core import Core
+from spikeproof.nn.kernels.layout import channels_last
+
+
+class OutputCharges(NamedTuple):
+    """Of the last core's neurons, in thresholds: [N, classes]. Their whole parts bound the spike counts."""
+
+    least: Tensor  # at the end
+    most: Tensor  # at any time
+
+
+def output_charges(
+    cores: Sequence[Core], frames: Tensor, slack: float = 1.0, jitter: float = 0.0
+) -> OutputCharges:
+    """For event counts [N, T, C, H, W] whose inhibition may come `slack` frames late, and each event `jitter`.
+
+    The proof has a `slack` of 1. Fractions lie between their neighbours, so that training can raise both gradually.
+    """
+    weights = [core.weight / core.threshold for core in cores]
+    signed = [(weight.clamp(min=0), (-weight).relu()) for weight in weights]
+    # The first charges are linear in the events, so they can be summed over time and moved in it afterwards.
+    events = channels_last(frames.transpose(0, 1).flatten(0, 1)).unflatten(0, (-1, len(frames)))
+    up, down = (_RunningSum.apply(cores[0].charge(events, weight)) for weight in signed[0])
+    least_up, most_up = _moved(up, jitter, whole_at_end=True), _moved(up, -jitter)
+    earlier_down, most_down = _moved(down, jitter + slack), _moved(down, -jitter)
+    for core, (exciting, inhibiting) in zip(cores[1:], signed[1:], strict=True):
+        fewest, most = _Counts.apply(least_up - most_down), _Counts.apply(most_up - earlier_down)
+        least_up, most_up = core.charge(fewest, exciting), core.charge(most, exciting)
+        earlier_down, most_down = (
+            _moved(core.charge(fewest, inhibiting), slack),
+            core.charge(most, inhibiting),
+        )
+    return OutputCharges(
+        (least_up[-1] - most_down[-1]).flatten(1), (most_up - earlier_down).amax(0).flatten(1)
+    )
+
+
+def _moved(sums: Tensor, frames: float, whole_at_end: bool = False) -> Tensor:
+    """Sums over time [T, ...] as they stood that many frames before, or as they will stand if it is negative."""
+    return _Moved.apply(sums, frames, whole_at_end) if frames else sums
+
+
+class _Moved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, sums: Tensor, frames: float, whole_at_end: bool) -> Tensor:
+        last, whole = len(sums) - 1, math.floor(frames)
+        ctx.terms = [
+            (step, last if whole_at_end and step == last else min(step - back, last), share)
+            for back, share in ((whole, 1 - frames % 1), (whole + 1, frames % 1))
+            for step in range(last + 1)
+            if share and (step >= back or (whole_at_end and step == last))
+        ]
+        moved = torch.zeros_like(sums)
+        for step, source, share in ctx.terms:
+            moved[step].add_(sums[source], alpha=share)
+        return moved
+
+    @staticmethod
+    def backward(ctx: Any, of_moved: Tensor) -> tuple[Tensor, None, None]:
+        of_sums = torch.zeros_like(of_moved)
+        for step, source, share in ctx.terms:
+            of_sums[source].add_(of_moved[step], alpha=share)
+        return of_sums, None, None
+
+
+class _RunningSum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, charges: Tensor) -> Tensor:
+        sums = charges.clone()
+        for before, step in pairwise(sums):
+            step += before
+        return sums
+
+    @staticmethod
+    def backward(ctx: Any, of_sums: Tensor) -> Tensor:
+        of_charges = of_sums.clone()
+        for later, step in pairwise(reversed(of_charges.unbind())):
+            step += later
+        return of_charges
+
+
+class _Counts(torch.autograd.Function):
+    """The whole part of the highest charge so far, with the gradient of that charge.
+
+    `cummax` gives the same, but does not vectorize along a first axis.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, charges: Tensor) -> Tensor:
+        peaks, peak = torch.empty_like(charges), torch.zeros_like(charges[0])
+        for charge, kept in zip(charges, peaks, strict=True):
+            peak = torch.maximum(peak, charge, out=kept)
+        ctx.save_for_backward(torch.eq(peaks, charges, out=torch.empty_like(charges)))
+        return peaks.floor_()
+
+    @staticmethod
+    def backward(ctx: Any, of_counts: Tensor) -> Tensor:
+        (records,) = ctx.saved_tensors
+        of_charges, owed = torch.empty_like(records), torch.zeros_like(records[0])
+        for step in reversed(range(len(records))):
+            owed += of_counts[step]
+            owed -= torch.mul(owed, records[step], out=of_charges[step])
+        return of_charges
