@@ -5,18 +5,18 @@ from torch import nn
 import spikeproof
 from spikeproof.defenses.ctrw import Ctrw
 from spikeproof.errors import InputError
-from spikeproof.models.catalog import MODELS
 from spikeproof.nn import RandomWeight
 from spikeproof.nn.random import seeded_draws
 from spikeproof.runs.resolve import resolve
 from tests.training import tiny
+from tests.training.cases import ON_IMAGES
 
 # An untrained spiking network can be too quiet for the default surrogate to pass any gradient.
 WIDE_SURROGATE = {"surrogate": "arctan:2"}
 DERIVED = {"eps_r": 0.9, "alpha": 1.0, "eps_y": 0.3, "beta": 1.0, "formula": "corrected"}
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ON_IMAGES)
 def test_it_fits_every_model_at_the_input_and_further_in(name):
     x = tiny.images(32)["x_train"][:2]
     for position in ("input", "stem", "stage2"):

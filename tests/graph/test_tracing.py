@@ -8,10 +8,10 @@ from torch import nn
 
 import spikeproof
 from spikeproof.graph import NotUnderstood, walk
-from spikeproof.models.catalog import MODELS
 from spikeproof.nn import LIF
+from tests.training.cases import ON_IMAGES
 
-SHALLOW = sorted(MODELS.keys() - {"vit-s", "resnet32", "resnet44", "resnet56"})
+SHALLOW = sorted(set(ON_IMAGES) - {"vit-s", "resnet32", "resnet44", "resnet56"})
 
 
 def images(*shape, seed=0):

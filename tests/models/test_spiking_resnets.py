@@ -13,9 +13,10 @@ from spikeproof.models.spiking_wrn import MixedBlock
 from spikeproof.models.strided import StridedConv
 from spikeproof.nn import LIF
 from tests.defenses.garments import accuracy_after_training
+from tests.training.cases import ON_IMAGES
 
 RESIDUAL = ["spiking-wrn16", "spiking-nf-resnet18", "sew-resnet18"]
-SPIKING = [name for name, architecture in MODELS.items() if architecture.spiking]
+SPIKING = [name for name in ON_IMAGES if MODELS[name].spiking]
 PLAN = Blueprint("block", (1, 1, 1), 2, True, ModelSettings())
 
 

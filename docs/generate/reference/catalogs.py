@@ -23,12 +23,15 @@ from spikeproof.reporting.audits.comparison import FOOTNOTES
 from spikeproof.runs.recipe import RECIPES
 from spikeproof.studies.definition import STUDIES
 
+EXAMPLE_SHAPES = {"image": (3, 32, 32), "frames": (60, 2, 34, 34), "spikes": (100, 700), "signal": (3, 128)}
+
 
 def models() -> str:
     rows, first_of = [], {}
     for name, architecture in MODELS.items():
         with torch.device("meta"):
-            size = sum(weights.numel() for weights in build(name, shape=(3, 32, 32), classes=10).parameters())
+            model = build(name, shape=EXAMPLE_SHAPES[architecture.takes[0]], classes=10)
+        size = sum(weights.numel() for weights in model.parameters())
         function = _unwrapped(architecture.layers)
         first = first_of.setdefault(function, name)
         text = summary(function) if first == name else f"As `{first}`."

@@ -1,29 +1,38 @@
-"""Crop, flip and CutOut for a whole batch at once, on the batch's device."""
+"""Crop, flip, warp and CutOut for a whole batch at once, on the batch's device."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import affine_grid, grid_sample, pad
 
 Draw = Callable[[int], Tensor]
 
 
 def augment(
-    x: Tensor, generator: torch.Generator, *, crop: int = 0, flip: bool = False, cutout: int = 0
+    x: Tensor,
+    generator: torch.Generator,
+    *,
+    crop: int = 0,
+    flip: bool = False,
+    cutout: int = 0,
+    warp: float | None = None,
 ) -> Tensor:
     """x: [N, C, H, W], or [N, T, C, H, W] whose frames all get their sample's change.
 
     `crop` shifts by up to that many pixels and fills with zeros, `flip` mirrors half of the samples, and
     `cutout` zeroes a square of that side whose centre is anywhere in the image (DeVries and Taylor, 2017).
+    `warp` turns each sample by up to that angle, and stretches and shears it by half as much.
     """
 
     def draw(choices: int) -> Tensor:
         return torch.randint(choices, (len(x), 1), generator=generator, device=generator.device).to(x.device)
 
-    if not (crop or flip or cutout):
+    if not (crop or flip or cutout or warp):
         return x
     planes = x.flatten(1, -3)
+    if warp:
+        planes = _warp(planes, warp, generator)
     if crop:
         planes = _shift(planes, crop, draw)
     if flip:
@@ -37,6 +46,16 @@ def _shift(planes: Tensor, reach: int, draw: Draw) -> Tensor:
     windows = pad(planes, (reach,) * 4).unfold(2, planes.shape[2], 1).unfold(3, planes.shape[3], 1)
     top, left = draw(2 * reach + 1)[:, 0], draw(2 * reach + 1)[:, 0]
     return windows[torch.arange(len(planes), device=planes.device), :, top, left].contiguous()
+
+
+def _warp(planes: Tensor, strength: float, generator: torch.Generator) -> Tensor:
+    """Each pixel takes the value of the nearest, so counts stay whole."""
+    noise = torch.rand(4, len(planes), generator=generator, device=generator.device).to(planes)
+    angle, wider, higher, shear = strength * (2 * noise - 1)
+    cos, sin, zero = angle.cos(), angle.sin(), torch.zeros_like(angle)
+    maps = torch.stack([cos * (1 + wider / 2), shear / 2 - sin, zero, sin, cos * (1 + higher / 2), zero], 1)
+    grid = affine_grid(maps.view(-1, 2, 3), list(planes.shape), align_corners=False)
+    return grid_sample(planes, grid, mode="nearest", align_corners=False)
 
 
 def _cut_out(planes: Tensor, side: int, draw: Draw) -> Tensor:

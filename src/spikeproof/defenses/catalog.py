@@ -1,6 +1,7 @@
 """The table of defenses."""
 
 from spikeproof.defenses.adv_bnn import AdvBnn
+from spikeproof.defenses.any_order import AnyOrder
 from spikeproof.defenses.at import AdversarialTraining
 from spikeproof.defenses.base import Defense
 from spikeproof.defenses.clearance import Clearance
@@ -43,5 +44,6 @@ DEFENSES: dict[str, type[Defense]] = {
     "distill": Distill,
     "clearance": Clearance,
     "ibp": IntervalTraining,
+    "any-order": AnyOrder,
     "ema": WeightAveraging,
 }

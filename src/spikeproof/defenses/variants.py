@@ -26,6 +26,7 @@ class Variant(LIF):
             plain.surrogate,
             plain.detach_reset,
             plain.detach_membrane,
+            plain.most_spikes > 1,
         )
 
 

@@ -30,6 +30,8 @@ class NeuronSettings(Settings):
     """Pass no gradient through the reset."""
     detach_membrane: bool = False
     """Pass no gradient through time."""
+    several_spikes: bool | None = None
+    """Fire once for each θ that the membrane holds, and not just once in a step."""
 
     @field_validator("tau", mode="before")
     @classmethod
@@ -37,7 +39,7 @@ class NeuronSettings(Settings):
         return "none" if tau is None or tau == math.inf else tau
 
     def arguments(self) -> dict[str, Any]:
-        return {**self.model_dump(), "tau": None if self.tau == "none" else self.tau}
+        return {**self.model_dump(exclude_none=True), "tau": None if self.tau == "none" else self.tau}
 
 
 class ModelSettings(Settings):
@@ -58,7 +60,7 @@ class ModelSettings(Settings):
 @dataclass(frozen=True)
 class Blueprint:
     name: str
-    shape: tuple[int, int, int]  # one image or one frame
+    shape: tuple[int, ...]  # of one sample at one step
     classes: int
     spiking: bool
     settings: ModelSettings

@@ -12,17 +12,34 @@ from spikeproof import seeds
 from spikeproof.errors import InputError, look_up
 from spikeproof.models.blueprint import Blueprint, ModelSettings
 from spikeproof.models.classifier import Classifier, Normalize
-from spikeproof.models.compact import compact
+from spikeproof.models.compact import compact, perceptron, signal_convnet
 from spikeproof.models.convnet import convnet, vgg11
 from spikeproof.models.nf_resnet import nf_resnet18
 from spikeproof.models.resnet import cifar_resnet, resnet18
 from spikeproof.models.sew_resnet import SEW_NEURON, sew_resnet18
+from spikeproof.models.speck import SPECK_NEURON, speck
 from spikeproof.models.spiking_wrn import spiking_wrn16
 from spikeproof.models.vit import VIT_RECIPE, vit_small
 from spikeproof.models.wide_resnet import wrn34_10
 from spikeproof.nn.encoders import DirectEncoder, FrameEncoder, RateEncoder
 from spikeproof.nn.random import reseed
+from spikeproof.records.input import Kind
 from spikeproof.records.settings import merged, validate
+
+SHAPES: dict[Kind, str] = {
+    "image": "(C, H, W)",
+    "frames": "(T, C, H, W)",
+    "signal": "(C, L)",
+    "spikes": "(T, F)",
+    "features": "(F,)",
+}
+RANKS: dict[Kind, tuple[int, ...]] = {
+    "image": (3,),
+    "frames": (4,),
+    "signal": (2,),
+    "spikes": (2, 3),
+    "features": (1,),
+}
 
 
 @dataclass(frozen=True)
@@ -31,11 +48,15 @@ class Architecture:
     spiking: bool = False
     twin: str | None = None  # the ReLU network from the same definition
     defaults: Mapping[str, Any] = field(default_factory=dict)  # recipe keys that its authors set otherwise
+    takes: tuple[Kind, ...] = ("image", "frames")
 
 
 MODELS = {
     "spiking-convnet": Architecture(convnet, spiking=True, twin="convnet"),
     "spiking-compact": Architecture(compact, spiking=True),
+    "spiking-mlp": Architecture(perceptron, spiking=True, takes=("spikes", "features")),
+    "spiking-conv1d": Architecture(signal_convnet, spiking=True, takes=("signal",)),
+    "spiking-speck": Architecture(speck, spiking=True, defaults={"neuron": SPECK_NEURON}, takes=("frames",)),
     "spiking-vgg11": Architecture(vgg11, spiking=True, twin="vgg11"),
     "spiking-wrn16": Architecture(spiking_wrn16, spiking=True),
     "spiking-nf-resnet18": Architecture(nf_resnet18, spiking=True),
@@ -52,28 +73,35 @@ MODELS = {
 }
 
 
+def model_for(kind: Kind, preferred: str) -> str:
+    """`preferred` if it takes such samples, and otherwise the first model that does."""
+    return next(name for name in (preferred, *MODELS) if kind in MODELS[name].takes)
+
+
 def build(name: str, *, shape: Sequence[int], classes: int, seed: int = 0, **settings: Any) -> Classifier:
     """An untrained model for images of `shape` (C, H, W), or event frames of `shape` (T, C, H, W).
 
+    `spiking-mlp` takes spike trains (T, F) or features (F,), and `spiking-conv1d` signals (C, L).
     `settings` are the recipe's model keys: `width`, `steps`, `encoder`, `activation` and `neuron`.
     """
-    architecture, shape = (
-        look_up("model", name, MODELS),
-        tuple(shape) if isinstance(shape, Iterable) else (shape,),
-    )
+    architecture = look_up("model", name, MODELS)
+    shape = tuple(shape) if isinstance(shape, Iterable) else (shape,)
     whole = all(isinstance(number, Integral) for number in (*shape, classes))
-    if not whole or len(shape) not in (3, 4) or min(shape) < 1 or classes < 2:
+    kind = next((kind for kind in architecture.takes if len(shape) in RANKS[kind]), None)
+    if not whole or kind is None or min(shape) < 1 or classes < 2:
+        expected = " or ".join(SHAPES[kind] for kind in architecture.takes)
         raise InputError(
-            f"Expected shape (C, H, W) or (T, C, H, W) and at least 2 classes, found {shape} and {classes}."
-            " The built-in models take images and event frames. For other inputs, give a model of your own."
+            f"Expected shape {expected} and at least 2 classes for {name}, found {shape} and {classes}. "
+            "`spikeproof list` has models for other inputs."
         )
     defaults = {
         key: value for key, value in architecture.defaults.items() if key in ModelSettings.model_fields
     }
     chosen = validate(ModelSettings, merged(defaults, settings), f"Settings of {name}")
-    plan = Blueprint(name, (shape[-3], shape[-2], shape[-1]), classes, architecture.spiking, chosen)
+    timed = kind in ("frames", "spikes")
+    plan = Blueprint(name, shape[timed:], classes, architecture.spiking, chosen)
     with seeds.global_seed(seed, "weights"):
-        front = {"encoder": _encoder(plan, events=len(shape) == 4), "normalize": Normalize(shape[-3])}
+        front = {"encoder": _encoder(plan, timed), "normalize": Normalize(plan.shape[0], len(plan.shape) - 1)}
         model = Classifier({**front, **architecture.layers(plan)}, shape, classes)
     reseed(model, seed)
     return model

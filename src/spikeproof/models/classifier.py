@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from spikeproof.errors import InputError, unknown
 from spikeproof.models.recompute import recomputed
 from spikeproof.nn.blocks import over_time
+from spikeproof.nn.encoders import FrameEncoder
 from spikeproof.nn.modes import evaluating
 from spikeproof.nn.neuron import LIF
 from spikeproof.nn.random import seeded_draws
 
 
 class Classifier(nn.Module):
-    """Images [N, C, H, W] in [0, 1], or event frames [N, T, C, H, W], in; logits [N, classes] out.
+    """A batch of samples of `shape` in; logits [N, classes] out. Images lie in [0, 1], and time is the first axis.
 
     `layers` run in order on [T, N, ...]: `encoder`, `normalize`, the architecture's `stem` and `stage1`,
     `stage2`, ..., then `head`. Defenses insert their own between them.
@@ -38,9 +39,10 @@ class Classifier(nn.Module):
         """Run the layers up to and including the one named `position`."""
         if not isinstance(x, Tensor):
             raise InputError(f"This model takes a tensor, and got {type(x).__name__}. Use torch.as_tensor.")
-        if x.ndim != len(self.shape) + 1 or x.shape[-3] != self.shape[-3]:
+        timed = isinstance(self.layers[0], FrameEncoder)
+        if x.ndim != len(self.shape) + 1 or x.shape[1 + timed] != self.shape[timed]:
             raise InputError(f"This model takes a batch of {list(self.shape)}, and got {list(x.shape)}.")
-        if x.ndim == 4 and not x.is_floating_point():
+        if not timed and not x.is_floating_point():
             raise InputError(f"This model takes floats in [0, 1], and got {x.dtype}. Divide bytes by 255.")
         for layer in list(self.layers)[: self._index(position) + 1]:
             x = recomputed(layer, x) if self.recompute and self.training else layer(x)
@@ -68,24 +70,24 @@ class Classifier(nn.Module):
 
 
 class Normalize(nn.Module):
-    """(x − mean) / std per channel, on [T, N, C, H, W]. It starts as the identity."""
+    """(x − mean) / std per channel, on [T, N, C, ...] with `others` more axes. It starts as the identity."""
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, others: int = 2) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.zeros(channels, 1, 1))
-        self.register_buffer("std", torch.ones(channels, 1, 1))
+        self.register_buffer("mean", torch.zeros(channels, *[1] * others))
+        self.register_buffer("std", torch.ones(channels, *[1] * others))
 
     def forward(self, x: Tensor) -> Tensor:
         if x.stride(0) == 0:
             return ((x[0] - self.mean) / self.std).expand_as(x)
         return (x - self.mean) / self.std
 
-    def fit(self, images: Tensor) -> None:
-        """Take the mean and deviation of `images`, [N, C, H, W]."""
-        std, mean = torch.std_mean(images, dim=(0, 2, 3), keepdim=True)
+    def fit(self, samples: Tensor) -> None:
+        """Take the mean and deviation of `samples`, [N, C, ...]."""
+        std, mean = torch.std_mean(samples, dim=(0, *range(2, samples.ndim)), keepdim=True)
         self.mean.copy_(mean[0])
         self.std.copy_(torch.where(std[0] > 1e-3, std[0], 1.0))
 

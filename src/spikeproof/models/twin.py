@@ -42,4 +42,6 @@ class _Rate(nn.Module):
         return self.neuron.emit(ramp)
 
     def _ramp(self, currents: Tensor) -> Tensor:
-        return (currents / self.neuron.threshold - (1 - self.neuron.leak) / 2).clamp(0, 1)
+        return (currents / self.neuron.threshold - (1 - self.neuron.leak) / 2).clamp(
+            0, self.neuron.most_spikes
+        )

@@ -38,6 +38,7 @@ class LIF(SpikingLayer):
 
     λ = 1 − 1/tau; with tau None or infinite there is no leak. `initial` is the membrane before the first
     step. `detach_reset` cuts the gradient through the reset; `detach_membrane` cuts all paths through time.
+    With `several_spikes`, a step gives one spike for each θ that u holds, as a chip does within a frame.
 
     A variant overrides `drive`, `jitter` or `emit`, which keeps the fused kernel, or `start`, `leak_at` or
     `threshold_at`, which runs the loop in `_integrate`. The gradient passes through all but `jitter`.
@@ -52,6 +53,7 @@ class LIF(SpikingLayer):
         surrogate: str | SpikeGradient = "triangle:1",
         detach_reset: bool = False,
         detach_membrane: bool = False,
+        several_spikes: bool = False,
     ) -> None:
         super().__init__(surrogate)
         if tau is not None and not tau >= 1:
@@ -64,6 +66,7 @@ class LIF(SpikingLayer):
             raise unknown("reset", str(reset), ("soft", "hard"))
         self.tau, self.threshold, self.reset, self.initial = tau, float(threshold), reset, float(initial)
         self.detach_reset, self.detach_membrane = detach_reset, detach_membrane
+        self.most_spikes = math.inf if several_spikes else 1
 
     @property
     def leak(self) -> float:
@@ -73,7 +76,9 @@ class LIF(SpikingLayer):
     @property
     def neuron(self) -> Neuron:
         """The numbers that decide the spikes, as long as no hook is overridden."""
-        return Neuron(self.leak, self.threshold, self.reset == "hard", self.initial)
+        return Neuron(
+            self.leak, self.threshold, self.reset == "hard", self.initial, most_spikes=self.most_spikes
+        )
 
     def drive(self, currents: Tensor) -> Tensor:
         """Hook: the currents [T, ...] as they reach the membrane."""
@@ -112,7 +117,7 @@ class LIF(SpikingLayer):
         with torch.no_grad():
             spikes = self._spikes(currents)
         if rule is BPTR:
-            return rates.with_gradient_of(spikes, currents * rates.bptr_gain(spikes))
+            return rates.with_gradient_of(spikes, currents * rates.bptr_gain(spikes).clamp(max=1))
         leak = sum(self.leak_at(step) for step in range(len(currents))) / len(currents)
         return rates.with_gradient_of(spikes, currents * rates.rga_gain(currents, leak, self.threshold))
 
@@ -164,7 +169,7 @@ class LIF(SpikingLayer):
         steps = []
         for number, current in enumerate(currents.unbind()):
             step = neuron_step(
-                Neuron(self.leak_at(number), hard_reset=self.reset == "hard"),
+                Neuron(self.leak_at(number), hard_reset=self.reset == "hard", most_spikes=self.most_spikes),
                 NeuronState(carried),
                 current,
                 adapt=partial(self._threshold, number, threshold),
@@ -184,7 +189,7 @@ class LIF(SpikingLayer):
     def extra_repr(self) -> str:
         return (
             f"tau={self.tau}, threshold={self.threshold}, reset={self.reset}, "
-            f"initial={self.initial}, surrogate={self.surrogate}"
+            f"initial={self.initial}, surrogate={self.surrogate}{', several_spikes=True' * (self.most_spikes > 1)}"
         )
 
 

@@ -64,7 +64,7 @@ def starting_model(
     sample = training.take(
         order[: max(4, min(512, STATISTICS_PIXELS // torch.Size(dataset.shape).numel()))]
     ).cpu()
-    if recipe.model in MODELS and not dataset.events and recipe.encoder == "direct":
+    if recipe.model in MODELS and not dataset.spec.timed and recipe.encoder == "direct":
         normalize = model.get_submodule("layers.normalize")
         assert isinstance(normalize, Normalize)
         normalize.fit(sample)

@@ -16,7 +16,6 @@ from spikeproof.graph.bounds.interval import Interval
 from spikeproof.graph.bounds.margins import intervals
 from spikeproof.graph.bounds.neurons import leaking_sums, membrane_bounds, spike_counts
 from spikeproof.graph.bounds.rules import bound
-from spikeproof.models.catalog import MODELS
 from spikeproof.nn import LIF
 from spikeproof.nn.backend import reference_kernels
 from spikeproof.nn.step import spike_train
@@ -30,6 +29,7 @@ from tests.graph.bounds.networks import (
     retimings,
     sparse_changes,
 )
+from tests.training.cases import ON_IMAGES
 
 LABEL = torch.tensor([1])
 
@@ -208,7 +208,7 @@ def test_each_layer_before_and_after_neurons(kind, eps):
         assert_every_node_holds(model, torch.rand(1, 3, 2, 5, 5), eps)
 
 
-@pytest.mark.parametrize("name", sorted(MODELS.keys() - {"vit-s", "resnet32", "resnet44", "resnet56"}))
+@pytest.mark.parametrize("name", sorted(set(ON_IMAGES) - {"vit-s", "resnet32", "resnet44", "resnet56"}))
 @torch.no_grad()
 def test_built_in_models(name):
     side, frames = (32, ()) if "vgg" in name else (8, (2,) * (len(name) % 2))

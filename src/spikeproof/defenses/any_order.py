@@ -1,0 +1,114 @@
+"""Training through the bounds that hold for every order of events (`graph.chip.proof`)."""
+
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, PrivateAttr
+from torch import Tensor, nn
+
+from spikeproof.attacks.threat import Threat
+from spikeproof.defenses.base import Defense, Descend, Preparation, Step
+from spikeproof.defenses.ibp import IntervalTraining
+from spikeproof.errors import InputError
+from spikeproof.graph import Graph, NotUnderstood, layers, walk
+from spikeproof.graph.chip.limits import misfit
+from spikeproof.graph.chip.reading import cores_of
+from spikeproof.graph.chip.training import output_charges
+from spikeproof.records.settings import LARGEST
+
+
+class AnyOrder(Defense):
+    """Trains on the worst output spikes that any order of events allows, with ε frames of jitter.
+
+    It takes the place of the forward pass, and keeps every weight within its neuron's threshold.
+    """
+
+    warmup: float = Field(0.4, ge=0, le=1)
+    """The fraction of the run over which the disorder and the jitter grow from nothing."""
+    coarse: float = Field(0.0, ge=0, le=1)
+    """The first fraction of the run, in which `merge` frames are taken as one, to save time."""
+    merge: int = Field(4, ge=1, le=1024)
+    """How many frames those are."""
+    temperature: float = Field(12.0, gt=0, le=LARGEST)
+    """The number of output spikes that count as one unit of a logit."""
+    fit_chip: bool = True
+    """Refuse a network that Speck's cores cannot hold."""
+
+    _walked: tuple[nn.Module, Graph] | None = PrivateAttr(None)
+
+    recipe_defaults: ClassVar[dict[str, Any]] = {
+        "norm": "shift",
+        "optimizer": "adamw",
+        "learning_rate": 0.008,
+        "weight_decay": 0.0,
+    }
+    conflicts: ClassVar[dict[str, str]] = {**IntervalTraining.conflicts, "ibp": "each has bounds of its own"}
+
+    def check_threat(self, name: str, threat: Threat) -> None:
+        if threat.norm != "shift":
+            raise InputError(
+                f'{name} trains against changes in timing. Set norm = "shift", with an eps of 0 or more.'
+            )
+
+    def prepare(self, model: nn.Module, preparation: Preparation) -> None:
+        reason = misfit(cores_of(self._graph(model, next(preparation.batches())[0])))
+        if reason and self.fit_chip:
+            raise InputError(
+                f"This network does not fit on Speck. {reason} Lower width, or give dataset.size a square size. "
+                "For another chip, set any-order.fit_chip = false."
+            )
+
+    def update(self, step: Step, descend: Descend) -> None:
+        given = {field.name: getattr(step, field.name) for field in fields(Step)}
+        descend(_DisorderedStep(**given, walked=self._graph(step.model, step.x), settings=self))
+
+    def after_update(self, step: Step) -> None:
+        graph = self._graph(step.model, step.x)
+        weights = (
+            node.layer.weight for node in graph.nodes if isinstance(node.layer, layers.Conv | layers.Linear)
+        )
+        for weight, core in zip(weights, cores_of(graph), strict=True):
+            size = weight.abs().max()
+            limit = core.threshold * size / core.weight.abs().max()  # The core's weights may be scaled.
+            weight.copy_(weight.clamp(-limit, limit).where(size > 0, weight))
+
+    def _graph(self, model: nn.Module, x: Tensor) -> Graph:
+        if self._walked is None or self._walked[0] is not model:
+            try:
+                cores_of(graph := walk(model, x[:3], frames=True))
+            except NotUnderstood as reason:
+                raise InputError(f"any-order needs a network that a chip can run. {reason}") from None
+            self._walked = model, graph
+        return self._walked[1]
+
+
+@dataclass(kw_only=True)
+class _DisorderedStep(Step):
+    walked: Graph
+    settings: AnyOrder
+
+    def logits_on(self, x: Tensor) -> Tensor:
+        settings, y = self.settings, self.y[:, None]
+        merge = min(settings.merge, x.shape[1]) if self.progress < settings.coarse else 1
+        if merge > 1:
+            # The groups begin anywhere, or the network would learn where they do.
+            lead = self.seed % merge
+            x = (
+                F.pad(x, (0, 0) * (x.ndim - 2) + (lead, -(lead + x.shape[1]) % merge))
+                .unflatten(1, (-1, merge))
+                .sum(2)
+            )
+        # Merged frames smooth over the bursts at which the bounds are widest, so they get more than their share.
+        slack = (min(1.0, self.progress / settings.warmup) if settings.warmup else 1.0) / merge**0.5
+        cores = cores_of(self.walked.current())
+        charges = output_charges(
+            cores, x.reshape(*x.shape[:2], *cores[0].inputs), slack, slack * self.threat.eps
+        )
+        # A count may lie a whole spike below its charge.
+        worst = torch.scatter(charges.most, 1, y, charges.least.gather(1, y) - 1)
+        return worst[None].float() / settings.temperature
+
+    def task_loss(self, logits: Tensor) -> Tensor:
+        return F.cross_entropy(logits[0], self.y)
