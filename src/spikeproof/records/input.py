@@ -68,7 +68,7 @@ def hull(ranges: Any) -> Range:
 _StoredRange = Annotated[
     Range,
     BeforeValidator(read_ranges),
-    PlainSerializer(lambda pair: f"{pair[0]!r},{pair[1]!r}", when_used="json"),
+    PlainSerializer(lambda pair: f"{pair[0]!r},{pair[1]!r}"),
 ]
 
 
