@@ -121,7 +121,7 @@ def parse_record(text: str, newest: int, path: Path) -> dict[str, Any]:
     """One JSON object with a format number that this release reads."""
     try:
         record = json.loads(text)
-    except json.JSONDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged: {error}. Restore it from a copy, or make it again.") from None
     check_format(record.get("format") if isinstance(record, dict) else None, newest, path)
     return record

@@ -22,6 +22,7 @@ from spikeproof.records.flags import ABOUT_THE_DATA, Driving
 from spikeproof.records.run import FACTS, FORMAT, is_run, read_facts
 from spikeproof.records.settings import merged
 from spikeproof.records.text import check_format, read_toml
+from spikeproof.records.torch_files import guarding
 from spikeproof.runs.assembly import defense_class, spell_out_defenses
 from spikeproof.runs.origin import Loader, Origin
 from spikeproof.runs.own_code import UserCode
@@ -100,7 +101,9 @@ def resolve(source: str | Path | None, flags: Mapping[str, Any], load: Loader = 
     _refuse_tables_for_names(written, flags)
     # A recipe that lies in a run folder may be someone else's, so the code that it names is not run.
     theirs = source is not None and (Path(source).parent / FACTS).exists()
-    named = _register_code(flags if theirs else written | flags, code)
+    init = (written | flags).get("init")
+    with guarding(Path(init).expanduser() if isinstance(init, str | Path) else None):
+        named = _register_code(flags if theirs else written | flags, code)
     named |= {"init": _init_path(flags["init"])} if "init" in flags else {}
 
     # The data, the model, the defenses and `init` are settled first, since they bring the layers of defaults.
