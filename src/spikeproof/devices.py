@@ -43,18 +43,29 @@ def repeatable_convolutions(*, full_precision: bool = False) -> Iterator[None]:
         hold(cudnn, "deterministic", True)
         hold(cudnn, "benchmark", False)
         if full_precision:
-            try:
+            newer = [
+                cudnn.conv,
+                cudnn.rnn,
+                torch.backends.cuda.matmul,
+                mkldnn.matmul,
+                mkldnn.conv,
+                mkldnn.rnn,
+            ]
+            for backend in newer:
+                undo.callback(_put_back_precision, backend, backend.fp32_precision)
+            # The libraries want the older switches to agree with the newer, and one that does not cannot be read.
+            with suppress(RuntimeError):
                 hold(cudnn, "allow_tf32", False)
-            except RuntimeError:
-                # PyTorch refuses the older switch once the caller has used the newer.
-                hold(cudnn.conv, "fp32_precision", "ieee")
-                hold(cudnn.rnn, "fp32_precision", "ieee")
-            products = (torch.backends.cuda.matmul, mkldnn.matmul)
-            if any(backend.fp32_precision not in ("none", "ieee") for backend in products):
-                for backend in products:
-                    hold(backend, "fp32_precision", backend.fp32_precision)
-                # cuBLAS wants the older switch to agree with the newer, and it cannot be read if they do not.
-                with suppress(RuntimeError):
-                    undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-                torch.set_float32_matmul_precision("highest")
+            with suppress(RuntimeError):
+                undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+            for backend in newer:
+                backend.fp32_precision = "ieee"
         yield
+
+
+def _put_back_precision(backend: Any, precision: str) -> None:
+    """One that followed `torch.backends.fp32_precision` goes on following it."""
+    backend.fp32_precision = "none"
+    if backend.fp32_precision != precision:
+        backend.fp32_precision = precision
