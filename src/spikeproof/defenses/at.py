@@ -1,18 +1,20 @@
 """Adversarial training: one step from a random start (Wong et al., 2020), or PGD (Madry et al., 2018)."""
 
+import math
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import ClassVar, Literal
 
 import torch
-from pydantic import Field, field_validator
+from pydantic import Field, PrivateAttr, field_validator
 from torch import Tensor, nn
 
 from spikeproof.attacks.pgd import perturb, training_step
 from spikeproof.attacks.threat import Threat
-from spikeproof.defenses.base import Defense, Step, Traits
+from spikeproof.defenses.base import Defense, Descend, Preparation, Step, Traits
+from spikeproof.defenses.latent import PushedStep, Pushes, finding_pushes, require_twin
 from spikeproof.defenses.sparsity import SparseWeights
 from spikeproof.errors import InputError
 from spikeproof.nn.faster import FasterForms
@@ -90,7 +92,7 @@ class InnerAttack(Traits):
         loss = loss or step.task_loss
         eps = self.relative_eps * step.threat.eps if self.eps is None else self.eps
         step_size = self.step_size or eps * (self.relative_step or training_step(self.steps))
-        ramp = min(1.0, step.progress / self.warmup) if self.warmup else 1.0
+        ramp = self._ramp(step)
         gradients = GradientRun(parse_gradient(self.surrogate)) if self.surrogate else None
 
         def loss_at(x: Tensor) -> Tensor:
@@ -117,6 +119,9 @@ class InnerAttack(Traits):
                 generator=step.generator,
             )
 
+    def _ramp(self, step: Step) -> float:
+        return min(1.0, step.progress / self.warmup) if self.warmup else 1.0
+
 
 class OnAdversarialInputs(Defense, InnerAttack):
     clean_weight: float = Field(0.0, ge=0, lt=1)
@@ -135,4 +140,29 @@ class OnAdversarialInputs(Defense, InnerAttack):
 class AdversarialTraining(SparseWeights, OnAdversarialInputs):
     """Replaces each batch by adversarial inputs, which are made with the model in eval mode."""
 
+    latent: Number | None = Field(None, gt=0, le=1)
+    """Train a ReLU twin against the worst rounding of its conversion: move each activation's input this far in
+    the direction that raises the loss. It grows with ε over the warm-up.
+    """
+
     replayable_steps: ClassVar[bool] = True
+
+    _pushes: dict[int, Pushes] = PrivateAttr(default_factory=dict)
+
+    def steady_from(self) -> float:
+        return math.inf if self.latent else self.warmup  # A captured step would leave out `update`.
+
+    def prepare(self, model: nn.Module, preparation: Preparation) -> None:
+        if self.latent:
+            require_twin(model)
+
+    def craft(self, step: Step) -> Tensor:
+        if not self.latent:
+            return self.attack(step)
+        with finding_pushes(step.model, self.latent * self._ramp(step)) as self._pushes[step.seed]:
+            return self.attack(step)
+
+    def update(self, step: Step, descend: Descend) -> None:
+        pushes, self._pushes = self._pushes, {}
+        given = {field.name: getattr(step, field.name) for field in fields(Step)}
+        descend(PushedStep(**given, pushes=pushes) if pushes else step)

@@ -41,6 +41,10 @@ class ConvBlock(nn.Module):
     The result lies channels-last in memory.
     """
 
+    # For a ReLU on still images. It is given the block, the activation's input [N, C, H, W] before its last factor,
+    # and that factor by channel. What it returns is added to that input.
+    push: Callable[[nn.Module, Tensor, Tensor | None], Tensor | None] | None = None
+
     def __init__(
         self, conv: nn.Module, norm: nn.Module, activation: nn.Module, pool: nn.Module | None = None
     ) -> None:
@@ -61,10 +65,14 @@ class ConvBlock(nn.Module):
                 plan = neuron.plan(like, pixels, norm.weight, norm.bias, jitter=jitter)
                 x = neuron.emit(normalize_and_fire(pixels, norm, steps, pooled, plan).movedim(-1, 2))
             else:
-                plan = ramp_plan(getattr(neuron, "max_val", torch.finfo().max), neuron)
+                push = self.push(self, images, norm.weight.detach()[:, None, None]) if self.push else None
+                plan = ramp_plan(getattr(neuron, "max_val", torch.finfo().max), neuron, push)
                 x = normalize_and_fire(pixels, norm, steps, pooled, plan).movedim(-1, 2)
         else:
-            x = neuron(norm(images).unflatten(0, distinct).expand(steps, -1, -1, -1, -1))
+            images = norm(images)
+            if self.push and (push := self.push(self, images, None)) is not None:
+                images = images + push.to(images.dtype)
+            x = neuron(images.unflatten(0, distinct).expand(steps, -1, -1, -1, -1))
         return x if pooled or self.pool is None else over_time(self.pool, x)
 
     def _convolve(self, images: Tensor) -> Tensor:

@@ -28,11 +28,10 @@ class KernelPlan(NamedTuple):
     jitter: Tensor | None = None  # added to the first membrane; laid out as the reference's currents
 
 
-def ramp_plan(ceiling: float, reference: Callable[[Tensor], Tensor]) -> KernelPlan:
-    """A ReLU clipped at `ceiling`, as a neuron that carries nothing from step to step."""
-    return KernelPlan(
-        Dynamics(Neuron(0.0, ceiling, hard_reset=True), True, True, RAMP, 1.0), (None, None), False, reference
-    )
+def ramp_plan(ceiling: float, ramp: Callable[[Tensor], Tensor], push: Tensor | None = None) -> KernelPlan:
+    """A ReLU clipped at `ceiling`, as a neuron that carries nothing from step to step. `push` moves one step."""
+    dynamics = Dynamics(Neuron(0.0, ceiling, hard_reset=True), True, True, RAMP, 1.0)
+    return KernelPlan(dynamics, (None, None), False, ramp if push is None else lambda x: ramp(x + push), push)
 
 
 def fire(currents: Tensor, plan: KernelPlan) -> Tensor:
