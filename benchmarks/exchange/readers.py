@@ -14,10 +14,10 @@ import torch
 import spikeproof
 from benchmarks import results
 from spikeproof.errors import InputError
-from spikeproof.graph.export import export_nir
 from spikeproof.graph.nir.network import load_nir
 from spikeproof.graph.nir.readings import LIBRARIES
-from tests.graph.exchange.graphs import in_library
+from tests.graph.exchange.graphs import as_fed, in_library
+from tests.graph.exchange.networks import exported
 
 SAMPLES = 64
 BRIEFLY = {"epochs": 1, "width": 0.125, "train_samples": 1000, "batch_size": 32, "gtc_batches": 1}
@@ -36,7 +36,7 @@ def same_predictions(library: str, file: Path, x: torch.Tensor, expected: torch.
     """None if the library fails on the file."""
     try:
         with contextlib.redirect_stdout(io.StringIO()):
-            logits = in_library(library, file, load_nir(file).sequence(x)).sum(0)
+            logits = in_library(library, file, as_fed(load_nir(file), x)).sum(0)
         return int((logits.argmax(1) == expected).sum()) if logits.shape[:-1] == expected.shape else None
     except Exception:
         return None
@@ -45,7 +45,7 @@ def same_predictions(library: str, file: Path, x: torch.Tensor, expected: torch.
 @torch.no_grad()
 def trial(model: torch.nn.Module, x: torch.Tensor, file: Path) -> dict:
     try:
-        export = export_nir(model, x, file, overwrite=True)
+        export = exported(model, x, file, overwrite=True)
     except InputError as refusal:
         return {"refused": str(refusal)}
     expected = model(x).argmax(1)

@@ -12,14 +12,14 @@ import torch
 from spikeproof import usercode
 from spikeproof.adapters.foreign import recording
 from spikeproof.adapters.foreign.adapter import ForeignAdapter
-from spikeproof.adapters.nir import is_nir
 from spikeproof.devices import choose_device, repeatable_convolutions
 from spikeproof.diagnostics.firing import foreign_firing, measure_firing
+from spikeproof.diagnostics.graphs import measure_graph
 from spikeproof.diagnostics.measure import as_diagnosis, measure_accuracy, measure_all
 from spikeproof.diagnostics.operations import count_operations
 from spikeproof.diagnostics.subset import Subset
 from spikeproof.errors import InputError
-from spikeproof.graph.integer.network import IntegerNetwork
+from spikeproof.graph.run import GraphNetwork
 from spikeproof.hashing import model_hash
 from spikeproof.nn.backend import reference_kernels
 from spikeproof.opening import open_driven
@@ -34,7 +34,7 @@ from spikeproof.records.folders import working_in
 from spikeproof.reporting.diagnosis.page import write_page
 
 FOREIGN_BATCH = 16
-ONLY_FOR_RUNS = "Gradients, curvature and randomness are measured only for a run folder."
+ONLY_FOR_RUNS = "Gradients, curvature and randomness are measured only for the float network of a run folder."
 
 
 def diagnose_run(
@@ -52,17 +52,12 @@ def diagnose_run(
     overwrite: bool = False,
     **flags: Any,
 ) -> Diagnosis:
-    """Diagnose a run folder or `file.py:factory` into `out`. `flags` say how to drive the latter."""
+    """Diagnose a run folder, a NIR file or `file.py:factory` into `out`. `flags` say how to drive the latter."""
     where = choose_device(device)
-    if is_nir(target):
-        raise InputError(
-            f"{target} is a NIR file, which can only be audited. Give a run folder or model.py:build."
-        )
     named = {"data": data, "weights": weights, "settings": settings, "code": code}
     opened, driven = open_driven(target, **named, device=where, batch_size=FOREIGN_BATCH, **flags)
     run, model, dataset, options = opened.run, opened.model, driven.dataset, driven.driving
-    if isinstance(model, IntegerNetwork):
-        raise InputError("An integer network cannot be diagnosed. Give --set bits=none for the float one.")
+    is_graph = isinstance(model, GraphNetwork) and not options.given
     if run and options.given:
         raise InputError(f"{target} is a run folder. The flags for your own model go with model.py:build.")
     adapter = ForeignAdapter(model, options, driven.spec.named_order)
@@ -80,19 +75,30 @@ def diagnose_run(
             events=dataset.events,
             settings=opened.settings,
             samples=len(chosen),
-            curvature_samples=min(curvature_samples, len(chosen)) if run else 0,
+            curvature_samples=min(curvature_samples, len(chosen)) if run and not is_graph else 0,
             seed=seed,
         )
         with working_in(out):
             guard_diagnosis_folder(out, subject, overwrite)
-            if run:
+            views = StepViews(*[np.zeros(0)] * len(StepViews._fields))
+            if is_graph:
+                diagnosis = _measure_graph(model, chosen, subject, list(opened.notes))
+            elif run:
                 diagnosis, views = measure_all(model, chosen, subject, run.recipe.loss == "per-step")
             else:
                 diagnosis = _measure_foreign(adapter, chosen, subject, list(opened.notes))
-                views = StepViews(*[np.zeros(0)] * len(StepViews._fields))
             write_diagnosis(out, diagnosis, views)
             write_page(diagnosis, views, out)
     return diagnosis
+
+
+@repeatable_convolutions(full_precision=True)
+def _measure_graph(model: Any, samples: Subset, subject: DiagnosisSubject, notes: list[str]) -> Diagnosis:
+    start = time.perf_counter()
+    firing, operations = measure_graph(model, samples)
+    parts = {"accuracy": measure_accuracy(model, samples), "firing": firing, "kernel": "reference"}
+    diagnosis = as_diagnosis(model, samples, subject, operations, [*notes, ONLY_FOR_RUNS], start, **parts)
+    return diagnosis.model_copy(update={"parameters": sum(tensor.numel() for tensor in model.buffers())})
 
 
 @repeatable_convolutions(full_precision=True)

@@ -1,8 +1,8 @@
 """Opening what the user names as the model: a run folder, a NIR file, or a factory and its weights."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +11,21 @@ from torch import nn
 
 from spikeproof import progress, usercode
 from spikeproof.adapters import adapter_for
-from spikeproof.adapters.driving import BATCH, Driven, settle, split_flags
+from spikeproof.adapters.driving import BATCH, Driven, first_samples, settle, split_flags
 from spikeproof.adapters.foreign.loading import load_model
 from spikeproof.adapters.nir import is_nir, split_nir_options
 from spikeproof.data import sources
 from spikeproof.data.dataset import Dataset
 from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError, unknown
+from spikeproof.graph.integer.network import integer_network
+from spikeproof.graph.integer.rounding import InputRange
 from spikeproof.graph.nir.network import load_nir
 from spikeproof.hashing import code_hash
 from spikeproof.records.flags import ABOUT_THE_DATA, Driving
 from spikeproof.records.run import is_run
 from spikeproof.records.settings import validate
+from spikeproof.runs.recipe import Recipe
 from spikeproof.runs.run import Run
 
 DATA_PREFIX = "dataset."
@@ -37,6 +40,8 @@ class Opened:
     settings: dict[str, str]
     run: Run | None = None
     notes: Sequence[str] = ()  # Reasons to doubt that this is the model that the user means.
+    bits: int | None = None  # of a network that is rounded once it is known how it is driven
+    unrounded: nn.Module | None = None  # that network as it is driven, once `model` is its integer form
 
 
 def open_driven(
@@ -63,11 +68,23 @@ def open_driven(
     _, driving = split_flags(flags)
     opened = open_target(target, weights, driving, settings, code, **reading)
     model, dataset = opened.model.to(device), open_data(opened, data, settings, split)
-    if opened.run:
-        driving = _with_stored(driving, opened.run)
-        return opened, Driven(adapter_for(model, driving, dataset.spec), dataset, driving)
-    with usercode.search_path(str(target)):
-        return opened, settle(model, dataset, driving, batch_size)
+    with nullcontext() if opened.run else usercode.search_path(str(target)):
+        if opened.run:
+            driving = _with_stored(driving, opened.run)
+            driven = Driven(adapter_for(model, driving, dataset.spec), dataset, driving)
+        else:
+            driven = settle(model, dataset, driving, batch_size)
+        return _rounded(opened, driven, opened.bits) if opened.bits else (opened, driven)
+
+
+def _rounded(opened: Opened, driven: Driven, bits: int) -> tuple[Opened, Driven]:
+    """The integer network holds the model's time loop, normalization and readout, and so needs no flags."""
+    called, device, spec = driven.module(), driven.adapter.device, driven.spec
+    x = first_samples(driven.dataset, 3).to(device)
+    whole = integer_network(called, spec.shape, bits, InputRange.of(spec), x).to(device)
+    return replace(opened, model=whole, unrounded=called), Driven(
+        adapter_for(whole), driven.dataset, NO_FLAGS
+    )
 
 
 def _with_stored(driving: Driving, run: Run) -> Driving:
@@ -99,16 +116,17 @@ def open_target(
     if wrapping.weights_key and weights is None:
         raise InputError("--weights-key chooses among the sets of weights in the file that --weights names.")
     if is_nir(target) or (usercode.is_reference(str(target)) and not Path(target).is_dir()):
-        if strays := [key for key in settings if not key.startswith(DATA_PREFIX)]:
+        if strays := [key for key in settings if key != "bits" and not key.startswith(DATA_PREFIX)]:
             raise InputError(
-                f"--set {strays[0]} is for a run folder. For {target} it takes only {DATA_PREFIX}KEY."
+                f"--set {strays[0]} is for a run folder. For {target} it takes only bits and {DATA_PREFIX}KEY."
             )
         label = str(target).replace("\\", "/").rpartition("/")[2] + (f" ({weights.name})" if weights else "")
+        bits = validate(Recipe, {"bits": settings.get("bits")}, "--set").bits
         if is_nir(target):
-            return _open_nir(Path(target), weights, described, reading)
+            return replace(_open_nir(Path(target), weights, described, reading), bits=bits)
         described["code"] = code_hash(str(target))
         model, notes = load_model(str(target), weights, wrapping)
-        return Opened(model, label, described, notes=notes)
+        return Opened(model, label, described, notes=notes, bits=bits)
     folder = Path(target)
     if not is_run(folder):
         raise InputError(
@@ -124,6 +142,10 @@ def open_target(
         f"The run is unfinished: its weights have had {len(run.metrics)} of {run.recipe.epochs} epochs."
     )
     notes = [] if run.finished else [unfinished]
+    if (bits := run.recipe_with(settings).bits) and usercode.is_reference(run.recipe.model):
+        return Opened(
+            run.load(code or (), **{**settings, "bits": "none"}), label, described, run, notes, bits
+        )
     return Opened(run.load(code or (), **settings), label, described, run, notes)
 
 
@@ -152,7 +174,7 @@ def open_data(opened: Opened, data: Any, settings: Mapping[str, Any], split: str
         return _test_data(opened.run, data, settings)
     if data is None:
         raise InputError("A model of your own needs test data. Give it with --data, as in --data test.npz.")
-    options = {key.removeprefix(DATA_PREFIX): value for key, value in settings.items()}
+    options = {key.removeprefix(DATA_PREFIX): value for key, value in settings.items() if key != "bits"}
     return sources.load(data, validate(DataOptions, options, "--set"), purpose="test")
 
 

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import spikeproof
+from spikeproof.graph.nir.network import load_nir
 
 RELEASE = Path(__file__).parent / "c2630bb"
 # Each network's run, and the keys that it is loaded with.
@@ -86,6 +87,16 @@ def test_an_export_gives_the_answers_of_its_run(cli, name):
     assert done.status == 0, done.err
     found = np.load("new/adversarial.npz")
     assert found["prediction_clean"].tolist() == answer(name, "logits").argmax(1)[found["index"]].tolist()
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_an_export_gets_the_certificate_of_its_run(name):
+    pytest.importorskip("nir")
+    (run, keys), (_, x, y, norm, budgets) = NETWORKS[name], task(name)
+    model, read = spikeproof.load(f"runs/{run}", **keys), load_nir(f"exports/{name}.nir")
+    for eps, proved in zip(budgets, answer(name, "proved"), strict=True):
+        ours, theirs = (spikeproof.certify(each, x, y, eps, norm=norm) for each in (model, read))
+        assert ours.equal(theirs) and (theirs >= proved).all()
 
 
 @pytest.mark.parametrize("name", AUDITED)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from spikeproof.adapters.comparing import checked_logits
 from spikeproof.adapters.squashing import Unsquash
 from spikeproof.errors import InputError
-from spikeproof.graph.nir.neurons import Neurons
+from spikeproof.graph.run import Neurons
 from spikeproof.nn.backend import kernel_name
 from spikeproof.nn.gradients import GradientRun, SpikeGradient, swapped_layers
 from spikeproof.nn.modes import detached_resets, evaluating, frozen

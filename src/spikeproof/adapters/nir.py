@@ -10,6 +10,7 @@ from torch import Tensor
 
 from spikeproof.adapters.adapter import Adapter
 from spikeproof.errors import InputError
+from spikeproof.graph.nir.exporting import spikes_and_logits
 from spikeproof.graph.nir.network import NirNetwork
 
 
@@ -44,9 +45,9 @@ class NirAdapter(Adapter):
     @contextmanager
     def prepared(self, x: Tensor, *arguments: Any, **named: Any) -> Iterator[None]:
         with torch.no_grad():
-            values = self.model.run(self.model.sequence(x.float()))
+            spikes, _ = spikes_and_logits(self.model, x.float())
         self.notes = [self.model.description()]
-        if silent := [name for name in self.model.spiking_nodes() if not values[name].any()]:
+        if silent := [name for name, fired in spikes if not fired.any()]:
             self.notes.append(
                 f"The node {silent[0]!r} never fires on the first {len(x)} samples. Check --reading and --dt "
                 "against the library that wrote the file. An IF node with r = 1 needs --dt 1."

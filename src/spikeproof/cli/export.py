@@ -1,69 +1,105 @@
 """`spikeproof export`."""
 
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from spikeproof.cli.options import Assignments, Code, Json
 from spikeproof.cli.output import columns, emit
+from spikeproof.cli.own_model import with_model_flags
 
 if TYPE_CHECKING:
     from spikeproof.graph.export import Export
 
 
+@with_model_flags
 def command(
-    run: Annotated[Path, typer.Argument(help="A run folder.")],
-    out: Annotated[Path, typer.Option(help="The file to write, ending in .nir.")],
+    target: Annotated[str, typer.Argument(help="A run folder, a NIR file, or model.py:build.")],
+    out: Annotated[Path, typer.Option(help="The file to write, ending in .nir or .c.")],
     assignments: Assignments = None,
     data: Annotated[str | None, typer.Option(help="The test data to compare on. Default: the run's.")] = None,
-    samples: Annotated[int, typer.Option(min=1, help="How many test samples to compare on.")] = 128,
+    samples: Annotated[int, typer.Option(min=1, help="How many test samples to compare on.")] = 256,
     code: Code = None,
+    accept_loss: Annotated[
+        bool, typer.Option("--accept-loss", help="Write the file even if rounding costs much accuracy.")
+    ] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")] = False,
     as_json: Json = False,
+    **flags: Any,
 ) -> None:
-    """Write a spiking run as a NIR file, with float weights or, with --set bits=8, integer ones."""
+    """Write a spiking network as a NIR file or, with --set bits=8, also as a C file."""
+    from spikeproof import usercode
     from spikeproof.data.sampling import balanced_indices
-    from spikeproof.graph.export import export_nir, require_free
+    from spikeproof.graph.export import Shipment, export, require_free
+    from spikeproof.graph.nir.network import NirNetwork
+    from spikeproof.nn.modes import evaluating
+    from spikeproof.opening import open_driven
     from spikeproof.records.text import parse_assignments
     from spikeproof.runs.obstacles import naming_keys
     from spikeproof.runs.own_code import UserCode
-    from spikeproof.runs.run import Run
 
     require_free(out, overwrite)
-    opened, settings = Run(run), parse_assignments(assignments or [])
-    model, test = opened.load(code or (), **settings), opened.dataset(data, settings).test
-    recipe, facts = opened.recipe_with(settings), opened.facts
-    with naming_keys(recipe, facts.shape, len(facts.classes), UserCode.gather(code or ())):
-        export = export_nir(model, test.take(balanced_indices(test.labels, samples, 0)), out, overwrite)
-    emit(asdict(export), _summary(export), as_json)
+    settings, code = parse_assignments(assignments or []), code or []
+    opened, driven = open_driven(target, data=data, settings=settings, code=code, **flags)
+    run, test = opened.run, driven.dataset.test
+    chosen = balanced_indices(test.labels, samples, 0)
+    with ExitStack() as stack:
+        if not run:
+            stack.enter_context(usercode.search_path(target))
+        network, spec = driven.module(), driven.spec
+        original = opened.unrounded or network
+        if run:
+            recipe, classes, split = run.recipe_with(settings), run.facts.classes, run.input.split
+            stack.enter_context(naming_keys(recipe, spec.shape, len(classes), UserCode.gather(code)))
+            if recipe.bits and not opened.unrounded:
+                original = run.load(code, **settings | {"bits": "none"})
+        else:
+            # Only a file of ours knows which data its network was trained on.
+            stored = original.inputs if isinstance(original, NirNetwork) else None
+            classes, split = driven.dataset.classes, stored and stored.split
+        # The file takes the standard order of axes, whatever its model took.
+        inputs = spec.model_copy(update={"split": split, "taken": spec.axes})
+        shipment = Shipment(network, original, opened.label, inputs, classes, same_proof=bool(run))
+        stack.enter_context(evaluating(original))
+        done = export(shipment, test.take(chosen), test.labels[chosen], out, overwrite, accept_loss)
+    emit(asdict(done), _summary(done), as_json)
 
 
-def _summary(export: "Export") -> str:
-    found, usage = export.comparison, export.usage
-    weights = f"{export.bits}-bit" if export.bits else "float"
-    lines = [
-        f"{export.file}: {export.nodes} nodes with {weights} weights.",
-        f"Read back on {found.samples} samples, it differs in {found.other_spikes:,} of {found.spikes:,} spikes "
-        f"and in {found.other_predictions} predictions.",
-    ]
-    if found.other_spikes:
-        lines.append("Folding batch norm changes float rounding. An export with --set bits=8 is exact.")
-    scale = usage.get("input_scale", 1)
-    shown = "the same image" if "steps" in usage else "one frame"
-    lines.append(
-        f"Run it with dt = {usage['dt']:g} and T = {usage.get('steps') or usage['frames']}, give it {shown} at "
-        f"each step{f' as round({scale}·x)' * (scale > 1)}, and average its output over the steps."
-    )
-    lines.append(
-        columns(
-            [[name, objection or "Gives the same spikes."] for name, objection in export.libraries.items()]
-        )
-    )
-    if all(export.libraries.values()):
+def _summary(done: "Export") -> str:
+    weights = f"{done.bits}-bit" if done.bits else "float"
+    lines = [f"{done.file}: {done.nodes} nodes with {weights} weights.", str(done.cost)]
+    if not (found := done.comparison):
+        return "\n".join([*lines, "It needs only a C99 compiler. Its first comment says how to call it."])
+    usage = done.usage
+    lines.append(f"Read back, it differs in {found.other_spikes:,} of {found.spikes:,} spikes.")
+    if not done.keeps_proof:
         lines.append(
-            "For a file that libraries run, train with --set neuron.reset=hard --set neuron.initial=0"
+            "NIR cannot truncate a leak, so the file has whole weights and float membranes. Audit the file "
+            "itself for its certificate, or export to .c for the integer network."
+        )
+    elif found.other_spikes:
+        lines.append("Folding changes float rounding. An export with --set bits=8 is exact.")
+    scale = usage.get("input_scale")
+    levels = (
+        ""
+        if scale in (None, 1)
+        else f" as round({'input_scale' if isinstance(scale, list) else f'{scale:g}'}·x)"
+    )
+    lines.append(
+        f"Run it in the reading {usage['reading']} with dt = {usage['dt']:g} and T = "
+        f"{usage.get('steps') or usage['frames']}, give it {'the same sample' if 'steps' in usage else 'one frame'} "
+        f"at each step{levels}, and take its output's {usage['reduce']} over the steps."
+    )
+    lines.append(
+        columns([[name, objection or "Gives the same spikes."] for name, objection in done.libraries.items()])
+    )
+    if all(done.libraries.values()):
+        lines.append(
+            "Libraries run neurons that start at zero and reset to it. Train with --set neuron.reset=hard "
+            "--set neuron.initial=0"
             + (", or use the recipe certified-portable." if "steps" in usage else ".")
         )
     return "\n".join(lines)

@@ -17,6 +17,7 @@ from spikeproof.data.dataset import Dataset
 from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError
 from spikeproof.graph.integer.network import integer_network
+from spikeproof.graph.integer.rounding import InputRange
 from spikeproof.records import run as files
 from spikeproof.records.input import Binning, DataSplit, InputSpec
 from spikeproof.records.weights import load_weights, read_tensors
@@ -90,8 +91,13 @@ class Run:
         self.load_into(model)
         if not recipe.bits:
             return model.eval()
+        if recipe.driving:
+            raise InputError(
+                f"The model of {self.folder} is driven by flags, so only audit and export can round it. "
+                'Load it with bits="none".'
+            )
         with naming_keys(recipe, self.facts.shape, len(self.facts.classes), user_code):
-            return integer_network(model, self.facts.shape, recipe.bits)
+            return integer_network(model, self.facts.shape, recipe.bits, InputRange.of(self.input))
 
     def load_into(self, model: nn.Module) -> None:
         weights = read_tensors(self.folder / files.WEIGHTS)[0]

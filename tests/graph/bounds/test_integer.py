@@ -12,8 +12,8 @@ from spikeproof.graph.bounds.inputs import allowed_inputs
 from spikeproof.graph.bounds.interval import Interval
 from spikeproof.graph.bounds.margins import bound_margins
 from spikeproof.graph.bounds.rules import bound
-from spikeproof.graph.integer.layers import IntegerFire
 from spikeproof.graph.integer.network import integer_network
+from spikeproof.graph.layers import Fire
 from spikeproof.nn.step import Neuron, spike_train
 from tests.graph.exchange.networks import HARD, SOFT, images, lively
 
@@ -39,7 +39,7 @@ def test_bounds_hold_the_spikes_with_saturation_and_without(neuron, kind):
     corners = torch.tensor(list(itertools.product([-1, 0, 1], repeat=len(centre)))).T[..., None]
     values = centre + radius * corners
     currents = values.diff(dim=0, prepend=0 * values[:1]) if kind == "sums" else values.expand(STEPS, -1, -1)
-    layer = IntegerFire(neuron, STEPS)
+    layer = Fire(neuron._replace(integer=True, saturates=True), STEPS)
     bounds = bound(layer, EXACT, Interval(centre, radius, kind == "sums"))
     saturating, wide = layer(currents), spike_train(currents, neuron)
     assert kind == "constant" or neuron.hard_reset or not torch.equal(saturating, wide)
@@ -52,7 +52,7 @@ def test_bounds_hold_the_spikes_with_saturation_and_without(neuron, kind):
 @pytest.mark.parametrize("neuron", [SOFT, HARD, {"tau": 3}])
 def test_without_a_budget_the_bounds_are_the_margins_themselves(neuron):
     network, x = integer_network(lively(neuron=neuron), (1, 8, 8), 8), images(16)
-    logits, graph = network(x), network.graph()
+    logits, graph = network(x), network.graph().map(torch.Tensor.double)
     y = logits.argmax(1)
     lowest = bound_margins(graph, allowed_inputs(graph, x.double(), Threat("linf", 0.0)), y, EXACT).lowest
     torch.testing.assert_close(lowest, logits.amax(1, keepdim=True) - logits, rtol=0, atol=1e-12)

@@ -45,6 +45,12 @@ def response(graph, inputs, **options):
     return ours(graph, **options).step_logits(x).flatten().tolist()
 
 
+def as_fed(network, x):
+    """The sequence [T, N, ...] that a library gives an exported file's input."""
+    sequence = network.values(x)[2 if network.usage.input_scale else 1].float()
+    return sequence.expand(network.usage.steps or network.usage.frames, *sequence.shape[1:])
+
+
 def integrate_and_fire(*shape, r=1.0, threshold=1.0, reset=0.0):
     return nir.IF(full(r, *shape), full(threshold, *shape), full(reset, *shape))
 

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 import spikeproof
+from spikeproof.graph.export import Shipment, export
 from spikeproof.nn.backend import reference_kernels
 
 SOFT = {"tau": "none", "initial": 0.5}
@@ -35,3 +36,9 @@ def lively(name="spiking-convnet", shape=(1, 8, 8), width=1 / 16, **settings):
     with reference_kernels():
         model.train()(images(32, shape))
     return model.eval()
+
+
+def exported(network, x, out, original=None, **options):
+    """The labels are the original's own predictions."""
+    original = original or network
+    return export(Shipment(network, original), x, original(x).argmax(1), out, **options)

@@ -30,7 +30,10 @@ def test_the_file_of_a_run_trained_with_bits_audits_as_that_run_does(cli):
     assert read["clean"] == whole["clean"] and read["robust"]["accuracy"] >= whole["certified"]["accuracy"]
     assert read["subject"]["settings"] == {"reading": "nir", "dt": "0.0001"}
     assert read["spiking_layers"]["swapped"] == 3
-    assert "--set bits=none" in cli("diagnose", "run").err
+    assert read["certified"] == whole["certified"]
+    diagnosed = cli("diagnose", "net.nir", "--data", "fashion-mini", "--samples", 10, "--json").json
+    assert len(diagnosed["firing"]) == 3 and all(0 < layer["rate"] < 1 for layer in diagnosed["firing"])
+    assert diagnosed["operations"]["acs"] > 0 < diagnosed["operations"]["macs"]
 
 
 @pytest.fixture
@@ -63,7 +66,7 @@ def test_an_encoder_may_come_before_the_graph(cli, counter):
     ("flags", "message"),
     [
         ((), "Give --steps"),
-        (("--set", "bits=8"), "is for a run folder"),
+        (("--set", "width=1"), "is for a run folder"),
         (("--loop", "audit"), "Leave --loop out"),
         (("--weights", "counter.nir"), "has its weights"),
     ],

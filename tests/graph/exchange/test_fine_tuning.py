@@ -22,7 +22,7 @@ def test_the_rounded_float_network_is_the_integer_network():
     before = (model(x) - whole(x)).abs().mean()
     WeightRounding(model, 3)(x, {})
     again = integer_network(model, model.shape, 3)
-    weights = [(a, b) for a, b in zip(whole.numbers, again.numbers, strict=True) if a.ndim in (2, 4)]
+    weights = [(a, b) for a, b in zip(whole.buffers(), again.buffers(), strict=True) if a.ndim in (2, 4)]
     assert len(weights) == 4 and all(torch.equal(a, b) for a, b in weights)
     assert (model(x) - again(x)).abs().mean() < before / 4
 

@@ -8,9 +8,10 @@ from torch import nn
 
 from spikeproof.errors import InputError
 from spikeproof.graph import walk
-from spikeproof.graph.folding import WEIGHTED, as_graph, fold
-from spikeproof.graph.integer.layers import IntegerFire
-from spikeproof.graph.integer.network import IntegerNeurons, integer_network
+from spikeproof.graph.folding import WEIGHTED, fold
+from spikeproof.graph.integer.network import integer_network
+from spikeproof.graph.layers import Fire
+from spikeproof.graph.run import Neurons
 from spikeproof.nn import LIF, OrthogonalKernels, swap_gradient
 from spikeproof.nn.gradients import RULES
 from spikeproof.nn.step import Neuron
@@ -33,7 +34,7 @@ def whole(model):
 def test_folding_keeps_the_logits(name):
     model, x = lively(name).double(), images().double()
     graph = walk(model, x)
-    folded = as_graph(fold(graph))
+    folded = fold(graph)
     assert not {type(node.layer).__name__ for node in folded.nodes} & {"BatchNorm", "Select"}
     assert graph(x).std(0).min() > 0
     torch.testing.assert_close(folded(x), graph(x), rtol=0, atol=1e-9)
@@ -58,17 +59,16 @@ def test_neurons_truncate_and_saturate_as_integers_do(neuron):
     reach = torch.tensor([2 * neuron.threshold, 50_000]).repeat(200)
     currents = (torch.rand(12, 1, 400, generator=generator, dtype=torch.float64) * 2 - 1).mul(reach).round()
     expected = [in_python(map(int, column), *neuron[:4]) for column in currents[:, 0].T]
-    assert IntegerFire(neuron, 12)(currents)[:, 0].T.tolist() == expected
-    assert IntegerNeurons(neuron)(currents.requires_grad_())[0][:, 0].T.tolist() == expected
+    layer = Fire(neuron._replace(integer=True, saturates=True), 12)
+    assert layer(currents)[:, 0].T.tolist() == expected
+    assert Neurons()(currents.requires_grad_(), layer)[0][:, 0].T.tolist() == expected
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
 def test_weights_fill_their_bits_and_no_more(model, bits):
     nodes = integer_network(model, SHAPE, bits).graph().nodes
-    for weight in (node.layer.weight.long() for node in nodes if isinstance(node.layer, WEIGHTED)):
-        factor = int(weight.abs().max()) // (2 ** (bits - 1) - 1)
-        assert factor.bit_count() == 1 and (bits < 8 or factor == 1)
-        assert weight.abs().max() == factor * (2 ** (bits - 1) - 1) and not (weight % factor).any()
+    for weight in (node.layer.weight for node in nodes if isinstance(node.layer, WEIGHTED)):
+        assert weight.abs().max() == 2 ** (bits - 1) - 1 and not (weight % 1).any()
 
 
 def test_more_bits_come_closer_to_the_float_network(model):
@@ -81,7 +81,6 @@ def test_the_bits_depend_on_neither_batch_nor_threads_nor_precision(model, whole
     x, threads = images(), torch.get_num_threads()
     expected = whole(x)
     assert torch.equal(torch.cat([whole(sample) for sample in x.split(1)]), expected)
-    assert torch.equal(whole.graph()(x), expected)
     with torch.autocast("cpu"):
         assert torch.equal(copy.deepcopy(whole).float()(x), expected)
     torch.set_num_threads(2)
@@ -96,7 +95,7 @@ def test_every_gradient_reaches_the_input_and_changes_no_value(whole, rule):
     x = images().requires_grad_()
     with swap_gradient(whole, rule):
         logits = whole(x)
-    assert torch.equal(logits, whole.graph()(x.detach()))
+    assert torch.equal(logits, whole(x.detach()))
     assert torch.autograd.grad(logits[:, 0].sum(), x)[0].flatten(1).abs().sum(1).min() > 0
 
 
@@ -131,14 +130,16 @@ def test_a_users_own_network_has_an_integer_form():
 
 
 def test_what_has_no_integer_form_is_refused():
-    turned, broken = lively(), lively()
+    turned, broken, huge = lively(), lively(), lively()
+    huge.layers.head[1].weight.data[0, 0] = 1e30
     turned.insert_after("normalize", "stod", OrthogonalKernels(1, 2, 4))
     broken.layers.stem[0].norm.bias.data[0] = 1e9
     for model, message in [
         (lively("convnet"), "only spiking networks"),
         (lively(encoder="rate"), "random"),
         (turned, "stod.kernels=false"),
-        (broken, "32 bits cannot hold"),
+        (broken, "bias that is not finite, or far too large"),
+        (huge, "weights that are far too large"),
     ]:
         with pytest.raises(InputError, match=message):
             integer_network(model, SHAPE, 8)

@@ -64,7 +64,7 @@ class Interval:
     def running(self, steps: int) -> "Interval":
         """Bounds on the sums up to each of the `steps`."""
         if self.cumulative and len(self.centre) == steps:
-            return self.within(self.singles and self.singles.running(steps))
+            return self.within(self.singles and self.per_step().running(steps))
         centre, radius = (repeated(t, steps).cumsum(0) for t in (self.centre, self.radius))
         return Interval(centre, radius, True, self.span)
 
@@ -74,7 +74,7 @@ class Interval:
             return Interval(self.centre * steps, self.radius * steps)
         if self.cumulative:
             return Interval(self.centre[-1:], self.radius[-1:]).within(
-                self.singles and self.singles.total(steps)
+                self.singles and self.per_step().total(steps)
             )
         return Interval(self.centre.sum(0, keepdim=True), self.radius.sum(0, keepdim=True))
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from spikeproof.graph import Graph, Node, NotUnderstood, layers
-from spikeproof.graph.bounds import integer  # noqa: F401 (adds its rule)
 from spikeproof.graph.bounds.arithmetic import LARGEST, SMALLEST, Arithmetic
 from spikeproof.graph.bounds.interval import Interval
 from spikeproof.graph.bounds.neurons import counts_spikes

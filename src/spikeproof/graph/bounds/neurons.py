@@ -59,6 +59,22 @@ def counts_rise(neuron: Neuron) -> bool:
     return _subtracts(neuron) or (at_once and _all(neuron.reset <= neuron.threshold))
 
 
+def may_saturate(neuron: Neuron) -> bool:
+    """Whether the bounds hold both with saturation and without it.
+
+    They do wherever 16 bits could serve. So a run and its NIR file, which cannot say how wide a membrane is,
+    have one certificate.
+    """
+    fits = neuron.integer and neuron.most_spikes > 0 and _all(neuron.threshold <= HIGHEST // 2)
+    return neuron.saturates or fits
+
+
+def counts_may_saturate(neuron: Neuron, constant: bool) -> bool:
+    """A constant current from 0 to θ keeps the membrane below 2θ, and any other fires always or never."""
+    harmless = constant and neuron._replace(gain=1.0, integer=False, saturates=False).plain
+    return may_saturate(neuron) and not (harmless and 0 <= neuron.initial < neuron.threshold <= HIGHEST // 2)
+
+
 def with_own_rounding(added: Interval, neuron: Neuron, steps: int, arithmetic: Arithmetic) -> Interval:
     """The rounding of the membrane acts like a change of the current."""
     if not arithmetic.unit:
@@ -168,13 +184,8 @@ def _counts_of_charge(lower: Tensor, upper: Tensor, neuron: Neuron, fire: Firing
     By step t a floor has lifted the membrane by some charge, the lower limit of an integer has added G[t] and
     the upper has taken L[t] away. So the neuron counts as a plain one does under F + G − L. Each grows only as
     far as the membrane would pass its limit, and is bounded from the ends of F and of the counts.
-
-    An integer's bounds hold with saturation and without it. So they also cover the network's NIR file, which
-    cannot say how wide a membrane is.
     """
-    # A constant current from 0 to θ keeps the membrane below 2θ, and any other fires always or never.
-    harmless = constant and neuron._replace(integer=False, saturates=False).plain
-    limited = neuron.integer and not (harmless and 0 <= neuron.initial < neuron.threshold <= HIGHEST // 2)
+    limited = counts_may_saturate(neuron, constant)
     if neuron.floor is None and not limited:
         return Interval.between(spike_counts(lower, neuron, fire), spike_counts(upper, neuron, fire), True)
     reset, counts = neuron.reset, []
@@ -200,7 +211,7 @@ def membrane_bounds(added: Interval, neuron: Neuron, fire: Firing = heaviside) -
     Where the membrane's interval spans a threshold, the parts that fire differently go their own ways and are
     joined again, which is what makes these bounds loose.
     """
-    theta, unlimited = neuron.threshold, neuron._replace(saturates=False)
+    theta, unlimited, limited = neuron.threshold, neuron._replace(saturates=False), may_saturate(neuron)
     lower, upper, history = added.lower, added.upper, []
     # One row for each part: what it carries over at the least and at the most, and its spikes.
     lows = highs = torch.zeros_like(lower[:1]) + neuron.initial
@@ -213,7 +224,7 @@ def membrane_bounds(added: Interval, neuron: Neuron, fire: Firing = heaviside) -
                 theta * (1 + (lows.amin(0) > theta)),
             )
         lows, highs = charged(unlimited, lows, least), charged(unlimited, highs, greatest)
-        if neuron.integer:
+        if limited:
             lows, highs = lows.clamp(max=HIGHEST), highs.clamp(min=LOWEST)
         if neuron.timing == "late":
             lows, highs = after_reset(neuron, lows, parts), after_reset(neuron, highs, parts)

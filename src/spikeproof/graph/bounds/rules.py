@@ -166,8 +166,6 @@ def added_to(layer: layers.NeuronLayer, arithmetic: Arithmetic, x: Interval) -> 
         x = bound(layers.Integrate(neuron.synapse, layer.steps), arithmetic, x)
     if not (is_number(neuron.gain, 1) and is_number(neuron.drift, 0)):
         x = bound(layers.Affine(neuron.gain, neuron.drift), arithmetic, x)
-        # Where that need not be whole, each step rounds it, and the running sums say nothing.
-        x = _monotone(layers.Round(1), arithmetic, x) if neuron.integer else x
     return neurons.with_own_rounding(x, neuron, layer.steps, arithmetic)
 
 

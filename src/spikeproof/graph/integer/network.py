@@ -1,110 +1,141 @@
 """A spiking network in whole numbers, as a chip would run it.
 
-The numbers are held in float64, where every sum of them is exact in any order. So the result depends neither
+The numbers are added in float64, where every sum of them is exact in any order. So the result depends neither
 on the device nor on the number of threads or the batch, and an attack can still follow a gradient.
 """
 
 import copy
+import math
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from spikeproof.errors import InputError
 from spikeproof.graph import Graph, Node, NotUnderstood, layers, walk
-from spikeproof.graph.folding import as_graph, steps_of
-from spikeproof.graph.integer.layers import HIGHEST, LOWEST, GraphNetwork, IntegerFire, Round, charged
-from spikeproof.graph.integer.rounding import Rounded, rounded
-from spikeproof.graph.nir.neurons import Neurons
-from spikeproof.graph.nir.readings import Equations, Filter, FiringRule
-from spikeproof.nn.rates import with_gradient_of
-from spikeproof.nn.step import Neuron, NeuronStep, neuron_step
+from spikeproof.graph.folding import summed
+from spikeproof.graph.integer.rounding import MOST_COUNT, MOST_GAIN, InputRange, Rounding
+from spikeproof.graph.membranes import as_tensor, everywhere, input_gain
+from spikeproof.graph.run import GraphNetwork
+from spikeproof.nn.step import Number
 
-
-class IntegerNeurons(Neurons):
-    """`IntegerFire` with a swappable gradient, which passes straight through truncation and saturation."""
-
-    def __init__(self, neuron: Neuron) -> None:
-        firing = FiringRule(neuron.threshold, 0.0 if neuron.hard_reset else None, "reaching")
-        super().__init__(Equations(Filter(leak=neuron.leak, start=neuron.initial), firing))
-        self.neuron = neuron
-
-    def step(self, carried: Tensor, current: Tensor, **firing: Any) -> NeuronStep:
-        leak, threshold, hard_reset, _ = self.neuron[:4]
-        membrane = charged(carried.double(), current, leak).clamp(LOWEST, HIGHEST)
-        if current.requires_grad:
-            membrane = with_gradient_of(membrane, carried * leak + current)
-        return neuron_step(Neuron(1.0, threshold, hard_reset), None, membrane, **firing)
+# float64 holds whole numbers up to 2⁵³, and the bounds take halves and differences of them.
+LARGEST_EXACT = 2.0**50
 
 
 class IntegerNetwork(GraphNetwork):
-    """Takes what the float network takes, and gives float64 logits on the float network's scale."""
+    """Takes what the float network takes, and gives logits on the float network's scale."""
 
-    def __init__(self, network: Rounded, bits: int) -> None:
-        super().__init__()
-        self.blocks, self.bits = network.blocks, bits
-        self.steps, self.output_scale = steps_of(self.blocks), 1 / network.units[-1]
-        *nodes, last = as_graph(self.blocks).nodes
-        nodes.append(replace(last, layer=layers.Total(self.steps, mean=False)))
-        scale = layers.Affine(scale=self.output_scale / self.steps)
-        self.nodes: Sequence[Node] = (*nodes, replace(last, layer=scale, inputs=(len(nodes) - 1,)))
-        self.numbers = nn.ParameterList()
-        Graph(self.nodes).map(self._store)
-        fires = {place: node.layer for place, node in enumerate(nodes) if isinstance(node.layer, IntegerFire)}
-        self.neurons = nn.ModuleDict(
-            {str(place): IntegerNeurons(fire.neuron) for place, fire in fires.items()}
-        )
+    def __init__(self, graph: Graph, bits: int, inputs: InputRange) -> None:
+        """`graph` is the float network's."""
+        whole = Rounding(graph, bits, inputs).graph
+        if not is_exact(whole, inputs):
+            raise NotUnderstood(
+                "Its sums could pass 2⁵⁰, since too many layers of weights follow each other with no neurons "
+                "between them. Merge them, or use fewer bits."
+            )
+        super().__init__(whole)
+        self.bits, self.input_range = bits, inputs
+        self.eval()
 
-    def graph(self) -> Graph:
-        stored = iter(self.numbers)
-        return Graph(tuple(self.nodes)).map(lambda _: next(stored).double())
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self._whole_logits(x).sum(0) * (self.output_scale / self.steps)
-
-    def step_logits(self, x: Tensor) -> Tensor:
-        """The logits of each time step, [T, N, classes]."""
-        return self._whole_logits(x) * self.output_scale
-
-    def extra_repr(self) -> str:
-        return f"bits={self.bits}"
-
-    def _whole_logits(self, x: Tensor) -> Tensor:
-        if x.device.type == "mps":
-            raise InputError("An integer network computes in float64, which mps lacks. Give --device cpu.")
-        first, *nodes, total, _ = self.graph().nodes
-        values = [first.layer(x)]
-        if (len(values[0]), *values[0].shape[2:]) != (first.steps, *first.shape):
+    def graph(self, x: Tensor | None = None) -> Graph:
+        first = self.nodes[0]
+        if x is not None and x.shape[1:] != (first.steps,) * first.layer.settings()["frames"] + first.shape:
             raise InputError(
                 f"This integer network was made for other inputs than a batch of {list(x.shape[1:])}."
             )
-        for place, node in enumerate(nodes, 1):
-            inputs = [values[number] for number in node.inputs]
-            if isinstance(node.layer, IntegerFire):
-                values.append(self.neurons[str(place)](inputs[0].expand(node.steps, *inputs[0].shape[1:]))[0])
-            elif isinstance(node.layer, Round):
-                values.append(with_gradient_of(node.layer(*inputs), inputs[0].double() * node.layer.scale))
-            else:
-                values.append(node.layer(*inputs))
-        logits = values[total.inputs[0]].expand(self.steps, -1, -1)
-        return with_gradient_of(logits.round(), logits)
-
-    def _store(self, tensor: Tensor) -> Tensor:
-        self.numbers.append(nn.Parameter(tensor.to(torch.int32), requires_grad=False))
-        return tensor
+        return super().graph(x)
 
 
-def integer_network(model: nn.Module, shape: Sequence[int], bits: int) -> IntegerNetwork:
-    """`model`, which takes samples of `shape` and is left as it is, with weights of `bits` bits."""
+def integer_network(
+    model: nn.Module,
+    shape: Sequence[int],
+    bits: int,
+    inputs: InputRange | None = None,
+    x: Tensor | None = None,
+) -> IntegerNetwork:
+    """`model`, which takes samples of `shape` and is left as it is, with weights of `bits` bits.
+
+    It is watched on the batch `x`. Without one a copy runs in float64, so that no processor computes other weights.
+    """
     try:
-        graph = walk(copy.deepcopy(model).cpu().double(), trial_inputs(shape).double())
-        return IntegerNetwork(rounded(graph, bits), bits).eval()
+        if x is None:
+            model, x = copy.deepcopy(model).cpu().double(), trial_inputs(shape).double()
+        graph = walk(model, x)
+        return IntegerNetwork(graph, bits, inputs or usual_range(shape))
     except NotUnderstood as failure:
         raise NotUnderstood(f"This network has no integer form. {failure}") from None
+
+
+def usual_range(shape: Sequence[int]) -> InputRange:
+    return InputRange(0.0, math.inf, counts=True) if len(shape) == 4 else InputRange()
 
 
 def trial_inputs(shape: Sequence[int]) -> Tensor:
     """A few inputs for a walk where no data is at hand."""
     return torch.rand(3, *shape, generator=torch.Generator().manual_seed(0))
+
+
+def is_exact(graph: Graph, inputs: InputRange) -> bool:
+    """Whether a graph is feed-forward and has only whole numbers, whose sums float64 holds exactly."""
+    if any(max(node.inputs, default=-1) >= number for number, node in enumerate(graph.nodes)):
+        return False
+    gains, numbers = sum_gains(graph), list[Number]()
+    for number, node in enumerate(graph.nodes):
+        match layer := node.layer:
+            case layers.Conv() | layers.Linear():
+                numbers += [layer.weight, 0.0 if layer.bias is None else layer.bias * gains.get(number, 1)]
+            case layers.Affine() if not isinstance(graph.nodes[node.inputs[0]].layer, layers.Readout):
+                numbers += [0.0 if everywhere(layer.scale == 1) else 0.5, layer.shift * gains.get(number, 1)]
+            case layers.AveragePool() if layer.divisor != 1:
+                return False
+            case layers.NeuronLayer(neuron=neuron):
+                numbers += [neuron.gain, neuron.drift, neuron.initial, neuron.threshold, neuron.reset]
+    whole = all(everywhere(as_tensor(number) % 1 == 0) for number in numbers)
+    return whole and largest_sum(graph, inputs) <= LARGEST_EXACT
+
+
+def sum_gains(graph: Graph) -> dict[int, int]:
+    """For each node of a sum, the power of two that makes its bias whole. It is the neurons' gain, if they have one."""
+    gains = {}
+    for end, node in enumerate((*graph.nodes, Node("", layers.Add(), (len(graph.nodes) - 1,), 1, ()))):
+        if isinstance(node.layer, layers.NeuronLayer):
+            gains |= dict.fromkeys(
+                summed(graph.nodes, end), int(as_tensor(input_gain(node.layer.neuron)).max())
+            )
+        elif end == len(graph.nodes):
+            numbers, gain = summed((*graph.nodes, node), end), 1
+            biases = [tensor for n in numbers for tensor in graph.nodes[n].layer.tensors()]
+            while gain < MOST_GAIN and any((bias * gain % 1).any() for bias in biases):
+                gain *= 2
+            gains |= dict.fromkeys(numbers, gain)
+    return gains
+
+
+def largest_sum(graph: Graph, inputs: InputRange) -> float:
+    """No sum in an integer graph passes this, also over all steps and times its gain."""
+
+    def size(values: Number | None) -> float:
+        return 0.0 if values is None else float(as_tensor(values).abs().max())
+
+    steps = max(node.steps for node in graph.nodes)
+    sizes, largest, gains = [max(map(size, inputs.levels))], 0.0, sum_gains(graph)
+    for number, node in enumerate(graph.nodes[1:], 1):
+        reach = sum(sizes[source] for source in node.inputs)
+        match layer := node.layer:
+            case layers.Conv() | layers.Linear():
+                reach = reach * size(layer.weight.double().abs().flatten(1).sum(1)) + size(layer.bias)
+            case layers.AveragePool():
+                reach *= math.prod(layer.kernel)
+            case layers.Affine():
+                reach += size(layer.shift)
+            case layers.NeuronLayer(neuron=neuron):
+                reach = reach * size(input_gain(neuron)) * (steps if neuron.synapse else 1)
+                reach += sum(map(size, (neuron.threshold, neuron.initial, neuron.drift, neuron.reset)))
+                largest = max(largest, reach)
+                reach = (
+                    min(neuron.most_spikes, MOST_COUNT) if isinstance(layer, layers.Fire) else reach * steps
+                )
+        sizes.append(reach)
+        largest = max(largest, reach * gains.get(number, 1))
+    return max(largest, sizes[0]) * steps

@@ -1,14 +1,10 @@
-"""Networks that arrive as NIR files, and networks that leave for a chip.
+"""Networks that arrive as NIR files, and networks that leave as one.
 
-A NIR file becomes a classifier that an audit can attack:
+A file becomes a `Graph`:
 
-- `nir_file` reads it within limits, and takes the nesting out.
-- `wiring` orders the nodes and cuts the cycles, and `readings` says how each library steps a neuron.
-- `nodes` and `neurons` make a layer of each node, and `network` runs them.
+- `file` reads it within limits, and takes the nesting out. `usage` is what an export adds to the format.
+- `readings` says how each library steps a neuron, and `nodes` makes layers of each node.
+- `wiring` orders them and cuts the cycles, and `network` is the classifier.
 
-A trained model goes the other way, from the graph that `models.graph.walk` makes of it:
-
-- `folding` moves batch norm and every other scale into the weights.
-- `rounding` chooses whole numbers for those, and `integer_network` runs the result.
-- `writing` makes NIR nodes of either form, and `export` reads them back before it writes the file.
+A folded graph goes the other way: `writing` makes NIR nodes of it, and `exporting` reads those back to check them.
 """

@@ -14,7 +14,11 @@ from spikeproof.errors import InputError
 MAX_NODES = 2_000
 MAX_ENTRIES = 20 * MAX_NODES  # the groups and arrays of the file
 MAX_BYTES = 1 << 30  # once unpacked
+MAX_CHUNKS = 1 << 17  # in which the arrays are stored. HDF5 needs memory for each
 MAX_DEPTH = 32
+MAX_AXES = 8
+# The arrays of a node that hold one number for each axis.
+_PER_AXIS = ("shape", "input_shape", "input_type", "stride", "padding", "dilation", "kernel_size", "groups")
 
 NODE_TYPES = (
     *("Input", "Output", "Affine", "Linear", "Scale", "Conv1d", "Conv2d", "SumPool2d", "AvgPool2d"),
@@ -85,7 +89,7 @@ def _check_size(file: Any) -> None:
     """Go by what the file declares, before any array is unpacked."""
     import h5py
 
-    groups, entries, size = [(file, 0)], 0, 0
+    groups, entries, size, chunks = [(file, 0)], 0, 0, 0
     while groups:
         group, depth = groups.pop()
         entries += len(group)
@@ -103,10 +107,22 @@ def _check_size(file: Any) -> None:
                 raise InputError(f"{item.name} lies in another file, and a NIR file holds its own data")
             elif item.dtype.hasobject and math.prod(item.shape or ()) > 2 * MAX_ENTRIES:
                 raise InputError(f"{item.name} has more names than the limit of {MAX_ENTRIES:,} edges allows")
+            elif item.ndim > MAX_AXES or (name in _PER_AXIS and math.prod(item.shape or ()) > MAX_AXES):
+                raise InputError(f"{item.name} has more axes than the limit of {MAX_AXES}")
             else:
-                size += math.prod(item.shape or ()) * max(item.dtype.itemsize, 4)
+                # A chunk is unpacked whole, also where it reaches past the array.
+                chunk = item.chunks or item.shape or ()
+                count = (
+                    math.prod(-(-a // b) for a, b in zip(item.shape, chunk, strict=True))
+                    if item.chunks
+                    else 1
+                )
+                size += count * math.prod(chunk) * max(item.dtype.itemsize, 4)
+                chunks += count
         if size > MAX_BYTES:
             raise InputError(f"its arrays unpack to more than the limit of {MAX_BYTES >> 20:,} MiB")
+        if chunks > MAX_CHUNKS:
+            raise InputError(f"its arrays are stored in more than the limit of {MAX_CHUNKS:,} chunks")
 
 
 def _flattened(stored: dict[str, Any], prefix: str = "") -> FlatGraph:
@@ -153,7 +169,11 @@ def _node(name: str, entry: dict[str, Any]) -> Any:
             f"the node {name!r} has the unknown type {entry.get('type')!r}. Known are {', '.join(NODE_TYPES)}"
         )
     for key, value in entry.items():
-        if isinstance(value, np.ndarray | np.floating) and not np.isfinite(value).all():
+        if isinstance(value, np.ndarray | np.number) and value.dtype.kind not in "biuf":
+            raise InputError(
+                f"{key} of the node {name!r} holds {value.dtype} values, which are no real numbers"
+            )
+        if isinstance(value, np.ndarray | np.floating) and np.isnan(value).any():
             raise InputError(f"{key} of the node {name!r} holds values that are not finite")
     try:
         return nir_package().dict2NIRNode(entry)

@@ -1,159 +1,228 @@
-"""The readings of a NIR graph: how the format's equations, or a library's importer, step it in time.
+"""The readings of a NIR graph: how the format's equations, or a library, step it in time.
 
-The libraries' readings follow snnTorch 1.0.0, SpikingJelly 2.0.0, Norse 1.1.0 and Sinabs 3.1.3.
+The libraries' readings follow snnTorch 1.0.0, SpikingJelly 2.0.0, Norse 1.1.0, Sinabs 3.1.3 and Rockpool 3.1.0.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from spikeproof.errors import InputError
-from spikeproof.graph.nir.file import kind
+from spikeproof.errors import InputError, look_up
+from spikeproof.graph.membranes import everywhere
+from spikeproof.graph.nir.file import FlatGraph, kind
+from spikeproof.nn.step import Neuron, Number, integrator
 
-Values = np.ndarray | float
 NEURONS = ("Threshold", "I", "LI", "CubaLI", "IF", "LIF", "CubaLIF")
+DT = 1e-4  # that of NIR's paper, and the only step that snnTorch reads
+CLOSE = 1e-6  # the share by which storing numbers in float32 may move their product
 
 
-@dataclass(frozen=True)
-class Filter:
-    """y[t] = leak·y[t−1] + gain·x[t] + drift, from y = start."""
+class Parameters:
+    """A neuron node's arrays in float64, without leading axes of length one. `tau` is that of the membrane."""
 
-    leak: Values = 1.0
-    gain: Values = 1.0
-    drift: Values = 0.0
-    start: Values = 0.0
+    def __init__(self, node: Any) -> None:
+        self.node, self.kind = node, kind(node)
 
-
-@dataclass(frozen=True)
-class FiringRule:
-    """When a membrane fires, and what becomes of it."""
-
-    threshold: Values
-    reset: Values | None  # None subtracts the threshold
-    rule: Literal["above", "reaching", "multiples"] = "above"
-    floor: Values | None = None
-
-
-@dataclass(frozen=True)
-class Equations:
-    """A neuron node in stepped time. Without `firing`, it puts out its membrane."""
-
-    membrane: Filter
-    firing: FiringRule | None = None
-    synapse: Filter | None = None
+    def __getattr__(self, name: str) -> Tensor:
+        name = "tau_mem" if name == "tau" and self.kind.startswith("Cuba") else name
+        values = np.array(getattr(self.node, name), dtype=np.float64)
+        return torch.from_numpy(values.reshape(without_leading_ones(values.shape)))
 
 
 @dataclass(frozen=True)
 class Reading:
-    """One way to run a graph. `equations` takes a neuron node and the step in seconds."""
+    """One way to run a graph. `neuron` takes a neuron node and the step in seconds."""
 
     summary: str
-    equations: Callable[[Any, float], Equations]
-    dt: float = 1e-4
+    neuron: Callable[[Parameters, float], Neuron]
+    dt: float = DT
     fixed_dt: bool = False
-    lacks: tuple[str, ...] = ()  # the node types that it cannot run
+    # The node types that a library cannot run. None pads a sum pool, or takes groups or stacked matrices.
+    lacks: tuple[str, ...] = ()
     cycles: Literal["resting", "zero", "refused"] = "resting"  # what a cycle feeds back into the first step
     joins: bool = True  # whether it can add up two branches that lead forward
     flatten_counts_batch: bool = False
 
 
-def _format(node: Any, dt: float) -> Equations:
+def choose_reading(
+    file: FlatGraph, name: str | None, dt: float | None, stored_dt: float | None
+) -> tuple[str, float]:
+    """The reading and the step, where the time constants show that Rockpool or Norse wrote them its own way."""
+    leaky = [Parameters(node) for node in file.nodes.values() if kind(node) in ("LI", "LIF", "CubaLIF")]
+    if name in (None, "rockpool") and (step := _step_of_rockpool(leaky, dt)):
+        return "rockpool", step
+    if (
+        name == "norse"
+        and not stored_dt
+        and dt in (None, READINGS[name].dt)
+        and leaky
+        and all(map(_is_scaled_by_norse, leaky))
+    ):
+        name = "norse-export"
+    reading = look_up("reading", name := name or "nir", READINGS)
+    if reading.fixed_dt and dt not in (None, reading.dt):
+        raise InputError(f"The reading {name} has no choice of dt. Leave --dt out.")
+    return name, reading.dt if reading.fixed_dt else dt or stored_dt or reading.dt
+
+
+def without_leading_ones(shape: Iterable[int]) -> tuple[int, ...]:
+    sizes = [int(size) for size in shape]
+    while len(sizes) > 1 and sizes[0] == 1:
+        del sizes[0]
+    return tuple(sizes)
+
+
+def _format(node: Parameters, dt: float) -> Neuron:
     """Forward Euler from zero. A step's input reaches the synapse, the membrane and the spike at once."""
-    name = kind(node)
-    if name == "Threshold":
-        return Equations(Filter(leak=0.0), FiringRule(_wide(node.threshold), reset=0.0))
-    firing = FiringRule(_wide(node.v_threshold), _wide(node.v_reset)) if name.endswith("IF") else None
-    if name in ("I", "IF"):
-        return Equations(Filter(gain=dt * _wide(node.r)), firing)
-    if name in ("LI", "LIF"):
-        return Equations(_euler(node.tau, node.r, node.v_leak, dt), firing)
-    synapse = _euler(node.tau_syn, node.w_in, 0.0, dt)
-    return Equations(_euler(node.tau_mem, node.r, node.v_leak, dt), firing, synapse)
+    if node.kind == "Threshold":
+        return Neuron(0.0, node.threshold, True, strict=True)
+    if node.kind in ("I", "IF"):
+        return _firing(node, integrator(gain=dt * node.r))
+    synapse = _euler(node.tau_syn, node.w_in, 0.0, dt) if node.kind.startswith("Cuba") else None
+    return _firing(node, _euler(node.tau, node.r, node.v_leak, dt)._replace(synapse=synapse))
 
 
-def _subtract(node: Any, dt: float) -> Equations:
-    return _with_firing(_format(node, dt), reset=None) if kind(node).endswith("IF") else _format(node, dt)
+def _subtract(node: Parameters, dt: float) -> Neuron:
+    neuron = _format(node, dt)
+    return neuron._replace(hard_reset=False, reset_value=None) if node.kind.endswith("IF") else neuron
 
 
-def _snntorch(node: Any, dt: float) -> Equations:
-    equations = _with_firing(_format(node, dt), reset=0.0)
-    _require(np.allclose(node.v_leak, 0), "v_leak = 0")
+def _multiples(node: Parameters, dt: float) -> Neuron:
+    return _several_spikes(node, _format(node, dt))
+
+
+def _snntorch(node: Parameters, dt: float) -> Neuron:
+    def decaying(tau: Tensor, gain: Tensor) -> Neuron:
+        # It writes a learnt β as it is, so τ may be negative or infinite, and clamps β when it runs.
+        return integrator((1 - dt / tau).clamp(0, 1), torch.where(tau.isinf(), 1.0, gain * dt / tau))
+
+    synapse = decaying(node.tau_syn, node.w_in) if node.kind == "CubaLIF" else None
+    neuron = _firing(node, decaying(node.tau, node.r)._replace(synapse=synapse))
+    _require(_close(node.v_leak, 0), "v_leak = 0")
     _require(_uniform(node.v_threshold), "one threshold for all neurons")
-    if equations.synapse:
-        _require(np.allclose(equations.membrane.gain, 1), "r = tau_mem / dt")
-    gain = (equations.synapse or equations.membrane).gain
-    _require(np.allclose(gain, np.max(gain)), "the same gain for all neurons")
-    return equations
+    _require(not synapse or _close(neuron.gain, 1), "r = tau_mem / dt")
+    gain = torch.as_tensor((synapse or neuron).gain)
+    _require(_close(gain, gain.max()), "the same gain for all neurons")
+    return neuron._replace(reset_value=None)
 
 
-def _spikingjelly(node: Any, dt: float) -> Equations:
-    equations, name = _with_firing(_format(node, dt), rule="reaching"), kind(node)
-    arrays = [value for value in vars(node).values() if isinstance(value, np.ndarray)]
+def _spikingjelly(node: Parameters, dt: float) -> Neuron:
+    neuron = _format(node, dt)
+    arrays = [value for value in vars(node.node).values() if isinstance(value, np.ndarray)]
     _require(all(map(_uniform, arrays)), "the same parameters for all neurons")
-    whole_input = np.allclose(equations.membrane.gain, 1, rtol=1e-6)
-    if name == "LIF":
-        _require(np.all(node.tau > dt), "tau > dt")
-        _require(whole_input or np.allclose(node.r, 1, rtol=1e-6), "r = 1 or r = tau / dt")
-        _require(np.allclose(node.v_leak, node.v_reset), "v_leak = v_reset")
+    if node.kind == "LIF":
+        _require(node.tau > dt, "tau > dt")
+        _require(_close(neuron.gain, 1) or _close(node.r, 1), "r = 1 or r = tau / dt")
+        _require(_close(node.v_leak, node.v_reset), "v_leak = v_reset")
     else:
-        _require(whole_input, "r = 1 / dt" if name == "IF" else "r = tau_mem / dt")
-    if equations.synapse:
-        _require(np.allclose(equations.synapse.gain, 1, rtol=1e-6), "w_in = tau_syn / dt")
-        _require(np.allclose(node.v_leak, 0), "v_leak = 0")
-    return replace(equations, membrane=replace(equations.membrane, start=_wide(node.v_reset)))
+        _require(_close(neuron.gain, 1), "r = 1 / dt" if node.kind == "IF" else "r = tau_mem / dt")
+    if neuron.synapse:
+        _require(_close(neuron.synapse.gain, 1), "w_in = tau_syn / dt")
+        _require(_close(node.v_leak, 0), "v_leak = 0")
+    return neuron._replace(strict=False, initial=node.v_reset)
 
 
-def _norse(node: Any, dt: float) -> Equations:
-    firing = FiringRule(_wide(node.v_threshold), reset=0.0)
-    if kind(node) == "IF":
-        return Equations(Filter(), firing)
-    rest = _wide(node.v_leak)
-    if kind(node) == "LIF":
-        return Equations(replace(_euler(node.tau, 1.0, rest, dt), start=rest), firing)
-    membrane, synapse = _euler(node.tau_mem, node.r, rest, dt), _euler(node.tau_syn, node.w_in, rest, dt)
-    return Equations(replace(membrane, start=rest), firing, replace(synapse, start=rest))
+def _norse(node: Parameters, dt: float) -> Neuron:
+    if node.kind == "IF":
+        return _firing(node, integrator())._replace(reset_value=None)
+    rest, synapse = node.v_leak, None
+    if node.kind == "CubaLIF":
+        synapse = _euler(node.tau_syn, node.w_in, rest, dt)._replace(initial=rest)
+    membrane = _euler(node.tau, node.r if synapse else 1.0, rest, dt)
+    return _firing(node, membrane)._replace(reset_value=None, initial=rest, synapse=synapse)
 
 
-def _sinabs(node: Any, dt: float) -> Equations:
-    membrane = Filter()
-    if kind(node) != "IF":
-        _require(np.all(node.v_leak == 0) and np.all(node.tau > 0), "v_leak = 0 and tau > 0")
-        membrane = Filter(leak=np.exp(-1 / _wide(node.tau)))
-    if kind(node) == "LI":
-        _require(np.all(node.r == 1), "r = 1")
-        return Equations(membrane)
-    threshold = _wide(node.v_threshold)
-    _require(np.all(threshold > 0), "thresholds above 0")
-    return Equations(
-        membrane, FiringRule(threshold, None, "multiples", -threshold if kind(node) == "IF" else None)
+def _norse_export(node: Parameters, dt: float) -> Neuron:
+    """The cell that Norse wrote. It stores dt·τ for τ, and the synapse of `LIFCell` takes its input whole."""
+    neuron = _norse(node, dt * dt)
+    return neuron._replace(synapse=neuron.synapse and integrator(neuron.synapse.leak))
+
+
+def _is_scaled_by_norse(node: Parameters) -> bool:
+    """Its importer would multiply the membrane by −9 or more at each step, so nobody means that."""
+    return everywhere(node.tau < DT) and everywhere(node.r == 1)
+
+
+def _sinabs(node: Parameters, dt: float) -> Neuron:
+    if node.kind == "IF":
+        return _several_spikes(node, integrator())._replace(floor=-node.v_threshold)
+    _require(everywhere(node.v_leak == 0) and everywhere(node.tau > 0), "v_leak = 0 and tau > 0")
+    _require(node.kind != "LI" or node.r == 1, "r = 1")
+    return _several_spikes(node, integrator((-1 / node.tau).exp()))
+
+
+def _rockpool(node: Parameters, dt: float) -> Neuron:
+    _require(_fits_rockpool(node, dt), f"r = tau·exp(−dt / tau) / dt, as Rockpool writes it for dt = {dt:g}")
+    leak = (-dt / node.tau).exp()
+    if node.kind == "LI":
+        return integrator(leak, leak)
+    neuron = _several_spikes(node, integrator(leak, drift=node.v_leak))
+    if node.kind == "LIF":
+        return neuron
+    decay = (-dt / node.tau_syn).exp()
+    return neuron._replace(synapse=integrator(decay, decay))
+
+
+def _fits_rockpool(node: Parameters, dt: float) -> bool:
+    return _close(node.r * dt / node.tau * (dt / node.tau).exp(), 1)
+
+
+def _step_of_rockpool(leaky: list[Parameters], dt: float | None) -> float | None:
+    """`dt`, or else a step of up to three digits, if each node has the r that Rockpool writes for it."""
+    if not leaky or not all(everywhere(node.r > 0) and everywhere(node.tau > 0) for node in leaky):
+        return None
+    tau, r = (float(values.flatten()[0]) for values in (leaky[0].tau, leaky[0].r))
+    share = math.log1p(1 / r)
+    for _ in range(8):  # Newton's steps towards share·exp(share) = 1 / r
+        share = (share * share + math.exp(-share) / r) / (1 + share)
+    step = dt or float(f"{share * tau:.3g}")
+    # Where τ is thousands of steps, that r is as good as τ / dt, which other libraries write.
+    return step if share > 1e-4 and all(_fits_rockpool(node, step) for node in leaky) else None
+
+
+def _euler(tau: Tensor, gain: Number, rest: Number, dt: float) -> Neuron:
+    """τ·dy/dt = rest − y + gain·x."""
+    _require(
+        (tau >= dt * (1 - CLOSE)) & tau.isfinite(),
+        f"finite time constants of at least dt = {dt:g}, and has {tau.min():g} to {tau.max():g}. Give a "
+        "shorter --dt, or --reading norse or --reading snntorch if that library wrote the file",
+    )
+    share = torch.where(tau <= dt * (1 + CLOSE), 1.0, dt / tau)
+    return integrator(1 - share, share * gain, share * rest)
+
+
+def _firing(node: Parameters, membrane: Neuron) -> Neuron:
+    if not node.kind.endswith("IF"):
+        return membrane
+    return membrane._replace(
+        most_spikes=1, threshold=node.v_threshold, hard_reset=True, reset_value=node.v_reset, strict=True
     )
 
 
-def _euler(tau: Values, gain: Values, rest: Values, dt: float) -> Filter:
-    """τ·dy/dt = rest − y + gain·x."""
-    # A time constant of one step may lie just below dt, once it has been stored in float32.
-    _require(np.all(tau >= dt * (1 - 1e-6)), f"time constants of at least dt = {dt:g}, not {np.min(tau):g}")
-    share = dt / _wide(tau)
-    return Filter(np.maximum(1 - share, 0), share * gain, share * rest)
+def _several_spikes(node: Parameters, membrane: Neuron) -> Neuron:
+    if not node.kind.endswith("IF"):
+        return membrane
+    _require(node.v_threshold > 0, "thresholds above 0")
+    return membrane._replace(
+        most_spikes=math.inf, threshold=node.v_threshold, hard_reset=False, reset_value=None, strict=False
+    )
 
 
-def _with_firing(equations: Equations, **changes: Any) -> Equations:
-    assert equations.firing
-    return replace(equations, firing=replace(equations.firing, **changes))
+def _close(values: Number, wanted: Number) -> bool:
+    return everywhere(abs(values - wanted) <= CLOSE * abs(wanted) + 1e-8)
 
 
-def _wide(values: Values) -> np.ndarray:
-    return np.asarray(values, dtype=np.float64)
+def _uniform(values: np.ndarray | Tensor) -> bool:
+    return bool(values.min() == values.max())
 
 
-def _uniform(values: np.ndarray) -> bool:
-    return bool(np.min(values) == np.max(values))
-
-
-def _require(holds: Any, what: str) -> None:
-    if not holds:
+def _require(holds: Tensor | bool, what: str) -> None:
+    if not everywhere(holds):
         raise InputError(f"it needs {what}")
 
 
@@ -163,9 +232,8 @@ READINGS = {
     "nir": Reading(
         "The format's equations. A neuron fires above its threshold and resets to v_reset.", _format
     ),
-    "subtract": Reading(
-        "The format's equations, but a spike subtracts the threshold, which a file cannot say.", _subtract
-    ),
+    "subtract": Reading("As `nir`, but a spike subtracts the threshold, which a file cannot say.", _subtract),
+    "multiples": Reading("As `subtract`, with a spike for each threshold that a membrane holds.", _multiples),
     "snntorch": Reading(
         "Every reset is to zero, and dt is always 0.0001. Its importer cannot run IF nodes or cycles.",
         _snntorch,
@@ -189,9 +257,15 @@ READINGS = {
         joins=False,
         flatten_counts_batch=True,
     ),
+    "norse-export": Reading(
+        "The cells that Norse exported, with τ stored times dt. `norse` turns to it where each τ is below 0.0001.",
+        _norse_export,
+        dt=1e-3,
+        lacks=_NO_LIBRARY,
+        cycles="zero",
+    ),
     "sinabs": Reading(
-        "A neuron fires once for each threshold that its membrane holds, and subtracts them. It ignores r, "
-        "tau counts steps, and the membrane of IF has a floor at minus the threshold.",
+        "As `multiples`, but r is ignored, tau counts steps, and IF has a floor at minus the threshold.",
         _sinabs,
         dt=1.0,
         fixed_dt=True,
@@ -199,5 +273,12 @@ READINGS = {
         cycles="refused",
         joins=False,
     ),
+    "rockpool": Reading(
+        "As `multiples`, with exact decays and whole inputs. The default where r shows that Rockpool wrote the file.",
+        _rockpool,
+        dt=1e-3,
+        lacks=(*_NO_LIBRARY, "IF", "Conv1d", "Conv2d", "SumPool2d", "AvgPool2d", "Flatten"),
+        cycles="refused",
+    ),
 }
-LIBRARIES = ("snntorch", "spikingjelly", "norse", "sinabs")
+LIBRARIES = ("snntorch", "spikingjelly", "norse", "sinabs")  # whose importers an export is checked for

@@ -15,7 +15,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from spikeproof.graph import layers
-from spikeproof.graph.integer import layers as integer_layers
 from spikeproof.graph.layers import Graph, Layer, Node, NotUnderstood, same_layer
 from spikeproof.graph.run import GraphNetwork
 from spikeproof.graph.tracing.calls import BORROWING_LAYOUT, QUERIES, RULES
@@ -47,8 +46,6 @@ def walk(model: nn.Module, x: Tensor, frames: bool | None = None) -> Graph:
             raise NotUnderstood(f"{_place(name, module)} {objection}.")
     if isinstance(model, GraphNetwork):
         return model.graph(x)
-    if isinstance(model, integer_layers.GraphNetwork):
-        return model.graph()
     readings = [frames] if frames is not None else [x.ndim == 5, x.ndim != 5][: 1 + (x.ndim > 2)]
     failures = []
     with torch.inference_mode(False), torch.no_grad(), evaluating(model), torch.random.fork_rng(devices=[]):
