@@ -123,7 +123,14 @@ class Loop:
         generator = seeds.generator(seed, device=self.device)
         crop = 0 if self.training.streamed else recipe.augment.crop
         x = x.to(self.device)
-        x = augment(x, generator, crop=crop, flip=recipe.augment.flip, cutout=recipe.augment.cutout)
+        x = augment(
+            x,
+            generator,
+            crop=crop,
+            flip=recipe.augment.flip,
+            cutout=recipe.augment.cutout,
+            warp=recipe.augment.warp,
+        )
         step = Step(
             self.called,
             clean=x,

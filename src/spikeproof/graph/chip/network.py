@@ -29,8 +29,14 @@ class ChipNetwork(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Each frame's events come in a fixed shuffle, and no spike overtakes another."""
-        spikes = x.new_tensor(np.stack([execute(self.running, Stream.of(counts)).outputs for counts in _counts(x)]))
-        return with_gradient_of(spikes, self.stepped(x)) if x.requires_grad and torch.is_grad_enabled() else spikes
+        spikes = x.new_tensor(
+            np.stack([execute(self.running, Stream.of(counts)).outputs for counts in _counts(x)])
+        )
+        return (
+            with_gradient_of(spikes, self.stepped(x))
+            if x.requires_grad and torch.is_grad_enabled()
+            else spikes
+        )
 
     def in_worst_order(self, x: Tensor, y: Tensor) -> Tensor:
         """`forward` under the order that a search finds worst for each label. The same sample gets the same order."""
@@ -54,7 +60,9 @@ def _in_stepped_time(cores: Sequence[Core], shape: Sequence[int]) -> Graph:
         if core.pool > 1:
             add(core.name, layers.AveragePool((core.pool,) * 2, (core.pool,) * 2, divisor=1), core.pooled)
         add(core.name, layers.Conv(core.weight, None, core.stride, core.padding, (1, 1), 1), core.neurons)
-        neuron = Neuron(threshold=core.threshold, hard_reset=core.hard_reset, most_spikes=math.inf, floor=core.floor)
+        neuron = Neuron(
+            threshold=core.threshold, hard_reset=core.hard_reset, most_spikes=math.inf, floor=core.floor
+        )
         add(core.name, layers.Fire(neuron, steps), core.neurons)
     classes = (math.prod(cores[-1].neurons),)
     add("output", layers.Reshape(classes), classes)

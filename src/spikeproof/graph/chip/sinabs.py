@@ -41,7 +41,9 @@ def as_sinabs(graph: Graph) -> nn.Sequential:
                 modules.append(_neurons(node, layer, weighted))
                 weighted = None
             case _:
-                raise NotUnderstood(f"{node.name} is a {type(layer).__name__} layer, which Sinabs cannot run there.")
+                raise NotUnderstood(
+                    f"{node.name} is a {type(layer).__name__} layer, which Sinabs cannot run there."
+                )
     return nn.Sequential(*modules).eval()
 
 
@@ -53,7 +55,15 @@ def _weighted(layer: layers.Conv | layers.Linear) -> nn.Module:
             module = nn.Linear(inputs, outputs)
         else:
             kind: Any = nn.Conv2d if len(kernel) == 2 else nn.Conv1d
-            module = kind(inputs * layer.groups, outputs, kernel, layer.stride, layer.padding, layer.dilation, layer.groups)
+            module = kind(
+                inputs * layer.groups,
+                outputs,
+                kernel,
+                layer.stride,
+                layer.padding,
+                layer.dilation,
+                layer.groups,
+            )
     module.weight = nn.Parameter(layer.weight.float().contiguous().clone())
     has_bias = layer.bias is not None and layer.bias.any()
     module.bias = nn.Parameter(layer.bias.float().clone()) if has_bias else None  # type: ignore[union-attr]
