@@ -73,11 +73,6 @@ MODELS = {
 }
 
 
-def model_for(kind: Kind, preferred: str) -> str:
-    """`preferred` if it takes such samples, and otherwise the first model that does."""
-    return next(name for name in (preferred, *MODELS) if kind in MODELS[name].takes)
-
-
 def build(name: str, *, shape: Sequence[int], classes: int, seed: int = 0, **settings: Any) -> Classifier:
     """An untrained model for images of `shape` (C, H, W), or event frames of `shape` (T, C, H, W).
 

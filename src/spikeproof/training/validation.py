@@ -33,7 +33,8 @@ def validate_epoch(
                 logits, y = model(x.to(device)), y.to(device)
                 sums[0] += nn.functional.cross_entropy(logits, y, reduction="sum")
                 sums[1] += (logits.argmax(1) == y).sum()
-        collinearity = _training_gtc(recipe, model, training, size, device) if is_spiking(model) else None
+        measured = recipe.gtc_batches and is_spiking(model)
+        collinearity = _training_gtc(recipe, model, training, size, device) if measured else None
     loss, correct = total(sums).tolist()
     return Scores(loss / len(validation), correct / len(validation), collinearity)
 
