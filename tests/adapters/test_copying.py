@@ -12,7 +12,9 @@ from spikeproof import seeds
 from spikeproof.adapters.foreign.adapter import COPIED
 from spikeproof.adapters.foreign.copying.running import Copy
 from spikeproof.adapters.foreign.copying.scheduling import LayerCall
+from spikeproof.nn.faster import FasterForms
 from spikeproof.nn.gradients import GradientRun
+from spikeproof.nn.kernels.processor import multiplies_bfloat16
 from tests.adapters.hand_made import bound_at_import as fire
 from tests.adapters.kit import Unrolled, adapted, assert_copied, assert_same_gradient, images, through
 
@@ -154,3 +156,39 @@ def test_a_copy_that_begins_to_lie_changes_no_score(monkeypatch):
     monkeypatch.setattr(Copy, "outputs", lying)
     result = spikeproof.audit(model, X, y, 1e-6, attacks="pgd7")
     assert COPIED in result.notes and result.clean.accuracy == result.robust.accuracy == 1
+
+
+class Convolutional(nn.Module):
+    """A first layer, one in Winograd's form and a wide dense one."""
+
+    def __init__(self):
+        super().__init__()
+        with seeds.global_seed(3):
+            self.layers = nn.ModuleList([nn.Conv2d(1, 32, 3, padding=1), nn.Conv2d(32, 64, 3, padding=1)])
+            self.hidden, self.head = nn.Linear(64 * 36, 128), nn.Linear(128, 4)
+
+    def forward(self, x):
+        membranes, outputs = [0.0, 0.0], []
+        for _ in range(3):
+            spikes = x
+            for number, layer in enumerate(self.layers):
+                membranes[number] = 0.5 * membranes[number] + 3 * layer(spikes)
+                spikes = fire(membranes[number])
+            outputs.append(self.head(self.hidden(spikes.flatten(1))))
+        return torch.stack(outputs).mean(0)
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="The faster forms need MKL.")
+def test_a_copy_takes_the_faster_forms_and_a_coarse_gradient_only_when_asked():
+    with adapted(Convolutional()) as adapter:
+        copy, x = only_copy(adapter), images(16, seed=5).requires_grad_()
+
+    def outcome(coarse):
+        with FasterForms(coarse).allowed():
+            outputs = copy(x, GradientRun("arctan"))
+        return outputs, torch.autograd.grad(outputs.square().sum(), x)[0]
+
+    (outputs, fine), (same, coarse) = outcome(False), outcome(True)
+    assert {"weight_panels", "_turned"} <= {key[0].__name__ for key in copy._forms[False].products.kept}
+    gap = (coarse - fine).norm() / fine.norm()
+    assert torch.equal(outputs, same) and (1e-3 < gap < 0.03 if multiplies_bfloat16() else gap == 0)

@@ -6,6 +6,7 @@ import spikeproof
 from spikeproof.nn import faster, reference_kernels, swap_gradient
 from spikeproof.nn.faster import FasterForms, faster_call
 from spikeproof.nn.kernels import processor
+from spikeproof.nn.kernels.fused import normalize_and_fire, ramp_plan
 from spikeproof.nn.kernels.packing import Products
 from spikeproof.nn.kernels.winograd import convolution as winograd
 from spikeproof.nn.kernels.winograd.forms import FOUR_BY_FOUR, TWO_BY_TWO, form_for
@@ -189,7 +190,9 @@ def test_a_dense_layer_gives_the_exact_values_and_two_derivatives(turned, monkey
 COARSE_LAYERS = {
     "narrow": (layer, (16, 32, 8, 8)),
     "wide": (lambda: layer(in_channels=144, out_channels=128), (3, 144, 8, 7)),
-    "direct": (lambda: layer(kernel_size=5), (3, 32, 8, 8)),
+    "turned": (lambda: layer(kernel_size=(5, 3), padding=(1, 2)), (3, 32, 8, 9)),
+    "strided": (lambda: layer(out_channels=64, kernel_size=4, stride=2), (3, 32, 8, 9)),
+    "first": (lambda: layer(in_channels=3), (3, 3, 8, 9)),
     "dense": (lambda: nn.Linear(130, 140), (128, 130)),
 }
 
@@ -218,6 +221,12 @@ def test_assg_on_coarse_statistics_keeps_its_direction():
             return [torch.autograd.grad(neuron(currents).sum(), currents)[0] for _ in range(20)][-1]
 
     assert 1e-4 < gap(gradient(True), gradient(False)) < 0.03
+
+
+def test_a_push_in_bfloat16_moves_the_ramp_as_one_in_float32():
+    x, push, norm = noise(1, 3, 4, 4, 20), noise(3, 20, 4, 4, seed=1).bfloat16(), nn.BatchNorm2d(20).eval()
+    found = normalize_and_fire(x, norm, 1, False, ramp_plan(1.0, nn.Hardtanh(0, 1), push))
+    torch.testing.assert_close(found[0].movedim(3, 1), (norm(x[0].movedim(3, 1)) + push).clamp(0, 1))
 
 
 def test_a_processor_without_bfloat16_keeps_to_float32(monkeypatch):

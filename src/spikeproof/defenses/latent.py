@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
 from torch import Tensor, nn
 
 from spikeproof.defenses.base import Step, require_classifier
@@ -42,9 +41,9 @@ def finding_pushes(model: nn.Module, size: float) -> Iterator[Pushes]:
     pushes: Pushes = {}
 
     def watch(place: nn.Module, given: Tensor, factor: Tensor | None) -> None:
-        sizes = torch.full((), size, device=given.device) if factor is None else size * factor.sign()
+        sizes = size if factor is None else (size * factor.sign()).to(given.dtype)
         if given.requires_grad:
-            given.register_hook(lambda slope: pushes.update({place: slope.sign().float().mul_(sizes)}))
+            given.register_hook(lambda slope: pushes.update({place: slope.sign().mul_(sizes)}))
 
     with _visiting(model, watch):
         yield pushes
@@ -69,7 +68,7 @@ def _visiting(model: nn.Module, visit: Visit) -> Iterator[None]:
 
     def hook(activation: nn.Module, inputs: tuple[Tensor]) -> Tensor | None:
         push = visit(activation, *inputs, None)
-        return None if push is None else inputs[0] + push.to(inputs[0].dtype)
+        return None if push is None else inputs[0] + push
 
     blocks = [module for module in model.modules() if isinstance(module, ConvBlock)]
     within = {block.activation for block in blocks}

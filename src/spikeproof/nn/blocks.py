@@ -71,7 +71,7 @@ class ConvBlock(nn.Module):
         else:
             images = norm(images)
             if self.push and (push := self.push(self, images, None)) is not None:
-                images = images + push.to(images.dtype)
+                images = images + push
             x = neuron(images.unflatten(0, distinct).expand(steps, -1, -1, -1, -1))
         return x if pooled or self.pool is None else over_time(self.pool, x)
 

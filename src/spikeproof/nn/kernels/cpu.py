@@ -39,7 +39,8 @@ def _launch(sweep: Callable, x: Tensor, channels: int, steps: int = 1, **fields:
     fields |= {
         "x": x,
         "x_stride": x.stride(0) if len(x) > 1 else 0,
-        "coarse": getattr(fields.get("means"), "dtype", None) == torch.bfloat16,
+        "coarse_jitter": _is_bfloat16(fields.get("jitter")),
+        "coarse_means": _is_bfloat16(fields.get("means")),
         "steps": steps,
         "step_size": size,
         "channels": channels,
@@ -56,6 +57,10 @@ def _launch(sweep: Callable, x: Tensor, channels: int, steps: int = 1, **fields:
     threads = torch.get_num_threads() if chunks > 1 else 1
     run_on_threads(compiled(sweep, job_type).address, job.ctypes.data, threads)
     return sums.sum(0, dtype=np.float64)
+
+
+def _is_bfloat16(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.dtype == torch.bfloat16
 
 
 def _affine(x: Tensor, scale: Tensor | None, shift: Tensor | None) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 fire                pool(LIF(scale·x + shift)) for x: [T, ...], or [1, ...] if it is the same at every step.
                     Channels are the last axis, and pooling wants [T, N, H, W, C].
-                    `jitter`, float32 in the shape of one step, is added to the first membrane.
+                    `jitter`, float32 or bfloat16 in the shape of one step, is added to the first membrane.
 fire_and_track      The same, and updates ASSG's statistics. Inductor fails on an operator that may change
                     tensors but is given none, so these are two.
 fire_backward       ∂L/∂x, and with a centre [Σg, Σg·(x − centre)] per channel for the currents' gradient g.

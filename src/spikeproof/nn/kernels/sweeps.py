@@ -56,7 +56,8 @@ def job_type(element: type, *more_integers: str) -> np.dtype:
     return np.dtype(
         [(name, np.int64) for name in _ADDRESSES + _STRIDES + _COUNTS + more_integers]
         + [(name, np.float32) for name in ("leak", "threshold", "start", "setting")]
-        + [(name, np.bool_) for name in ("pooled", "coarse", "hard_reset", "detach_reset", "detach_membrane")]
+        + [(name, np.bool_) for name in ("pooled", "hard_reset", "detach_reset", "detach_membrane")]
+        + [(name, np.bool_) for name in ("coarse_jitter", "coarse_means")]  # Whether those are bfloat16.
         + [("element", element)],
         align=True,
     )
@@ -120,6 +121,8 @@ def add_sums(job: Job, chunk: int, channels: Tile, first: Lanes, second: Lanes) 
 
 @inlined
 def _start(job: Job, tile: Tile) -> Lanes:
+    if job.coarse_jitter:
+        return job.start + read(BFLOAT, job.jitter, 0, tile)
     return job.start + read(FLOAT, job.jitter, 0, tile) if job.jitter else full(job.start)
 
 
@@ -133,7 +136,7 @@ def _carry(job: Job, membrane: Lanes) -> Lanes:
 @inlined
 def _statistics(job: Job, at: int, tile: Tile) -> tuple[Lanes, Lanes]:
     """ASSG's mean and deviation."""
-    if job.coarse:
+    if job.coarse_means:
         return read(BFLOAT, job.means, at, tile), read(BFLOAT, job.deviations, at, tile)
     return read(FLOAT, job.means, at, tile), read(FLOAT, job.deviations, at, tile)
 
@@ -146,7 +149,7 @@ def _track(job: Job, distance: Lanes, step: int, tile: Tile) -> None:
     mean = multiply_add(UPDATE_RATE, size - mean, mean)
     deviation = multiply_add(UPDATE_RATE, magnitude(size - mean) - deviation, deviation)
     for address, value in ((job.means, mean), (job.deviations, deviation)):
-        if job.coarse:
+        if job.coarse_means:
             store(BFLOAT, address, at, tile, value)
         else:
             store(FLOAT, address, at, tile, value)
