@@ -25,7 +25,7 @@ class Chips:
     """`x` holds a few clean samples."""
 
     def __init__(self, adapter: Adapter, x: Tensor) -> None:
-        self.adapter, self.x = adapter, x
+        self.adapter, self.x, self._logits = adapter, x, adapter.logits(x)
         parts, layers = list(adapter.model.modules()), adapter.spiking_layers()
         self._is_graph = any(isinstance(part, GraphNetwork) for part in parts)
         self._spiking = layers.found
@@ -61,11 +61,6 @@ class Chips:
 
     def _needs_graph(self, faults: Faults) -> bool:
         return (faults.in_weights and self._is_graph) or (faults.in_neurons and not self._only_ours)
-
-    @cached_property
-    def _logits(self) -> Tensor:
-        with self.adapter.draw(0):
-            return self.adapter.deployed(self.x)
 
     @cached_property
     def _graph(self) -> Graph | str:
