@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import spikeproof
+from spikeproof.adapters.driving import drive
 from spikeproof.errors import InputError
 from tests.adapters.kit import library
+from tests.devices.stand_in import stand_in
 from tests.hardening import networks
 from tests.hardening.networks import BY_STEP, WithOurNeurons, hand_made, seeded
 from tests.training import tiny
@@ -119,6 +121,26 @@ def test_train_takes_the_flags_and_later_commands_remember_them(cli, tmp_path):
         "audit", run, "--code", reference, "--attacks", "fgsm", "--out", tmp_path / "a", "--json"
     ).json
     assert audited["spiking_layers"]["swapped"] == 1
+
+
+def test_a_silent_network_with_folded_steps_keeps_its_samples_apart():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 3), nn.ReLU())
+    model[1].bias.data.fill_(-100)
+    called = drive(model, X, layout="N*T", steps=2).module()
+    model[1].bias.data.fill_(1)
+    torch.testing.assert_close(called(X), model(X))
+
+
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+def test_both_run_on_a_stand_in_for_a_gpu(kind):
+    with stand_in(kind):
+        x, y = X.to(kind), Y.to(kind)
+        for attack in ("pgd(steps=1)", "fgsm(gradient=rga)"):
+            found = spikeproof.Adversary(seeded(hand_made).to(kind), x, 0.1, attack, **BY_STEP)(x, y)
+            assert found.device.type == kind and (found - x).abs().max().item() == pytest.approx(0.1)
+        model = seeded(WithOurNeurons).to(kind)
+        F.cross_entropy(spikeproof.Bounds(model, x)(x, y, 0.1), y).backward()
+        assert model.head.bias.grad.any()
 
 
 def test_a_built_in_model_refuses_the_flags(tmp_path):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from spikeproof import seeds
-from spikeproof.adapters.driving import drive, first_samples
+from spikeproof.adapters.driving import first_samples
 from spikeproof.attacks.losses import margin
 from spikeproof.attacks.pgd import training_step
 from spikeproof.attacks.route import Route
@@ -17,7 +17,7 @@ from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import Budget, Threat
 from spikeproof.auditing.setup.preflight import inspect_model
 from spikeproof.errors import InputError
-from spikeproof.hardening.batches import labels_for, one_threat
+from spikeproof.hardening.batches import driven_for, labels_for, one_threat
 from spikeproof.nn.gradients import ARCTAN
 from spikeproof.records.flags import Flags
 
@@ -44,7 +44,7 @@ class Adversary:
         seed: int = 0,
         **flags: Unpack[Flags],
     ) -> None:
-        self._driven, self._seed, self._calls = drive(model, x, **flags), seed, 0
+        self._driven, self._seed, self._calls = driven_for(model, x, norm, flags), seed, 0
         self._threat, spec = one_threat(self._driven.spec, norm, eps), parse_attack(attack, norm)
         if not spec.attack.bounded or spec.source or spec.protocol != "averaged":
             raise InputError(

@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from spikeproof.adapters.driving import Driven, drive, require_time_axis
 from spikeproof.attacks.threat import Budget, Threat, threats_for
 from spikeproof.data.arrays import as_labels
 from spikeproof.errors import InputError
+from spikeproof.records.flags import Flags
 from spikeproof.records.input import InputSpec
 
 
@@ -17,6 +19,13 @@ def one_threat(spec: InputSpec, norm: str, eps: Budget | None) -> Threat:
             f"Training takes one ε, and got {1 + len(others)}. Give channels their own as '0.1:0.2'."
         )
     return threat
+
+
+def driven_for(model: nn.Module, x: Any, norm: str, flags: Flags) -> Driven:
+    driven = drive(model, x, **flags)
+    if norm == "shift":
+        require_time_axis(driven.adapter, driven.dataset)
+    return driven
 
 
 def labels_for(x: Tensor, y: Any, classes: int) -> Tensor:

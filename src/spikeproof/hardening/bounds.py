@@ -5,13 +5,13 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor, nn
 
-from spikeproof.adapters.driving import Driven, drive, first_samples
+from spikeproof.adapters.driving import Driven, first_samples
 from spikeproof.attacks.threat import Budget, Threat
 from spikeproof.errors import InputError
 from spikeproof.graph import Graph, NotUnderstood, walk
 from spikeproof.graph.bounds.inputs import require_bounded
 from spikeproof.graph.bounds.training import training_margins
-from spikeproof.hardening.batches import labels_for, one_threat
+from spikeproof.hardening.batches import driven_for, labels_for, one_threat
 from spikeproof.records.flags import Flags
 
 
@@ -22,7 +22,7 @@ class Bounds:
     """
 
     def __init__(self, model: nn.Module, x: Any, *, norm: str = "linf", **flags: Unpack[Flags]) -> None:
-        self._driven, self._norm = drive(model, x, **flags), norm
+        self._driven, self._norm = driven_for(model, x, norm, flags), norm
         try:
             self._graph = bounded_graph(self._driven, one_threat(self._driven.spec, norm, 0))
         except NotUnderstood as reason:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from spikeproof.adapters import adapter_for
 from spikeproof.adapters.comparing import checked_logits, differ
+from spikeproof.adapters.driving import require_time_axis
 from spikeproof.adapters.foreign.adapter import ForeignAdapter
 from spikeproof.adapters.foreign.trainable import Trainable
 from spikeproof.adapters.state import on_copies
@@ -45,6 +46,8 @@ def _driven(model: nn.Module, request: Request, x: Tensor) -> nn.Module:
     """It is driven as the audit drives it, unless it needs none of that or gives the logits of each step itself."""
     recipe, spec = request.recipe, request.dataset.spec
     adapter = adapter_for(model, recipe.driving, spec)
+    if recipe.norm == "shift":
+        require_time_axis(adapter, request.dataset, recipe.batch_size)
     as_it_is = not recipe.driving and spec.taken == spec.axes
     if not isinstance(adapter, ForeignAdapter) or (as_it_is and hasattr(model, "step_logits")):
         return model

@@ -118,7 +118,12 @@ def _find_spikes(bench: _Bench, passes: Passes, gradient: bool) -> tuple[SpikeMa
         return SpikeMap.blind(type(error).__name__, f"looking for spikes failed: {error}"), []
     time_loop.check_time_axis(model, fewer, more, options)
     spike_map = map_spikes(
-        model, fewer, more, partial(find_sample_axis, fixed_batch=passes.driver.fixed_batch)
+        model,
+        fewer,
+        more,
+        partial(
+            find_sample_axis, fixed_batch=passes.driver.fixed_batch, samples_lead=options.layout == "N*T"
+        ),
     )
     if (passes.state.needs_reset or state_parameters(model)) and not more.neuron_calls:
         time_loop.check_time_loop(spike_map, options)

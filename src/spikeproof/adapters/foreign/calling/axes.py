@@ -39,10 +39,13 @@ class SampleAxis:
 FEWER, MORE = 2, 3
 
 
-def find_sample_axis(fewer: Tensor, more: Tensor, fixed_batch: int | None = None) -> SampleAxis | None:
+def find_sample_axis(
+    fewer: Tensor, more: Tensor, fixed_batch: int | None = None, samples_lead: bool = False
+) -> SampleAxis | None:
     """Compare one tensor of a model in the two batches. None unless exactly one axis follows the batch.
 
-    Where both were filled up to a `fixed_batch`, no axis grows, and the values alone must tell.
+    Where both were filled up to a `fixed_batch`, no axis grows, and the values alone must tell. A silent
+    network's values tell nothing, and a folded first axis is then [N·T] if `samples_lead`.
     """
     if fewer.ndim != more.ndim:
         return None
@@ -55,7 +58,9 @@ def find_sample_axis(fewer: Tensor, more: Tensor, fixed_batch: int | None = None
         SampleAxis(axis, folded, samples_first)
         for axis, folded in sorted(folds.items(), key=lambda item: item[1])
         if folded and (fewer.shape[axis], more.shape[axis]) == (sizes[0] * folded, sizes[1] * folded)
-        for samples_first in ((axis > 0, axis == 0) if folded > 1 else (False,))
+        for samples_first in (
+            ((True, False) if axis > 0 or samples_lead else (False, True)) if folded > 1 else (False,)
+        )
     ]
 
     def disagreement(found: SampleAxis) -> float:

@@ -75,7 +75,7 @@ def with_readout(trial: Trial, driver: Driver) -> Driver:
     """Learn the layout of the outputs from those for two batches."""
     x, options = trial.batch(MORE), driver.options
     more, fewer = trial.outputs(driver, x), trial.outputs(driver, x[:FEWER])
-    axis, time_last = find_sample_axis(fewer, more, driver.fixed_batch), False
+    axis, time_last = find_sample_axis(fewer, more, driver.fixed_batch, options.layout == "N*T"), False
     sizes = [] if axis is None else [size for size in axis.time_first(more).shape[2:] if size > 1]
     if axis == SampleAxis() and more.ndim == 3 and len(sizes) == 2:
         timed = has_time(x, options, driver.taken)
