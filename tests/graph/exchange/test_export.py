@@ -78,7 +78,7 @@ def test_a_truncated_leak_names_the_key_that_avoids_it(tmp_path):
 
 def test_no_file_is_replaced_unasked(tmp_path):
     model, out = lively(), tmp_path / "net.nir"
-    out.write_text("mine")
+    out.write_text("my notes on spikeproof")
     for target, message in [
         (out, "--overwrite"),
         (tmp_path, "is a folder"),
@@ -86,9 +86,10 @@ def test_no_file_is_replaced_unasked(tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             exported(model, images(2), target)
-    assert out.read_text() == "mine"
+    exported(model, images(2), out, overwrite=True)
     exported(model, images(2), out, overwrite=True)
     assert load_nir(out).classes == 4
+    assert [kept.read_text() for kept in tmp_path.glob("*.bak")] == ["my notes on spikeproof"]
 
 
 def test_a_file_refuses_another_number_of_frames_than_it_was_trained_on(tmp_path):

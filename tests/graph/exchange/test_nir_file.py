@@ -32,6 +32,10 @@ def path(tmp_path):
         ("node/nodes/n1/r", np.ones(4), "IF node 'n1' is malformed"),
         (WEIGHT, None, "Linear node 'n0' is malformed"),
         (WEIGHT, np.full((3, 2), np.nan), "not finite"),
+        (WEIGHT, np.full((3, 2), 1e300), "not finite in float32"),
+        (WEIGHT, np.ones((3, 2), complex), "no real numbers"),
+        ("node/nodes/n1/v_threshold", np.full(3, np.inf), "not finite"),
+        ("node/nodes/input/shape", np.ones(101, int), "more axes than the limit of 8"),
         (WEIGHT, "text", "Linear node 'n0' is malformed"),
         (WEIGHT, h5py.ExternalLink("other.h5", "weight"), "is a link"),
         ("node/metadata/spikeproof/steps", -1, "metadata"),
@@ -53,6 +57,22 @@ def test_a_small_file_that_declares_a_huge_array_is_not_unpacked(path, side, dty
     with h5py.File(path, "r+") as file:
         del file[WEIGHT]
         file.create_dataset(WEIGHT, shape=(side, side), dtype=dtype, chunks=(64, 64))
+    with pytest.raises(InputError, match=f"limit of {limit}"):
+        load_nir(path)
+
+
+@pytest.mark.parametrize(
+    ("key", "settings", "limit"),
+    [
+        (WEIGHT, {"shape": (2 * 10**7,), "chunks": (1,)}, "131,072 chunks"),
+        (WEIGHT, {"shape": (3, 2), "chunks": (1 << 15, 1 << 15), "maxshape": (None, None)}, "1,024 MiB"),
+        ("node/nodes/input/shape", {"shape": (2 * 10**8,), "chunks": (1 << 20,)}, "8"),
+    ],
+)
+def test_a_small_file_that_would_take_much_memory_is_not_unpacked(path, key, settings, limit):
+    with h5py.File(path, "r+") as file:
+        del file[key]
+        file.create_dataset(key, dtype="i1", **settings)
     with pytest.raises(InputError, match=f"limit of {limit}"):
         load_nir(path)
 

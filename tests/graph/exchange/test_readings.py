@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import spikeproof
 from spikeproof.errors import InputError
 from tests.graph.exchange.graphs import (
     chain,
@@ -100,6 +101,47 @@ def test_a_reading_refuses_what_its_library_cannot_run(library, graph, reason):
         ours(graph, reading=library)
     with pytest.raises((AssertionError, AttributeError, RuntimeError, TypeError, ValueError)):
         in_library(library, stored(graph), inputs_for(graph))
+
+
+NEURONS = {library: graphs[0].nodes["n1"] for library, graphs in AGREED.items()}
+
+
+@pytest.mark.parametrize("library", AGREED)
+def test_a_library_runs_a_nested_graph_and_pads_no_sum_pool(library):
+    nested = chain([5], nir.Affine(normal(4, 5, 5), normal(5, 5)), dense(NEURONS[library]))
+    pool = nir.SumPool2d(TWO, TWO, TWO // 2)
+    pool.output_type = {"output": np.array([2, 3, 3])}
+    for graph in (nested, chain([2, 4, 4], pool)):
+        x, network = inputs_for(graph), ours(graph, reading=library, dt=None if library == "sinabs" else DT)
+        expected = in_library(library, stored(graph), x).flatten(2)
+        torch.testing.assert_close(network.step_logits(x.transpose(0, 1)), expected)
+
+
+@pytest.mark.parametrize("library", AGREED)
+def test_no_library_runs_groups_stacked_matrices_or_an_edge_into_a_nested_graph(library):
+    grouped = chain([4, 4, 4], nir.Conv2d((4, 4), normal(0, 4, 2, 3, 3), 1, 1, 1, 2, normal(1, 4)))
+    stacked = chain([2, 5], nir.Affine(normal(0, 2, 3, 5), normal(1, 2, 3)))
+    entered = chain([5], dense(NEURONS[library]))
+    entered.edges = [("input", "n0.input"), ("n0.output", "output")]
+    for graph in (grouped, stacked, entered):
+        assert ours(graph, dt=1e-5).classes
+        with pytest.raises(InputError, match="importer"):
+            ours(graph, reading=library)
+        with pytest.raises((KeyError, RuntimeError, ValueError)):
+            in_library(library, stored(graph), inputs_for(graph))
+
+
+@pytest.mark.parametrize(("library", "number"), [(k, i) for k in AGREED for i in (0, 2, -1)])
+def test_a_certificate_under_a_reading_holds_in_its_library(library, number):
+    graph, eps = AGREED[library][number], 0.004
+    x = inputs_for(graph).flatten(0, 1).unflatten(0, (3, 16))
+    network = ours(graph, reading=library, dt=None if library == "sinabs" else DT)
+    y = network(x.transpose(0, 1)).argmax(1)
+    proved = spikeproof.certify(network, x.transpose(0, 1), y, eps, range=(0, 1))
+    signs = torch.randn(3, 32, *x.shape[1:], generator=torch.Generator().manual_seed(1)).sign()
+    corners = (x[:, None] + eps * signs).clamp(0, 1).flatten(1, 2)
+    kept = (in_library(library, stored(graph), corners).sum(0).argmax(1).view(32, -1) == y).all(0)
+    assert proved.any() and not (proved & ~kept).any()
 
 
 def test_a_node_that_an_importer_leaves_out_is_refused():

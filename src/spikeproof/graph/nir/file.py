@@ -37,6 +37,7 @@ class FlatGraph:
     inputs: list[str] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
     metadata: dict[str, Any] = field(default_factory=dict)
+    entered: list[str] = field(default_factory=list)  # the nodes that an edge names from outside their graph
 
 
 def nir_package() -> ModuleType:
@@ -135,6 +136,7 @@ def _flattened(stored: dict[str, Any], prefix: str = "") -> FlatGraph:
             nested[name] = _flattened(entry, f"{name}.")
             added = nested[name].nodes
             graph.edges += nested[name].edges
+            graph.entered += nested[name].entered
         else:
             added = {name: _node(name, entry)}
             graph.inputs += [name] * (entry["type"] == "Input")
@@ -148,6 +150,7 @@ def _flattened(stored: dict[str, Any], prefix: str = "") -> FlatGraph:
     def end(key: bytes, side: str) -> str:
         name = prefix + key.decode()
         if name in graph.nodes:
+            graph.entered += [name] * (key.decode() not in stored["nodes"])
             return name
         if name not in nested:
             raise InputError(f"an edge names the node {name!r}, which the graph lacks")

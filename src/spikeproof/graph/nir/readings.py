@@ -54,7 +54,14 @@ def choose_reading(
 ) -> tuple[str, float]:
     """The reading and the step, where the time constants show that Rockpool or Norse wrote them its own way."""
     leaky = [Parameters(node) for node in file.nodes.values() if kind(node) in ("LI", "LIF", "CubaLIF")]
-    if name in (None, "rockpool") and (step := _step_of_rockpool(leaky, dt)):
+    if name in (None, "rockpool") and (
+        step := _step_of_rockpool(leaky, dt) or _step_of_rockpool(leaky, None)
+    ):
+        if dt not in (None, step):
+            raise InputError(
+                f"The file has r as Rockpool writes it for dt = {step:g}. Leave --dt out, or give a "
+                "--reading other than rockpool."
+            )
         return "rockpool", step
     if (
         name == "norse"

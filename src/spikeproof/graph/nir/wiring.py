@@ -27,6 +27,11 @@ class Wiring:
     def __init__(self, file: FlatGraph, output: str | None, reading: str, dt: float) -> None:
         self.file, self.reading, self.dt = file, reading, dt
         self.start, self.output = _ends(file, output)
+        if file.entered and READINGS[reading].lacks:
+            raise InputError(
+                f"The importer of {reading} cannot run an edge to {file.entered[0]!r} inside a nested graph. "
+                "Use another --reading."
+            )
         self.edges = nx.DiGraph(sorted(file.edges))
         self.edges.add_nodes_from([self.start, self.output])
         used = {self.start, self.output, *nx.ancestors(self.edges, self.output)}
