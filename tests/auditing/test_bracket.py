@@ -51,7 +51,6 @@ def test_a_certified_sample_that_falls_voids_the_certificate(monkeypatch):
     ("model", "options", "reason"),
     [
         (Tricked(MODEL, before=lambda x: x + 0.01 * torch.randn_like(x)), {"draws": 1}, "randomized"),
-        (MODEL, {"mean": 0.1, "std": 2.0}, "changes the model's input"),
         (MODEL, {"norm": "l2"}, "l2"),
         (Tricked(MODEL, before=torch.sin), {}, "sin"),
     ],

@@ -92,10 +92,32 @@ def test_a_constant_may_take_the_inputs_type():
     torch.testing.assert_close(walk(model, x)(x), model(x))
 
 
+def swapping(m, x):
+    real = m.head.weight.data
+    m.head.weight.data = real.sign()
+    logits = m.head(x)
+    m.head.weight.data = real
+    return logits
+
+
+def test_a_weight_is_taken_as_it_was_when_it_was_used():
+    model, x = Own(swapping), images(2, 32)
+    graph = walk(model, x)
+    torch.testing.assert_close(graph(x), model(x))
+    with pytest.raises(NotUnderstood, match="changes a weight in place"):
+        graph.current()
+
+
 def aliased(m, x):
     kept = x.view(-1, 32)
     x.mul_(2)
     return m.head(kept)
+
+
+def written_through_a_view(m, x):
+    record = torch.zeros(2, len(x), 32)
+    record[0].add_(x)
+    return m.head(x + record.sum(0))
 
 
 def counting(m, x):
@@ -110,7 +132,7 @@ def counting(m, x):
         (lambda m, x: m.head(x if x[0, 0] else -x), "bool has no rule"),
         (lambda m, x: m.head(torch.from_numpy(x.numpy())), "numpy has no rule"),
         (lambda m, x: m.head(x * x), "depends on the input"),
-        (lambda m, x: m.head(x - x.mean(0)), "mean runs over other axes"),
+        (lambda m, x: m.head(x - x.mean(0)), "mean mixes the entries of different samples"),
         (lambda m, x: m.head(x + x[:1]), "adds different samples"),
         (lambda m, x: m.head(torch.add(x, x, alpha=2)), "arguments that its rule does not cover"),
         (lambda m, x: m.head(x + torch.randn(32)), "random"),
@@ -118,6 +140,10 @@ def counting(m, x):
         (lambda m, x: m.head(-x if random.random() < 1e-6 else x), "random"),
         (lambda m, x: m.head(-x if np.random.rand() < 1e-6 else x), "random"),
         (lambda m, x: m.head(x if len(x) == 2 else -x), "another batch size"),
+        (lambda m, x: m.head(x if len(x) > 1 else -x), "another batch size"),
+        (lambda m, x: m.head((x > 0.5).float()), "looks like a hand-made neuron. There are bounds for"),
+        (lambda m, x: m.head(x.softmax(0)), "softmax runs over another axis"),
+        (written_through_a_view, "changed in place"),
         (lambda m, x: m.head(x.to(torch.bfloat16).float()), "bfloat16"),
         (lambda m, x: m.head(m.lif(x)), r"lif \(LIF\): its input is not laid out"),
         (lambda m, x: m.head(m.lif(x.expand(3, -1, -1))[0]), "output is not logits"),

@@ -74,7 +74,7 @@ def test_hopeless_bounds_end_the_work_early():
     model.forward = lambda x: seen.append(len(x)) or forward(x)
     y = torch.zeros(100).long()
     assert "no more were tried" in prove(model, x, y, Threat("linf", 0.1), give_up=True).reason
-    assert sum(seen) == 12
+    assert sum(seen) == 13
     assert prove(model, x, y, Threat("linf", 1e-5), give_up=True).reason is None
 
 
@@ -91,15 +91,60 @@ def test_bounds_that_miss_the_models_own_logits_prove_nothing(monkeypatch):
     [
         (lambda: torch.autocast("cpu"), "reduced precision"),
         (lambda: torch.backends.mkldnn.flags(True, fp32_precision="bf16", allow_tf32=None), "in bf16"),
-        (lambda: torch.backends.mkldnn.flags(False, allow_tf32=None), "NNPACK"),
     ],
 )
 def test_other_arithmetic_is_refused(setting, reason):
-    if reason == "NNPACK" and not torch.backends.nnpack.is_available():
-        pytest.skip("needs NNPACK")
     model = spikeproof.build("spiking-compact", shape=(1, 4, 4), classes=2, width=0.1)
     with setting(), pytest.raises(spikeproof.InputError, match=reason):
         spikeproof.certify(model, torch.rand(1, 1, 4, 4), [0], eps=0.1)
+
+
+@pytest.mark.skipif(not torch.backends.nnpack.is_available(), reason="needs NNPACK")
+def test_a_convolution_is_certified_without_onednn_and_the_proof_says_for_what():
+    model, x = Stack(nn.Conv2d(1, 2, 3), nn.Flatten(), steps=1), torch.rand(20, 1, 3, 3)
+    with torch.backends.mkldnn.flags(False, allow_tf32=None):
+        found = prove(model, x, model(x).argmax(1), Threat("linf", 0))
+    assert found.certified.all() and "without NNPACK" in found.note
+
+
+class Moody(nn.Module):
+    """Where `when` holds, a little is added to the right class out of the walk's sight, which breaks no bound."""
+
+    def __init__(self, when):
+        super().__init__()
+        self.inner, self.when = detector(), when
+
+    def forward(self, x):
+        logits = self.inner(x)
+        if not torch.overrides.has_torch_function((x,)) and self.when(x):
+            logits[:, 0] += 1e-4
+        return logits
+
+
+@pytest.mark.parametrize(
+    ("when", "how"),
+    [
+        (lambda x: len(x) > 32, "in a batch"),
+        (lambda x: len(x) == 1, "on one sample alone"),
+        (lambda x: x.max() > 0.1, "in a batch"),
+    ],
+)
+def test_a_proof_checks_itself_against_the_untouched_model(when, how):
+    x, y = torch.full((4, 2), 0.1), torch.zeros(4).long()
+    assert prove(Moody(lambda x: False), x, y, Threat("linf", 0.05)).certified.all()
+    assert f"void: {how}" in prove(Moody(when), x, y, Threat("linf", 0.05)).reason
+
+
+@pytest.mark.parametrize("last", [nn.Identity(), nn.Softmax(1), nn.LogSoftmax(1)])
+def test_mean_std_and_a_final_softmax_leave_a_linear_models_certificate_exact(last):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Flatten(), nn.Linear(147, 4), last), 0.1 + 0.8 * torch.rand(24, 3, 7, 7)
+    mean, std = torch.tensor([[0.4, 0.5, 0.6], [0.1, 0.3, 0.9]]).view(2, 3, 1, 1)
+    logits, weight = model[:2]((x - mean) / std), (model[1].weight.view(4, 3, 7, 7) / std).flatten(1)
+    y = logits.argmax(1)
+    leads = logits.gather(1, y[:, None]) - logits - 0.015 * (weight[y][:, None] - weight).abs().sum(2)
+    proved = spikeproof.certify(model, x, y, 0.015, mean=[0.4, 0.5, 0.6], std=[0.1, 0.3, 0.9])
+    assert torch.equal(proved, (leads > 0).sum(1) == 3) and 0 < proved.sum() < 24
 
 
 def test_depthwise_convolutions_are_refused_where_they_take_winograds_form(monkeypatch):

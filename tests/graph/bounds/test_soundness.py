@@ -13,9 +13,10 @@ from spikeproof.graph import layers, walk
 from spikeproof.graph.bounds.arithmetic import EXACT, FLOAT32
 from spikeproof.graph.bounds.inputs import allowed_inputs
 from spikeproof.graph.bounds.interval import Interval
-from spikeproof.graph.bounds.margins import intervals
+from spikeproof.graph.bounds.margins import bound_margins, intervals
 from spikeproof.graph.bounds.neurons import leaking_sums, membrane_bounds, spike_counts
 from spikeproof.graph.bounds.rules import bound
+from spikeproof.graph.run import run
 from spikeproof.nn import LIF
 from spikeproof.nn.backend import reference_kernels
 from spikeproof.nn.step import spike_train
@@ -169,7 +170,33 @@ def far_norm(channels):
     return norm
 
 
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.conv, self.function = nn.Conv2d(2, 1, 1), function
+
+    def forward(self, x):
+        return self.function(self.conv, x)
+
+
+def in_rows(layer):
+    return nn.Sequential(nn.Flatten(2), layer, nn.Unflatten(2, (1, -1)))
+
+
 LAYERS = {
+    "transposed-conv": lambda: nn.ConvTranspose2d(2, 2, 3, 2, 1, 1, groups=2),
+    "transposed-conv-1d": lambda: in_rows(nn.ConvTranspose1d(2, 2, 2)),
+    "concatenation": lambda: Function(lambda conv, x: torch.cat([conv(x), x[:, 1:]], 1)),
+    "channel-mean": lambda: Function(lambda conv, x: torch.stack([x.mean(1), x.amax(1)], 1)),
+    "average-1d": lambda: in_rows(nn.AvgPool1d(3, 2, 1, count_include_pad=False)),
+    "maximum-1d": lambda: in_rows(nn.MaxPool1d(2, dilation=2)),
+    "adaptive-1d": lambda: in_rows(nn.AdaptiveAvgPool1d(7)),
+    "adaptive-maximum": lambda: nn.AdaptiveMaxPool2d(3),
+    "adaptive-maximum-1d": lambda: in_rows(nn.AdaptiveMaxPool1d(5)),
+    "sum": lambda: nn.LPPool2d(1, 2),
+    "upsample": lambda: nn.Upsample(scale_factor=1.5),
+    "softmax": lambda: nn.Softmax(3),
+    "log-softmax": lambda: nn.LogSoftmax(-1),
     "conv": lambda: nn.Conv2d(2, 2, 3, 2, 2, 2, groups=2),
     "reflecting-conv": lambda: nn.Conv2d(2, 2, 3, padding=1, padding_mode="reflect"),
     "norm": lambda: far_norm(2),
@@ -181,31 +208,39 @@ LAYERS = {
 }
 
 
-def assert_every_node_holds(model, x, eps):
+def assert_every_node_holds(model, x, *budgets):
     """Corners of the box, and points within it, stay inside the bounds at every node and step."""
-    graph, generator = walk(model, x), torch.Generator().manual_seed(0)
+    graph = walk(model, x)
+    for eps in budgets:
+        assert_nodes_hold(model, graph, x, eps)
+
+
+def assert_nodes_hold(model, graph, x, eps):
+    generator = torch.Generator().manual_seed(0)
     moves = torch.randn(24, *x.shape[1:], generator=generator).mul(3).clamp(-1, 1)
     inputs = (x.double() + eps * 0.999 * moves).float().clamp(0, 1)
-    values, wide = [graph.nodes[0].layer(inputs)], graph.map(torch.Tensor.double)
-    for node in graph.nodes[1:]:
-        values.append(node.layer(*(values[number] for number in node.inputs)))
+    values, wide = run(graph, inputs), graph.map(torch.Tensor.double)
     found = intervals(wide, allowed_inputs(wide, x.double(), Threat("linf", eps)), FLOAT32)
     for node, value, interval in zip(graph.nodes, values, found, strict=True):
-        value = value.double().cumsum(0) if interval.cumulative else value.double()
-        assert ((interval.lower <= value) & (value <= interval.upper)).all(), node
-    assert (bounds(model, x, LABEL, Threat("linf", eps)) <= margins(model, inputs, LABEL)).all()
+        steps = len(value)
+        for within, real in (
+            (interval.per_step(), value.double()),
+            (interval.running(steps), value.double().cumsum(0)),
+        ):
+            assert ((within.lower <= real) & (real <= within.upper)).all(), node
+    lowest = bound_margins(wide, allowed_inputs(wide, x.double(), Threat("linf", eps)), LABEL, FLOAT32).lowest
+    assert (lowest <= margins(model, inputs, LABEL)).all()
 
 
-@pytest.mark.parametrize("eps", [0, 0.02])
 @pytest.mark.parametrize("kind", LAYERS)
 @torch.no_grad()
-def test_each_layer_before_and_after_neurons(kind, eps):
+def test_each_layer_before_and_after_neurons(kind):
     for seed, (first, second) in enumerate([("counting-scaled", "leaky"), ("leaky-hard", "counting")]):
         torch.manual_seed(seed)
         make, neurons = LAYERS[kind], (LIF(**NEURONS[first]), LIF(**NEURONS[second]))
         after = nn.Linear(4, 3) if kind == "linear" else make()
         model = Stack(make(), neurons[0], after, neurons[1], nn.Flatten()).eval()
-        assert_every_node_holds(model, torch.rand(1, 3, 2, 5, 5), eps)
+        assert_every_node_holds(model, torch.rand(1, 3, 2, 5, 5), 0, 0.02)
 
 
 @pytest.mark.parametrize("name", sorted(set(ON_IMAGES) - {"vit-s", "resnet32", "resnet44", "resnet56"}))

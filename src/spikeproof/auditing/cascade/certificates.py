@@ -1,12 +1,12 @@
 """The audit's lower bound: samples that provably withstand every attack, and so need no more of them."""
 
 import warnings
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from spikeproof import progress
-from spikeproof.adapters.adapter import Adapter
 from spikeproof.auditing.cascade.state import Cascade
 from spikeproof.graph.bounds.proof import Proof, prove
 from spikeproof.ranks import on_first_rank
@@ -34,6 +34,8 @@ def take_out_certified(cascade: Cascade, earlier: Cascade | None) -> None:
     if proof.certified is None:
         cascade.note(f"{NONE} {proof.reason}")
         return
+    if proof.note and proof.certified.any():
+        cascade.note(proof.note)
     progress.say(f"  certified {int(proof.certified.sum())} of {len(proof.certified)}")
     put_to_the_test(cascade, cascade.worst.correct)
 
@@ -69,7 +71,7 @@ def _prove_first(cascade: Cascade) -> Proof:
     if not first.certified.any():
         return Proof(None, f"None of the {SAFEST} safest samples could be certified, so no more were tried.")
     rest = _prove(cascade, others)
-    return rest if rest.certified is None else Proof(first.certified | rest.certified)
+    return rest if rest.certified is None else replace(first, certified=first.certified | rest.certified)
 
 
 def _prove(cascade: Cascade, chosen: Tensor | None, give_up: bool = False) -> Proof:
@@ -79,16 +81,18 @@ def _prove(cascade: Cascade, chosen: Tensor | None, give_up: bool = False) -> Pr
         return Proof(chosen.clone())
     x, y = cascade.samples.x[chosen], cascade.samples.y[chosen]
     proof = prove(cascade.model.called, x, y, cascade.threat, give_up=give_up)
-    return proof if proof.certified is None else Proof(chosen.masked_scatter(chosen, proof.certified))
+    return (
+        proof
+        if proof.certified is None
+        else replace(proof, certified=chosen.masked_scatter(chosen, proof.certified))
+    )
 
 
 def _obstacle(cascade: Cascade) -> str | None:
     """Why a proof about the module that the audit calls would not be one about the deployed model."""
-    findings, adapter = cascade.findings, cascade.model
+    findings = cascade.findings
     if findings.randomized:
         return "The model is randomized, and a proof needs one answer for each input."
-    if findings.layers.found > Adapter(adapter.model).spiking_layers().found:
-        return "The model has spiking layers that are not spikeproof's, and there are bounds only for those."
     if failed := [
         check.name for check in findings.checks if check.name in NEEDED_CHECKS and not check.passed
     ]:

@@ -28,6 +28,7 @@ class Arithmetic:
     """`unit` is the largest relative error of one operation of the model. With 0, nothing is allowed for."""
 
     unit: float
+    rounds_input: bool = False  # Until a `Round` layer, the model computes in float32 all the same.
 
     def share(self, roundings: int) -> float:
         """γ for so many roundings and one more, which covers the float64 arithmetic of the bounds themselves."""
@@ -51,17 +52,18 @@ class Arithmetic:
 
 
 EXACT = Arithmetic(0.0)
+INTEGERS = Arithmetic(0.0, rounds_input=True)
 FLOAT32 = Arithmetic(2.0**-24)
 
 
-def arithmetic_of(graph: Graph, x: Tensor) -> Arithmetic:
-    """The allowance for running `graph` on `x` with PyTorch as it is set now."""
+def arithmetic_of(graph: Graph, x: Tensor) -> tuple[Arithmetic, str | None]:
+    """The allowance for running `graph` on `x` with PyTorch as it is set now, and what it leaves uncovered."""
     if graph.whole_numbers:
-        return EXACT
+        return INTEGERS, None
     if x.device.type != "cpu":
-        raise NotUnderstood(
-            f"On {x.device.type}, convolutions may use TF32, Winograd's or Fourier's form, whose rounding a "
-            "certificate does not cover. Run the model on the CPU."
+        return FLOAT32, (
+            f"The certificate was proved on the CPU, for float32 with sums in any order. On {x.device.type} it "
+            "holds only while convolutions take neither TF32 nor Winograd's or Fourier's form."
         )
     onednn = torch.backends.mkldnn
     settings = [part.fp32_precision for part in (onednn.matmul, onednn.conv)]  # type: ignore[attr-defined]
@@ -80,8 +82,8 @@ def arithmetic_of(graph: Graph, x: Tensor) -> Arithmetic:
     direct = onednn.is_available() and onednn.enabled
     winograd = not direct and torch._C._get_nnpack_enabled() and torch.backends.nnpack.is_available()
     if winograd and x.dtype == torch.float32 and filters:
-        raise NotUnderstood(
-            "Without oneDNN, PyTorch gives convolutions to NNPACK, whose Winograd form a certificate does not "
-            "cover. Run the model within torch.backends.nnpack.flags(enabled=False)."
+        return FLOAT32, (
+            "The certificate is for the model without NNPACK, whose Winograd form this PyTorch gives to large "
+            "batches. Deploy it within torch.backends.nnpack.flags(enabled=False)."
         )
-    return FLOAT32
+    return FLOAT32, None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from spikeproof.graph import Graph, Node, NotUnderstood, layers
-from spikeproof.graph.bounds.arithmetic import LARGEST, SMALLEST, Arithmetic
+from spikeproof.graph.bounds.arithmetic import FLOAT32, LARGEST, SMALLEST, Arithmetic
 from spikeproof.graph.bounds.interval import Interval
 from spikeproof.graph.bounds.neurons import counts_spikes
 from spikeproof.graph.bounds.rules import AFFINE_ROUNDINGS, SOFTMAX_ERROR, bound, bound_spikes, roundings
@@ -43,13 +43,15 @@ def intervals(
     """Bounds on each node's output, in the graph's order."""
     counts_only = needs_only_counts(graph) if counts_only is None else counts_only
     last_reader = {source: number for number, node in enumerate(graph.nodes) for source in node.inputs}
-    alive = {0: inputs}
+    rounds = (number for number, node in enumerate(graph.nodes) if node.layer.whole_numbers)
+    alive, exact_from = {0: inputs}, next(rounds, 0) if arithmetic.rounds_input else 0
     yield _box(inputs)
     for number, node in enumerate(graph.nodes[1:], 1):
         try:
             if max(node.inputs) >= number:
                 raise NotUnderstood("closes a cycle, and only feed-forward networks have bounds")
-            alive[number] = _bound_node(node, [alive[n] for n in node.inputs], arithmetic, counts_only)
+            allowance = FLOAT32 if number < exact_from else arithmetic
+            alive[number] = _bound_node(node, [alive[n] for n in node.inputs], allowance, counts_only)
         except NotUnderstood as reason:
             raise NotUnderstood(f"The layer {node.name or type(node.layer).__name__} {reason}.") from None
         yield _box(alive[number])

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from spikeproof.attacks.threat import Threat
 from spikeproof.graph import Graph, NotUnderstood, layers, walk
 from spikeproof.graph.bounds.arithmetic import Arithmetic, arithmetic_of
+from spikeproof.graph.bounds.checking import points_around, require_same_function
 from spikeproof.graph.bounds.inputs import allowed_inputs, require_bounded
 from spikeproof.graph.bounds.margins import bound_margins
 from spikeproof.nn.modes import evaluating
@@ -23,25 +25,33 @@ HOPELESS = 1.5
 
 @dataclass(frozen=True)
 class Proof:
-    """A bool per sample, or else the reason why nothing was proved."""
+    """A bool per sample, or else the reason why nothing was proved. A `note` says what it leaves uncovered."""
 
     certified: Tensor | None
     reason: str | None = None
+    note: str | None = None
 
 
 def prove(model: nn.Module, x: Tensor, y: Tensor, threat: Threat, *, give_up: bool = False) -> Proof:
-    """Certify each sample against every input that `threat.contains`.
+    """Certify each sample against every input that `threat.contains`. The bounds are computed on the CPU.
 
     With `give_up`, a few samples are tried first, and hopeless bounds end the work there.
     """
     try:
         with torch.inference_mode(False), torch.no_grad(), evaluating(model):
             prover = _Prover.of(model, x, y, threat)
+            x, y = x.cpu().to(prover.like.dtype), y.cpu()
             if give_up:
                 probed = torch.linspace(0, len(x) - 1, min(len(x), PROBED_SAMPLES)).long()
                 prover.require_hope(x[probed], y[probed])
             batches = zip(x.split(prover.batch_size), y.split(prover.batch_size), strict=True)
-            return Proof(torch.cat([prover.certify(*batch) for batch in batches]))
+            certified = torch.cat([prover.certify(*batch) for batch in batches])
+            if certified.any():
+                most = 8 * prover.batch_size
+                require_same_function(
+                    prover.logits, prover.graph, x[certified], threat, prover.arithmetic, most
+                )
+            return Proof(certified, note=prover.note)
     except NotUnderstood as reason:
         return Proof(None, str(reason))
 
@@ -49,9 +59,10 @@ def prove(model: nn.Module, x: Tensor, y: Tensor, threat: Threat, *, give_up: bo
 @dataclass(frozen=True)
 class _Prover:
     model: nn.Module
-    graph: Graph  # in float64
+    graph: Graph  # in float64, on the CPU
     threat: Threat
     arithmetic: Arithmetic
+    note: str | None
     like: Tensor  # has the model's type and device
 
     @staticmethod
@@ -59,8 +70,9 @@ class _Prover:
         require_bounded(threat)
         if threat.norm == "shift" and (x.ndim < 3 or not torch.equal(x, x.round().abs())):
             raise NotUnderstood("Under shift the inputs must be whole counts of events, [N, T, ...].")
-        floats = (t for t in model.parameters() if t.is_floating_point())
-        like = next(floats, x if x.is_floating_point() else x[:1].float())
+        tensors = [*chain(model.parameters(), model.buffers()), x, torch.zeros(0)]
+        dtype = next(tensor.dtype for tensor in tensors if tensor.is_floating_point())
+        like = torch.zeros(0, dtype=dtype, device=tensors[0].device)
         if like.dtype not in (torch.float32, torch.float64) or torch.is_autocast_enabled(like.device.type):
             raise NotUnderstood(
                 "The model runs in reduced precision, and a certificate covers float32 and float64."
@@ -72,7 +84,13 @@ class _Prover:
             )
         if classes < 2:
             raise NotUnderstood("The model gives one logit, and a proof compares one logit for each class.")
-        return _Prover(model, graph.map(Tensor.double), threat, arithmetic_of(graph, like), like)
+        wide = graph.map(lambda tensor: tensor.cpu(), every=True).map(Tensor.double)
+        return _Prover(model, wide, threat, *arithmetic_of(graph, like), like)
+
+    def logits(self, x: Tensor) -> Tensor:
+        """The untouched model's."""
+        with torch.backends.nnpack.flags(enabled=False):
+            return self.model(x.to(self.like, copy=True)).cpu()
 
     @property
     def batch_size(self) -> int:
@@ -85,7 +103,10 @@ class _Prover:
 
     def certify(self, x: Tensor, y: Tensor) -> Tensor:
         lowest, _ = self._margins(x, y)
-        return ((lowest > 0).sum(1) == lowest.shape[1] - 1).cpu()
+        certified = (lowest > 0).sum(1) == lowest.shape[1] - 1
+        if certified.any():
+            self._margins_at(points_around(x[certified], self.threat), y[certified], lowest[certified])
+        return certified
 
     def require_hope(self, x: Tensor, y: Tensor) -> None:
         lowest, clean = self._margins(x, y)
@@ -98,18 +119,26 @@ class _Prover:
 
     def _margins(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """The bounds on the margins, and the margins that the model itself gives the clean inputs."""
-        x, y = x.to(self.like), y.to(self.like.device)
         # An attack's input may overshoot ε by its own rounding, and is then compared in float32.
         slack = 1.01 * self.threat.slack(x.double())
         inputs = allowed_inputs(self.graph, x.double(), self._stored_threat(), slack)
         lowest = bound_margins(self.graph, inputs, y, self.arithmetic).lowest
-        logits = self.model(x.clone()).double()
-        clean = logits.gather(1, y[:, None]) - logits
-        if (clean < lowest - 1e-9 * lowest.abs()).any():
+        return lowest, self._margins_at(x, y, lowest)
+
+    def _margins_at(self, x: Tensor, y: Tensor, lowest: Tensor) -> Tensor:
+        """The model's own margins at allowed inputs, which must respect their bounds."""
+        logits = self.logits(x).double()
+        if isinstance(last := self.graph.nodes[-1].layer, layers.Softmax) and not last.log:
+            # Probabilities underflow, so only their order is compared.
+            logits, lowest = logits.clamp(min=1e-30).log(), torch.where(lowest > 0, 0.0, -math.inf)
+        margins = logits.gather(1, y[:, None]) - logits
+        # A device without float64 hands an integer network's logits back in float32.
+        room = (1e-9 if self.like.is_cpu else 1e-6) * logits.abs().amax(1, keepdim=True)
+        if (margins < lowest - room).any():
             raise NotUnderstood(
-                "The model's own logits lie outside their bounds, so the bounds do not describe it."
+                "The proof is void: the model's own logits lie outside their bounds, so the bounds do not describe it."
             )
-        return lowest, clean
+        return margins
 
     def _stored_threat(self) -> Threat:
         """The threat, with a range that also holds its own ends as the model's type rounds them."""

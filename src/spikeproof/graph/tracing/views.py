@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from spikeproof.graph.layers import Layer, Node, NotUnderstood, Reshape, Select, same_layer
+from spikeproof.graph.layers import Input, Layer, Node, NotUnderstood, Reshape, Select, same_layer
 
 
 @dataclass(frozen=True)
 class View:
     """A tensor of the running model. Each entry of `positions` is a flat position in the output [T, N, ...]
-    of `node`, or −1 for a zero that padding put there."""
+    of `node`, or −1 for a zero that padding put there, or −2 for what nothing has written yet."""
 
     node: int
     positions: Tensor
@@ -31,28 +31,61 @@ class Rows:
     numbers: Tensor
 
 
+@dataclass(frozen=True, eq=False)
+class Unread(Layer):
+    """A value that has no bounds, such as a neuron's state. The model may hand it on, but not make logits of it."""
+
+    reason: str
+    part: int = 0
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return inputs[0]
+
+
 @dataclass
 class Builder:
-    """The graph so far, with each node's output for the `batch` samples that the model is running on."""
+    """The graph so far, for the `batch` samples that the model is running on. All of it lies on the CPU."""
 
     batch: int
     nodes: list[Node]
-    values: list[Tensor]
-    name: str = field(default="")  # of the module that is running
+    seen: dict[int, Tensor]  # each node's output as far as the model has computed it, and NaN elsewhere
+    given: set[int] = field(default_factory=set)  # the nodes that a network gave as its own
+    name: str = ""  # of the module that is running
+
+    @staticmethod
+    def starting_with(layer: Input, x: Tensor) -> "Builder":
+        value = layer(x).clone(memory_format=torch.contiguous_format)
+        return Builder(len(x), [Node("input", layer, (), len(value), tuple(value.shape[2:]))], {0: value})
 
     def add(self, layer: Layer, *inputs: int) -> int:
         """The number of a node for `layer`. A loop over time comes to the same node at each step."""
         for number, node in enumerate(self.nodes):
             if node.inputs == inputs and same_layer(node.layer, layer, lambda a, b: a is b):
                 return number
-        value = layer(*(self.values[number] for number in inputs))
+        sources, like = [self.nodes[number] for number in inputs], next(iter(layer.tensors()), self.seen[0])
+        kind = like.dtype if like.is_floating_point() else None
+        value = layer(*(torch.zeros(source.steps, 1, *source.shape, dtype=kind) for source in sources))
         self.nodes.append(Node(self.name, layer, inputs, len(value), tuple(value.shape[2:])))
-        self.values.append(value.clone(memory_format=torch.contiguous_format))
         return len(self.nodes) - 1
+
+    def needed_for(self, last: int) -> list[int]:
+        """The nodes that node `last` depends on, in their order."""
+        needed, pending = set[int](), [last]
+        while pending:
+            needed.add(number := pending.pop())
+            pending += set(self.nodes[number].inputs) - needed
+        return sorted(needed)
+
+    def row_numbers(self, view: View) -> Tensor:
+        """step·N + sample for each entry."""
+        return view.positions // math.prod(self.nodes[view.node].shape)
+
+    def step_of(self, view: View) -> int:
+        return int(self.row_numbers(view).max()) // self.batch
 
     def view(self, rows: Rows) -> View:
         shape = self.nodes[rows.node].shape
-        within = torch.arange(math.prod(shape), device=rows.numbers.device)
+        within = torch.arange(math.prod(shape))
         return View(
             rows.node, (rows.numbers[..., None] * len(within) + within).view(*rows.numbers.shape, *shape)
         )
@@ -76,7 +109,7 @@ class Builder:
             raise NotUnderstood("mixes the entries of different samples or time steps")
         numbers, pattern = split
         shape = self.nodes[view.node].shape
-        if not torch.equal(pattern.flatten(), torch.arange(math.prod(shape), device=pattern.device)):
+        if not torch.equal(pattern.flatten(), torch.arange(math.prod(shape))):
             return Rows(self.add(Select(pattern), view.node), numbers)
         same_shape = tuple(pattern.shape) == shape
         return Rows(view.node if same_shape else self.add(Reshape(tuple(pattern.shape)), view.node), numbers)
@@ -87,19 +120,20 @@ class Builder:
         if steps == 1:
             return _repeats(numbers, -1)
         starts = numbers[..., :1] % self.batch
-        return torch.equal(numbers, starts + self.batch * torch.arange(steps, device=numbers.device))
+        return torch.equal(numbers, starts + self.batch * torch.arange(steps))
 
-    def confirm(self, view: View, found: Tensor) -> None:
-        """Check the graph against what the model really computed, and go on from the model's own values.
-
-        So a difference in rounding cannot flip a later spike.
-        """
-        values, real = self.values[view.node].view(-1), view.positions >= 0
-        expected = values[view.positions] * real
-        tolerance = 1e-3 * max(1.0, float(found.abs().max())) if found.numel() else 0.0
-        if expected.shape != found.shape or not torch.allclose(expected, found.to(expected), 0, tolerance):
+    def record(self, view: View, found: Tensor) -> None:
+        """Keep what the model computed, which the node's layer must give too."""
+        node, real = self.nodes[view.node], view.positions >= 0
+        if view.node not in self.seen:
+            self.seen[view.node] = found.new_full((node.steps, self.batch, *node.shape), math.nan)
+        if found.shape != real.shape or found[view.positions == -1].any() or not found[real].isfinite().all():
             raise NotUnderstood("gives other values than its rule does, or values that are not finite")
-        values[view.positions[real]] = found[real].to(values)
+        seen, places = self.seen[view.node].view(-1), view.positions[real]
+        earlier, found = seen[places], found[real].to(seen)
+        if ((earlier - found).abs() > 1e-3 * found.abs().clamp(min=1)).any():
+            raise NotUnderstood("gives other values than its rule does")
+        seen[places] = found
 
     def _split(self, view: View, leading: int) -> tuple[Tensor, Tensor] | None:
         """The row behind each index of the leading axes and the positions within it, if all rows share those."""
@@ -107,7 +141,11 @@ class Builder:
         flat = view.positions.reshape(math.prod(shape[:leading]), -1)
         numbers = flat.amax(1, keepdim=True) // size
         pattern = torch.where(flat[0] < 0, -1, flat[0] % size)
-        if numbers.min() < 0 or not torch.equal(flat, torch.where(pattern < 0, -1, numbers * size + pattern)):
+        if (
+            numbers.min() < 0
+            or flat.min() < -1
+            or not torch.equal(flat, torch.where(pattern < 0, -1, numbers * size + pattern))
+        ):
             return None
         return numbers.view(shape[:leading]), pattern.view(shape[leading:])
 

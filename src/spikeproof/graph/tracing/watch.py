@@ -3,7 +3,7 @@
 import pickle
 import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,25 +15,34 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from spikeproof.graph import layers
-from spikeproof.graph.layers import Graph, Layer, Node, NotUnderstood, same_layer
+from spikeproof.graph.layers import Graph, Node, NotUnderstood, same_layer
 from spikeproof.graph.run import GraphNetwork
-from spikeproof.graph.tracing.calls import BORROWING_LAYOUT, QUERIES, RULES
-from spikeproof.graph.tracing.views import Builder, Rows, View
+from spikeproof.graph.tracing import whole
+from spikeproof.graph.tracing.agreement import confirmed, try_out
+from spikeproof.graph.tracing.calls import (
+    BORROWING_LAYOUT,
+    LIKE,
+    QUERIES,
+    RULES,
+    per_sample,
+    unknown_function,
+)
+from spikeproof.graph.tracing.constants import Constants
+from spikeproof.graph.tracing.leaves import Leaf, leaf_of
+from spikeproof.graph.tracing.views import Builder, Rows, Unread, View
 from spikeproof.nn.backend import reference_kernels
 from spikeproof.nn.modes import evaluating, unobserved
 from spikeproof.nn.neuron import LIF
 from spikeproof.nn.orthogonal import OrthogonalKernels
 from spikeproof.nn.random import RandomLayer
 
-# Modules of exactly these types map [T, N, ...] to [T, N, ...], and are taken whole. Each gives its layer
-# for a number of steps, or None where it changes nothing.
-WHOLE_MODULES: dict[type, Callable[[Any, int], Layer | None]] = {
-    LIF: lambda module, steps: layers.Fire(module.neuron, steps),
-    OrthogonalKernels: lambda module, _: (
-        layers.PatchKernels(module.kernels, module.patch) if module.enabled else None
-    ),
-}
 _PRECISIONS = (torch.float32, torch.float64)
+_FAILURES = (RuntimeError, ValueError, AssertionError, IndexError)
+_ADVICE = "change that layer, or rely on the audit's attacks, which need no bounds"
+
+
+class _CannotRun(NotUnderstood):
+    pass
 
 
 def walk(model: nn.Module, x: Tensor, frames: bool | None = None) -> Graph:
@@ -41,69 +50,96 @@ def walk(model: nn.Module, x: Tensor, frames: bool | None = None) -> Graph:
 
     `frames` says whether the axis after the batch is time. By default both readings are tried.
     """
+    leaves = {}
     for name, module in model.named_modules():
-        if objection := _objection(module):
-            raise NotUnderstood(f"{_place(name, module)} {objection}.")
+        with _blaming(name, module):
+            _object_to(module)
+            if leaf := leaf_of(module):
+                leaves[module] = leaf
     if isinstance(model, GraphNetwork):
         return model.graph(x)
     readings = [frames] if frames is not None else [x.ndim == 5, x.ndim != 5][: 1 + (x.ndim > 2)]
-    failures = []
+    failures: list[tuple[int, NotUnderstood]] = []
     with torch.inference_mode(False), torch.no_grad(), evaluating(model), torch.random.fork_rng(devices=[]):
         for reading in readings:
+            tracers = {n: _Tracer(model, x[torch.arange(n) % len(x)], reading, leaves) for n in (2, 3, 1)}
             try:
-                return _checked_walk(model, x, reading)
+                return _checked_graph(tracers)
             except NotUnderstood as failure:
-                failures.append(failure)
-    raise failures[0]
+                failures.append((len({node.name for node in tracers[2].graph.nodes}), failure))
+    # The reading that got through more of the modules is the likelier one.
+    raise max(failures, key=lambda failure: failure[0])[1]
 
 
-def _objection(module: nn.Module) -> str | None:
+def _object_to(module: nn.Module) -> None:
     if isinstance(module, RandomLayer):
-        return "is random at inference"
+        raise NotUnderstood("is random at inference; a proof needs one answer for each input")
     if (
         isinstance(module, torch.jit.ScriptModule)
         or module._compiled_call_impl
         or hasattr(module, "_orig_mod")
     ):
-        return "is compiled, which hides what it computes"
+        raise NotUnderstood("is compiled, which hides what it computes; give the model uncompiled")
     if not unobserved(module):
-        return "has a hook, which could change what it computes"
-    if isinstance(module, LIF) and type(module) is not LIF:
-        return "is a neuron with dynamics of its own"
-    if type(module) in WHOLE_MODULES and any(
-        callable(getattr(type(module), key, None)) for key in vars(module)
-    ):
-        return "has had one of its methods replaced"
-    if type(module) is LIF and any(isinstance(number, Tensor) for number in module.neuron):
-        return "has a tensor for its leak, threshold or initial membrane"
-    return None
+        raise NotUnderstood("has a hook, which could change what it computes; remove the hook")
 
 
-def _place(name: str, module: nn.Module) -> str:
-    return f"{name or 'The model'} ({type(module).__name__})"
-
-
-def _checked_walk(model: nn.Module, x: Tensor, frames: bool) -> Graph:
-    """Two passes on batches of different sizes must give one graph, and an unwatched pass the same logits."""
-    small, large = (x[torch.arange(size) % len(x)] for size in (2, 3))
-    drawn = _random_states()
-    first, second = _Tracer(model, small, frames), _Tracer(model, large, frames)
-    (graph, _), (again, logits) = first.run(), second.run()
-    if drawn != _random_states():
-        raise NotUnderstood("The model draws random numbers at inference.")
-    same_nodes = len(graph.nodes) == len(again.nodes) and all(
-        a.inputs == b.inputs and same_layer(a.layer, b.layer)
-        for a, b in zip(graph.nodes, again.nodes, strict=True)
-    )
-    if not same_nodes or first.stored.keys() != second.stored.keys():
+@contextmanager
+def _blaming(name: str, module: nn.Module, subject: str = "") -> Iterator[None]:
+    """A rule says only what is wrong, and after a semicolon what to do. This adds where."""
+    try:
+        yield
+    except NotUnderstood as failure:
+        if str(failure).endswith("."):
+            raise
+        fault, _, advice = str(failure).partition("; ")
+        place, advice = f"{name or 'The model'} ({type(module).__name__})", advice or _ADVICE
         raise NotUnderstood(
-            "The model computes something else from call to call, or for another batch size: "
-            "it keeps state, is random, or runs code outside PyTorch."
+            f"{place}{subject and ': '}{subject} {fault}. {advice[0].upper()}{advice[1:]}."
+        ) from None
+
+
+def _checked_graph(tracers: dict[int, "_Tracer"]) -> Graph:
+    """Passes on batches of 1, 2 and 3 must give one graph, and an unwatched pass the same logits."""
+    first, last = tracers[2], tracers[3]
+    (graph, _), (again, logits) = first.run(), last.run()
+    same = first.stored == last.stored and _alike(graph.nodes, again.nodes)
+    with suppress(_CannotRun):
+        # One sample alone leaves open which axis is the batch, so its graph may rearrange in other steps.
+        alone, _ = tracers[1].run()
+        same = same and _alike(
+            *(
+                [replace(n, inputs=()) for n in g.nodes if not isinstance(n.layer, layers.Moving)]
+                for g in (graph, alone)
+            )
+        )
+    if not same:
+        raise NotUnderstood(
+            "The model computes something else from call to call, or for another batch size: it keeps state, is "
+            "random, or runs code outside PyTorch. Make it compute one function in eval mode."
         )
     # A fused kernel may round one sample's membrane across the threshold.
-    if torch.isclose(model(large.clone()), logits, rtol=1e-3, atol=1e-3).all(1).sum() < 2:
+    if torch.isclose(last.model(last.sample.clone()), logits, rtol=1e-3, atol=1e-3).all(1).sum() < 2:
         raise NotUnderstood("The model gives other logits when nothing watches its layers.")
+    for module, leaf in first.leaves.items():
+        if module in first.steps:
+            with _blaming(first.names[module], module):
+                try:
+                    try_out(leaf, first.sample)
+                except NotUnderstood as failure:
+                    raise NotUnderstood(
+                        f"{failure} on trial currents; its version or a setting is not covered"
+                    ) from None
     return graph
+
+
+def _alike(ours: Any, theirs: Any) -> bool:
+    def same(a: Tensor, b: Tensor) -> bool:
+        return torch.equal(a.flatten().cpu(), b.flatten().cpu())
+
+    return len(ours) == len(theirs) and all(
+        a.inputs == b.inputs and same_layer(a.layer, b.layer, same) for a, b in zip(ours, theirs, strict=True)
+    )
 
 
 def _random_states() -> bytes:
@@ -114,72 +150,83 @@ def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-class _Weights:
-    """How each tensor that does not depend on the input was computed. Holding a tensor keeps its id unique."""
-
-    def __init__(self) -> None:
-        self.derived: dict[int, tuple[Tensor, Callable[..., Any], Any, int]] = {}
-
-    def note(
-        self, result: Any, function: Callable[..., Any], arguments: tuple, named: dict[str, Any]
-    ) -> None:
-        given = {id(leaf) for leaf in tree_leaves((arguments, named))}
-        for place, tensor in enumerate(tree_leaves(result)):
-            if isinstance(tensor, Tensor) and id(tensor) not in given:
-                self.derived[id(tensor)] = tensor, function, (arguments, named), place
-
-    def recompute(self, tensor: Tensor) -> Tensor:
-        if id(tensor) not in self.derived:
-            return tensor
-        _, function, given, place = self.derived[id(tensor)]
-        arguments, named = tree_map_only(Tensor, self.recompute, given)
-        return tree_leaves(function(*arguments, **named))[place]
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
 
 
 class _Tracer(TorchFunctionMode):
     """One forward pass. Each tensor that depends on the input is known by its `View`."""
 
-    def __init__(self, model: nn.Module, x: Tensor, frames: bool) -> None:
+    def __init__(self, model: nn.Module, x: Tensor, frames: bool, leaves: dict[nn.Module, Leaf]) -> None:
         super().__init__()
-        self.model, self.x, self.weights = model, x.clone(), _Weights()
+        self.model, self.sample, self.x, self.leaves = model, x, x.clone(), leaves
+        self.names = {module: name for name, module in model.named_modules()}
+        self.constants, self.steps = Constants(), dict[nn.Module, int]()
         self.views: dict[int, tuple[Tensor, int, View]] = {}
-        self.stored: dict[int, Tensor] = {}  # the tensors that the model had before the pass
-        self.running: list[tuple[str, nn.Module]] = []
+        self.memory: set[int] = set()  # where those tensors lie
+        self.stored: set[int] = set()  # the tensors that the graph's weights come from
+        self.running: list[nn.Module] = [model]
+        self.finish: Callable[[Any], None] | None = None  # while a module runs that is taken whole
         self.paused = False
-        value = layers.Input(frames)(x).clone(memory_format=torch.contiguous_format)
-        node = Node("input", layers.Input(frames), (), len(value), tuple(value.shape[2:]))
-        self.graph = Builder(len(x), [node], [value])
-        numbers = torch.arange(len(value) * len(x), device=x.device).view(-1, len(x))
+        self.graph = Builder.starting_with(layers.Input(frames), x.cpu())
+        numbers = torch.arange(self.graph.nodes[0].steps * len(x)).view(-1, len(x))
         self._bind(self.x, self.graph.view(Rows(0, numbers.T if frames else numbers[0])))
 
     def run(self) -> tuple[Graph, Tensor]:
+        try:
+            logits = self._watched_pass()
+        except NotUnderstood:
+            raise
+        except _FAILURES as error:
+            raise _CannotRun(
+                f"The model cannot be run on a batch of shape {list(self.x.shape)}: {error}"
+            ) from None
+        with _blaming("", self.model, "its output"):
+            last = self._logits(logits)
+        needed = self.graph.needed_for(last)
+        values = {0: self.graph.seen[0]}
+        for number in needed[1:]:
+            node, seen = self.graph.nodes[number], self.graph.seen.get(number)
+            if number in self.graph.given:
+                values[number] = seen  # type: ignore[assignment]
+                continue
+            with _blaming(node.name, self.model.get_submodule(node.name)):
+                if isinstance(node.layer, Unread):
+                    raise NotUnderstood(node.layer.reason)
+                values[number] = confirmed(node.layer, [values[source] for source in node.inputs], seen)
+        places = {number: place for place, number in enumerate(needed)}
+        nodes = [self._settled(self.graph.nodes[number], places) for number in needed]
+        return Graph(tuple(nodes), self.constants.recompute), logits
+
+    def _watched_pass(self) -> Any:
+        if stateful := {module: leaf for module, leaf in self.leaves.items() if type(module) is not LIF}:
+            self.steps = whole.count_steps(self.model, self.sample, stateful)
+        drawn = _random_states()
         with ExitStack() as stack:
-            for name, module in self.model.named_modules():
-                stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name)))
-                stack.enter_context(module.register_forward_hook(self._leave, with_kwargs=True))
-            stack.enter_context(reference_kernels())
-            stack.enter_context(self)
-            try:
+            for module in self.names:
+                stack.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(self._leave))
+            with reference_kernels(), self:
                 logits = self.model(self.x)
-            except NotUnderstood:
-                raise
-            except (RuntimeError, ValueError, AssertionError, IndexError) as error:
-                shape = list(self.x.shape)
-                raise NotUnderstood(f"The model cannot be run on a batch of shape {shape}: {error}") from None
+        if drawn != _random_states():
+            raise NotUnderstood("The model draws random numbers at inference, and a proof needs one answer.")
+        return logits
+
+    def _logits(self, logits: Any) -> int:
+        """The node that gives them."""
         view = self._view(logits) if isinstance(logits, Tensor) and logits.ndim == 2 else None
         if isinstance(view, View):
-            with self._blaming("its output"):
-                rows = self.graph.rows(view, 1)
-            if self.graph.nodes[rows.node].steps == 1 and rows.numbers.tolist() == list(range(len(self.x))):
-                return Graph(_needed_for(rows.node, self.graph.nodes), self.weights.recompute), logits
-        raise NotUnderstood(
-            "The model's output is not logits [N, classes], summed or averaged over its steps."
-        )
+            rows = self.graph.rows(view, 1)
+            steps, batch = self.graph.nodes[rows.node].steps, self.graph.batch
+            if rows.numbers.tolist() == list(range((steps - 1) * batch, steps * batch)):
+                return self.graph.add(layers.LastStep(steps), rows.node) if steps > 1 else rows.node
+        raise NotUnderstood("is not logits [N, classes]; take the sum, mean, maximum or last of the steps")
 
-    def derive(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        result = function(*arguments)
-        self.weights.note(result, function, arguments, {})
-        return result
+    def _settled(self, node: Node, places: dict[int, int]) -> Node:
+        for tensor in filter(self.constants.was_taken, node.layer.tensors()):
+            self.stored |= self.constants.sources(tensor)
+        layer = node.layer.map(partial(self.constants.settled, device=self.x.device), every=True)
+        return replace(node, layer=layer, inputs=tuple(places[source] for source in node.inputs))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         named = kwargs or {}
@@ -187,94 +234,137 @@ class _Tracer(TorchFunctionMode):
             return func(*args, **named)
         with self._blaming(getattr(func, "__name__", str(func)).strip("_")):
             tensors = [leaf for leaf in tree_leaves((args, named)) if isinstance(leaf, Tensor)]
+            read = tensors[:1] if func in BORROWING_LAYOUT else tensors[1:] if func in LIKE else tensors
+            traced = [tensor for tensor in read if self._depends(tensor)]
+            if not traced:
+                return self._on_constants(func, args, named, tensors)
+            if func not in RULES:
+                raise unknown_function(func)
             viewed, viewed_named = tree_map_only(Tensor, self._view, (args, named))
-            read = tensors[:1] if func in BORROWING_LAYOUT else tensors
-            traced = [tensor for tensor in read if id(tensor) in self.views]
-            if traced and func not in RULES:
-                raise NotUnderstood("has no rule")
-            versions = [_version(tensor) for tensor in tensors]
             result = func(*args, **named)
-            if traced:
-                try:
-                    view = RULES[func](self, *viewed, **viewed_named)
-                except (TypeError, AttributeError, RuntimeError):
-                    raise NotUnderstood("is called with arguments that its rule does not cover") from None
-                self._accept(result, view, traced[0])
-            elif named.get("generator") or versions != [_version(tensor) for tensor in tensors]:
-                raise NotUnderstood("draws random numbers, or changes a stored tensor")
-            else:
-                self.weights.note(result, func, args, named)
+            try:
+                views = RULES[func](self, *viewed, **viewed_named)
+            except (TypeError, AttributeError, RuntimeError):
+                raise NotUnderstood("is called with arguments that its rule does not cover") from None
+            for tensor, view in zip(
+                tree_leaves(args[0] if result is None else result), tree_leaves(views), strict=True
+            ):
+                self._accept(tensor, view, traced[0])
         return result
 
-    def _enter(self, name: str, module: nn.Module, _: Any) -> None:
-        if not self.paused:
-            self.running.append((name, module))
-            self.graph.name, self.paused = name, type(module) in WHOLE_MODULES
+    def _on_constants(self, func: Any, args: tuple, named: dict[str, Any], tensors: list[Tensor]) -> Any:
+        versions, result = [_version(tensor) for tensor in tensors], func(*args, **named)
+        changed = [t for t, version in zip(tensors, versions, strict=True) if _version(t) != version]
+        states = {id(buffer) for module in self.leaves for buffer in module.buffers()} if changed else ()
+        if named.get("generator") or any(
+            self.constants.is_stored(t) and id(t) not in states for t in changed
+        ):
+            raise NotUnderstood("draws random numbers, or changes a stored tensor")
+        borrows = func in BORROWING_LAYOUT and len(tensors) > 1
+        self.constants.note(
+            result, None if func in LIKE else func, self._like(args) if borrows else args, named
+        )
+        return result
 
-    def _leave(self, module: nn.Module, arguments: tuple, named: dict[str, Any], output: Any) -> None:
-        if self.running[-1][1] is not module:
-            return
+    def _like(self, args: tuple) -> tuple:
+        """A tensor that lends its layout to a constant is none of that constant's sources."""
+        lent = tree_map_only(Tensor, torch.empty_like, args[1:])
+        self.constants.note(lent, None, (), {})
+        return args[0], *lent
+
+    def _enter(self, module: nn.Module, args: tuple, named: dict[str, Any]) -> None:
         if self.paused:
-            with self._blaming("its input"):
-                self._take_whole(module, *arguments, *named.values(), output=output)
-        self.running.pop()
-        self.graph.name, self.paused = self.running[-1][0] if self.running else "", False
-
-    def _take_whole(self, module: nn.Module, x: Tensor, *, output: Tensor) -> None:
-        view, graph = self._view(x), self.graph
-        if not isinstance(view, View):
-            raise NotUnderstood("does not depend on the model's input")
-        if (layer := WHOLE_MODULES[type(module)](module, len(x))) is None:
             return
-        rows = graph.rows(view, 2) if x.ndim > 2 else None
-        if rows is None or not graph.runs_in_time(rows, 0):
-            raise NotUnderstood("is not laid out as [T, N, ...]")
-        numbers = rows.numbers[0] + graph.batch * torch.arange(len(x), device=x.device)[:, None]
-        self._accept(output, graph.view(Rows(graph.add(layer, rows.node), numbers)), x)
+        self.running.append(module)
+        self.graph.name = self.names[module]
+        if module in self.leaves:
+            with self._blaming():
+                self._enter_neurons(self.leaves[module], *whole.arguments_of(module, args, named))
+        elif isinstance(module, GraphNetwork) or (type(module) is OrthogonalKernels and module.enabled):
+            self.paused = True
+            with self._blaming("its input"):
+                x = whole.arguments_of(module, args, named)[0]
+                if isinstance(module, GraphNetwork):
+                    view = whole.take_graph(self.graph, module.graph(x), self._input(x))
+                else:
+                    kernels = layers.PatchKernels(self.constants.taken(module.kernels), module.patch)
+                    view = whole.take_layer(self.graph, kernels, self._input(x))
+            self.finish = lambda output: self._accept(output, view)
 
-    def _accept(self, result: Any, view: View, source: Tensor) -> None:
-        if not isinstance(result, Tensor):
-            raise NotUnderstood("gives more than one tensor")
-        narrower = result.dtype not in _PRECISIONS or result.itemsize < source.itemsize
-        if narrower or result.device != source.device:
-            raise NotUnderstood(
-                f"turns {source.dtype} on {source.device} into {result.dtype} on {result.device}"
+    def _enter_neurons(self, leaf: Leaf, x: Tensor, *given: Any) -> None:
+        # These are still watched, so that a learnt setting gets its gradient through the bounds.
+        neuron, (before, after) = leaf.neuron(), leaf.around()
+        self.paused = True
+        state, sequence = leaf.state_before(given), leaf.as_steps(x)
+        views = [self._view(part) if isinstance(part, Tensor) else part for part in state]
+        goes_on = bool(views) and all(isinstance(view, View) for view in views)
+        if not goes_on and (any(isinstance(v, View) for v in views) or not leaf.is_fresh(state, sequence[0])):
+            raise NotUnderstood("starts from a state that is not fresh; reset the neurons before each pass")
+        layer = leaf.layer(neuron, self.steps.get(leaf.module, len(sequence)))
+        parts: Any = tuple(part and part.map(self._constant) for part in (before, layer, after))
+        with self._blaming("its input"):
+            view = self._input(x)
+            view = replace(view, positions=leaf.as_steps(view.positions))
+            view, state_of = whole.take_neurons(
+                self.graph, leaf, parts, view, views if goes_on else None, partial(per_sample, self)
             )
-        self.graph.confirm(view, result)
+
+        def finish(returned: Any) -> None:
+            output, left = leaf.results(returned)
+            for part, tensor in enumerate(left):
+                self._accept(tensor, state_of(part))
+            positions = torch.empty(output.shape, dtype=torch.long)
+            leaf.as_steps(positions).copy_(view.positions)
+            self._accept(output, replace(view, positions=positions))
+
+        self.finish = finish
+
+    def _leave(self, module: nn.Module, _: tuple, output: Any) -> None:
+        if self.running[-1] is not module:
+            return
+        if self.finish:
+            with self._blaming("its output"):
+                self.finish(output)
+        self.running.pop()
+        self.graph.name, self.finish, self.paused = self.names[self.running[-1]], None, False
+
+    def _accept(self, result: Tensor, view: View, source: Tensor | None = None) -> None:
+        if not isinstance(self.graph.nodes[view.node].layer, Unread):
+            narrower = source is not None and (
+                result.dtype not in _PRECISIONS or result.itemsize < source.itemsize
+            )
+            if source is not None and (narrower or result.device != source.device):
+                raise NotUnderstood(
+                    f"turns {source.dtype} on {source.device} into {result.dtype} on {result.device}"
+                )
+            self.graph.record(view, result.cpu())
         self._bind(result, view)
 
     def _bind(self, tensor: Tensor, view: View) -> None:
         self.views[id(tensor)] = tensor, _version(tensor), view
+        self.memory.add(_memory(tensor))
+
+    def _depends(self, tensor: Tensor) -> bool:
+        return id(tensor) in self.views or (_memory(tensor) or None) in self.memory
 
     def _view(self, tensor: Tensor) -> View | Tensor:
-        """The view of a tensor that depends on the input, and any other tensor as it is."""
-        if id(tensor) in self.views:
-            _, version, view = self.views[id(tensor)]
-            if version != _version(tensor):
-                raise NotUnderstood("reads a tensor that was changed in place through another view of it")
-            return view
-        if type(tensor) not in (Tensor, nn.Parameter):
-            raise NotUnderstood(f"reads a {type(tensor).__name__}, which may have arithmetic of its own")
-        if id(tensor) not in self.weights.derived:
-            self.stored[id(tensor)] = tensor
-        return tensor
+        """The view of a tensor that depends on the input, and the present values of any other."""
+        if not self._depends(tensor):
+            return self.constants.taken(tensor)
+        _, version, view = self.views.get(id(tensor), (None, None, None))
+        if view is None or version != _version(tensor):
+            raise NotUnderstood("reads a tensor that was changed in place through another view of it")
+        return view
 
-    @contextmanager
-    def _blaming(self, subject: str) -> Iterator[None]:
-        try:
-            yield
-        except NotUnderstood as failure:
-            place = _place(*self.running[-1]) if self.running else _place("", self.model)
-            raise NotUnderstood(f"{place}: {subject} {failure}.") from None
+    def _input(self, tensor: Tensor) -> View:
+        if not isinstance(view := self._view(tensor), View):
+            raise NotUnderstood("does not depend on the model's input")
+        return view
 
+    def _constant(self, tensor: Tensor) -> Tensor:
+        if isinstance(values := self._view(tensor), View):
+            raise NotUnderstood("has a setting that depends on the input")
+        return values
 
-def _needed_for(last: int, nodes: list[Node]) -> tuple[Node, ...]:
-    """The nodes that node `last` depends on, numbered anew."""
-    needed = {last}
-    for number in range(last, 0, -1):
-        if number in needed:
-            needed.update(nodes[number].inputs)
-    places = {number: place for place, number in enumerate(sorted(needed))}
-    return tuple(
-        replace(nodes[n], inputs=tuple(places[source] for source in nodes[n].inputs)) for n in places
-    )
+    def _blaming(self, subject: str = "") -> Any:
+        return _blaming(self.names[self.running[-1]], self.running[-1], subject)
