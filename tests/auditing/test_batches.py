@@ -7,7 +7,7 @@ from torch import nn
 import spikeproof
 from spikeproof import seeds
 from spikeproof.adapters import adapter_for
-from spikeproof.auditing.setup.batches import check_batches
+from spikeproof.auditing.checks.batches import check_batches
 from tests.adapters.hand_made import SPIKES
 from tests.adapters.kit import (
     STEPS,

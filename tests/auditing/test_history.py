@@ -91,7 +91,7 @@ def quantized(model, layer):
 @pytest.mark.parametrize("change", [hooked, patched, quantized])
 def test_a_step_that_the_user_added_to_a_stock_model_is_found(change):
     model = spikeproof.build("convnet", shape=(1, 8, 8), classes=4, width=0.125)
-    assert adapter_for(model).own
+    assert not adapter_for(model).foreign
     change(model, next(layer for layer in model.modules() if isinstance(layer, nn.Conv2d)))
     with (adapter := adapter_for(model)).prepared(nn.functional.pad(X, [1] * 4)):
         assert adapter.spiking_layers().found == 1

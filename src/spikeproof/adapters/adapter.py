@@ -27,7 +27,7 @@ class Adapter:
     The audit enters `prepared` once, and calls everything else inside it.
     """
 
-    own = True
+    foreign = False
     stock = True  # It is made of spikeproof's and PyTorch's modules, whatever has been hooked to them.
 
     def __init__(self, model: nn.Module) -> None:

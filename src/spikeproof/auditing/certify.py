@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from spikeproof.adapters.driving import BATCH, drive, require_time_axis
 from spikeproof.attacks.threat import Eps, threats_for
-from spikeproof.auditing.setup.predictions import all_logits, check_scale
+from spikeproof.auditing.checks.predictions import all_logits, check_scale
 from spikeproof.auditing.setup.preflight import SCALE_SAMPLES
 from spikeproof.data.sampling import spread
 from spikeproof.errors import InputError
@@ -33,7 +33,7 @@ def certify(
     if norm == "shift":
         require_time_axis(adapter, driven.dataset)
     with driven.prepared():
-        if spec.scaled and not adapter.own:
+        if spec.scaled and adapter.foreign:
             few = spread(len(inputs), SCALE_SAMPLES)
             logits = all_logits(adapter, inputs[few], BATCH)
             for check in check_scale(adapter, inputs[few], labels[few], logits, BATCH):

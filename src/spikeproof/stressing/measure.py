@@ -15,7 +15,7 @@ from torch import Tensor
 
 from spikeproof import progress, seeds
 from spikeproof.adapters.driving import Driven
-from spikeproof.auditing.setup import predictions
+from spikeproof.auditing.checks import predictions
 from spikeproof.auditing.setup.samples import Samples
 from spikeproof.conditions.catalog import CONDITIONS, disturbed, faults_of
 from spikeproof.conditions.sensor import Sensor

@@ -43,7 +43,7 @@ class _Way(NamedTuple):
 class ForeignAdapter(Adapter):
     """Without gradients, `deployed` runs the model untouched, from a fresh state: that is what gets scored."""
 
-    own = False
+    foreign = True
 
     def __init__(self, model: nn.Module, options: Driving, taken: str | None = None) -> None:
         super().__init__(unwrapped(model))

@@ -38,7 +38,7 @@ def with_captures(model: Adapter, findings: Findings, stack: ExitStack) -> Adapt
     """
     safe = (
         findings.room
-        and model.own
+        and not model.foreign
         and all(
             check.passed for check in findings.checks if check.name in ("state", "logits", "batch-companions")
         )

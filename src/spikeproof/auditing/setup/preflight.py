@@ -14,9 +14,8 @@ from spikeproof.attacks.losses import margin
 from spikeproof.attacks.route import Route
 from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import Threat
-from spikeproof.auditing.setup.batches import check_batches
-from spikeproof.auditing.setup.history import check_history
-from spikeproof.auditing.setup.predictions import (
+from spikeproof.auditing.checks.batches import check_batches
+from spikeproof.auditing.checks.predictions import (
     all_logits,
     chance_notes,
     check_classes,
@@ -26,6 +25,7 @@ from spikeproof.auditing.setup.predictions import (
     tie_notes,
     tied,
 )
+from spikeproof.auditing.setup.history import check_history
 from spikeproof.data.sampling import spread
 from spikeproof.nn.gradients import ASSG
 from spikeproof.records.audit import Check, SpikingLayers, Ties
@@ -76,7 +76,7 @@ def inspect_predictions(
     batches = check_batches(model, batch, len(x) % batch_size or len(batch), found.randomized, found.holdable)
     logits = all_logits(model, x, batch_size)
     few = spread(len(x), SCALE_SAMPLES)
-    scale = check_scale(model, x[few], y[few], logits[few], batch_size) if scaled and not model.own else ()
+    scale = check_scale(model, x[few], y[few], logits[few], batch_size) if scaled and model.foreign else ()
     for warning in (chance := list(chance_notes(logits, y))):
         warnings.warn(warning, stacklevel=2)
     return replace(

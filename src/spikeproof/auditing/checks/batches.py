@@ -28,9 +28,9 @@ def check_batches(model: Adapter, x: Tensor, last: int, randomized: bool, repeat
     """x: a batch of the largest size that will be scored. `last` is the size of the last such batch."""
     x = x if len(x) > 1 else torch.cat([x, x.flip(-1)])
     # spikeproof's own layers treat every size alike, so for them a few sizes stand for all.
-    between = () if model.own else range(2, min(len(x), EVERY_SIZE_UP_TO))
+    between = range(2, min(len(x), EVERY_SIZE_UP_TO)) if model.foreign else ()
     sizes = sorted({1, *between, last, len(x)})
-    bits = range(1 if model.own else (len(x) - 1).bit_length())
+    bits = range((len(x) - 1).bit_length() if model.foreign else 1)
     if repeatable and (move := moved_by_companions(model.logits, x, bits)):
         return _failed(f"Replacing other samples of the batch moved a logit by {move:.3g}.")
     for size, move in _moves_by_size(model, x, sizes, randomized):
