@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import affine_grid, grid_sample, pad
+from torch.nn.functional import pad
 
 Draw = Callable[[int], Tensor]
 
@@ -32,8 +32,8 @@ def augment(
         return x
     planes = x.flatten(1, -3)
     if warp:
-        planes = _warp(planes, warp, generator)
-    if crop:
+        planes = _warp(planes, warp, crop, generator)
+    elif crop:
         planes = _shift(planes, crop, draw)
     if flip:
         planes = torch.where(draw(2)[..., None, None] == 1, planes.flip(-1), planes)
@@ -48,14 +48,20 @@ def _shift(planes: Tensor, reach: int, draw: Draw) -> Tensor:
     return windows[torch.arange(len(planes), device=planes.device), :, top, left].contiguous()
 
 
-def _warp(planes: Tensor, strength: float, generator: torch.Generator) -> Tensor:
-    """Each pixel takes the value of the nearest, so counts stay whole."""
-    noise = torch.rand(4, len(planes), generator=generator, device=generator.device).to(planes)
-    angle, wider, higher, shear = strength * (2 * noise - 1)
-    cos, sin, zero = angle.cos(), angle.sin(), torch.zeros_like(angle)
-    maps = torch.stack([cos * (1 + wider / 2), shear / 2 - sin, zero, sin, cos * (1 + higher / 2), zero], 1)
-    grid = affine_grid(maps.view(-1, 2, 3), list(planes.shape), align_corners=False)
-    return grid_sample(planes, grid, mode="nearest", align_corners=False)
+def _warp(planes: Tensor, strength: float, reach: int, generator: torch.Generator) -> Tensor:
+    """Each pixel takes the value of the nearest, so counts stay whole. It also shifts by up to `reach`."""
+    noise = 2 * torch.rand(6, len(planes), 1, 1, generator=generator, device=generator.device) - 1
+    noise, (height, width) = noise.to(planes.device), planes.shape[2:]
+    (angle, wider, higher, shear), (down, right) = strength * noise[:4], (reach + 0.5) * noise[4:]
+    y, x = (torch.arange(side, device=planes.device) - (side - 1) / 2 for side in (height, width))
+    y = y[:, None]
+    rows = (angle.sin() * x + angle.cos() * (1 + higher / 2) * y + down + (height - 1) / 2).round()
+    columns = (
+        angle.cos() * (1 + wider / 2) * x + (shear / 2 - angle.sin()) * y + right + (width - 1) / 2
+    ).round()
+    inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
+    places = ((rows * width + columns) * inside).long().flatten(1)[:, None].expand(-1, planes.shape[1], -1)
+    return planes.flatten(2).gather(2, places).view(planes.shape).mul_(inside[:, None])
 
 
 def _cut_out(planes: Tensor, side: int, draw: Draw) -> Tensor:
