@@ -50,3 +50,13 @@ def test_all_frames_of_a_sample_get_the_same_change():
     change = {"crop": 2, "flip": True, "cutout": 3}
     frames = augment(images[:, None].expand(-1, 3, -1, -1, -1), seeded(), **change)
     assert torch.equal(frames, augment(images, seeded(), **change)[:, None].expand_as(frames))
+
+
+def test_a_warp_moves_all_frames_of_a_sample_alike_and_keeps_counts_whole():
+    x = torch.zeros(64, 3, 1, 21, 21)
+    x[..., 9:12, 17:20] = torch.tensor([1.0, 2.0, 3.0]).view(3, 1, 1, 1)
+    warped = augment(x, torch.Generator().manual_seed(0), warp=0.2)
+    assert warped.unique().tolist() == [0, 1, 2, 3] and warped[:, 2].equal(3 * warped[:, 0])
+    # A square 8 pixels from the centre turns by up to 0.2 radians.
+    rows = (warped[:, 0, 0].sum(2) * torch.arange(21)).sum(1) / warped[:, 0].sum((1, 2, 3))
+    assert 1 < (rows - 10).abs().max() < 2.5
