@@ -1,5 +1,6 @@
 """Opening what the user names as the model: a run folder, a NIR file, or a factory and its weights."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -15,14 +16,17 @@ from spikeproof.adapters.driving import BATCH, Driven, first_samples, settle, sp
 from spikeproof.adapters.foreign.loading import load_model
 from spikeproof.adapters.nir import is_nir, split_nir_options
 from spikeproof.data import sources
+from spikeproof.data.collection import UNSPLIT
 from spikeproof.data.dataset import Dataset
+from spikeproof.data.leaks import without_training_samples
 from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError, unknown
 from spikeproof.graph.integer.network import integer_network
 from spikeproof.graph.integer.rounding import InputRange
-from spikeproof.graph.nir.network import load_nir
+from spikeproof.graph.nir.network import NirNetwork, load_nir
 from spikeproof.hashing import code_hash
 from spikeproof.records.flags import ABOUT_THE_DATA, Driving
+from spikeproof.records.input import InputSpec
 from spikeproof.records.run import is_run
 from spikeproof.records.settings import validate
 from spikeproof.runs.recipe import Recipe
@@ -170,17 +174,52 @@ def open_data(opened: Opened, data: Any, settings: Mapping[str, Any], split: str
         for key in (key for key in settings if key.startswith(DATA_PREFIX)):
             raise InputError(f"The validation samples are read as training read them. Leave {key} out.")
         return opened.run.validation(data)
+    options = {
+        key.removeprefix(DATA_PREFIX): value for key, value in settings.items() if key.startswith(DATA_PREFIX)
+    }
     if opened.run is not None:
-        return _test_data(opened.run, data, settings)
-    if data is None:
+        dataset, spec = _test_data(opened.run, data, settings), opened.run.input
+        is_binned = spec.binning or "binning" in options
+    elif data is None:
         raise InputError("A model of your own needs test data. Give it with --data, as in --data test.npz.")
-    options = {key.removeprefix(DATA_PREFIX): value for key, value in settings.items() if key != "bits"}
-    return sources.load(data, validate(DataOptions, options, "--set"), purpose="test")
+    else:
+        reading = validate(DataOptions, options, "--set")
+        network = opened.model
+        if not (isinstance(network, NirNetwork) and (network.inputs or network.usage.frames)):
+            return without_training_samples(sources.load(data, reading, purpose="test"))
+        dataset = _data_for_export(network.inputs, data, reading)
+        dataset = dataset.numbered_as(network.usage.classes) if network.usage.classes else dataset
+        is_binned = (network.inputs and network.inputs.binning) or "binning" in options
+    if dataset.spec.binning and not is_binned:
+        raise InputError(
+            f"{dataset.name} holds recordings, and {opened.label} does not say how its training frames were made. "
+            "Give dataset.binning (count or time) and dataset.frames with --set."
+        )
+    return dataset
+
+
+def _data_for_export(spec: InputSpec | None, data: Any, reading: DataOptions) -> Dataset:
+    """An export names no sample, so it can tell its training data only as a whole."""
+    reading = reading.for_inputs(spec) if spec else reading
+    dataset, split = sources.load(data, reading, purpose="test").for_standard_order(), spec and spec.split
+    if not split or dataset.train:
+        return without_training_samples(dataset)
+    if split.seed is not None and dataset.content_hash == split.data_hash:
+        as_trained = reading.model_copy(update={"split_seed": split.seed})
+        return without_training_samples(sources.load(data, as_trained).for_standard_order())
+    is_pool = split.seed is not None and dataset.name == split.data
+    if dataset.split_name == UNSPLIT and (is_pool or 2 * len(dataset.test) > (split.samples or math.inf)):
+        leak = (
+            f"{dataset.name} has no split, and by its name or size it may hold the samples of {split.data} that "
+            "the network was trained on."
+        )
+        return replace(dataset, leak=leak)
+    return dataset
 
 
 def _test_data(run: Run, data: Any, settings: Mapping[str, Any]) -> Dataset:
     """Refuses settings that take other samples of the run's data for the test set than training did."""
-    dataset, options = run.dataset(data, settings), run.recipe_with(settings).dataset
+    dataset, options = run.test_data(data, settings), run.recipe_with(settings).dataset
     changed = [DATA_PREFIX + key for key, value in options if value != getattr(run.recipe.dataset, key)]
     if not changed:
         return dataset
@@ -188,7 +227,7 @@ def _test_data(run: Run, data: Any, settings: Mapping[str, Any]) -> Dataset:
     # Data that cannot be read without the settings is not what the run was trained on.
     with suppress(InputError), progress.shown(False):
         as_trained = run.dataset(data)
-    if as_trained.content_hash == run.facts.data_hash and not as_trained.test.rows.equal(dataset.test.rows):
+    if as_trained.content_hash == run.facts.data_hash and as_trained.split_hash != dataset.split_hash:
         raise InputError(
             f"With {', '.join(changed)} changed, the test set holds samples that {run.folder} was trained on. "
             "Leave that setting out, or give other test data with --data."

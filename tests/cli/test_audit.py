@@ -199,7 +199,7 @@ def test_a_setting_that_would_audit_training_samples_is_refused(cli, tmp_path, w
     assert cli(*command, "dataset.workers=0", "--json").json["samples"] == 6
 
 
-def test_test_samples_that_the_weights_may_have_seen_need_data_and_get_a_note(cli, tmp_path):
+def test_test_samples_that_the_weights_may_have_seen_need_data_and_cost_the_trust(cli, tmp_path):
     pool = tiny.images(count=60)
     np.savez(data := tmp_path / "pool.npz", x=pool["x_train"], y=pool["y_train"])
     first = tiny.train(tmp_path / "first", data=str(data), epochs=0)
@@ -210,10 +210,10 @@ def test_test_samples_that_the_weights_may_have_seen_need_data_and_get_a_note(cl
         )
     refused = cli("audit", run.folder)
     assert refused.status == 2 and "first, which split pool.npz otherwise" in refused.err
-    assert "trained on some of its test samples" in run.dataset(data).notes[-1]
+    assert "trained on some of its test samples" in run.dataset(data).leak
     np.savez(data, x=pool["x_train"][1:], y=pool["y_train"][1:])
     assert "has changed since" in cli("audit", first.folder).err
-    assert "may hold training samples" in first.dataset(data).notes[-1]
+    assert "may hold training samples" in first.dataset(data).leak
 
 
 def test_the_summary_counts_the_spiking_layers_and_gives_the_notes_of_every_eps(cli):

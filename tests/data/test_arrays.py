@@ -5,7 +5,7 @@ from PIL import Image
 from torch.utils.data import IterableDataset, TensorDataset
 
 from spikeproof.data.arrays import as_inputs, as_labels
-from spikeproof.data.options import DataOptions, FirstReaders
+from spikeproof.data.options import DataOptions
 from spikeproof.data.sources import load
 from spikeproof.errors import InputError
 from tests.data.writers import assert_same, everything, npz, put, put_all, random_events, structured
@@ -185,9 +185,7 @@ def test_whole_numbers_that_are_no_pixels_are_never_scaled(x):
             load(source)
         data = load(source, DataOptions(range="0,inf"), purpose="test")
         assert np.array_equal(everything(data.test), x) and not data.form.scaled
-        assert everything(load(source, FirstReaders(), purpose="test").test).max() == pytest.approx(
-            x.max() / 255
-        )
+        assert everything(load(source(), purpose="test").test).max() == pytest.approx(x.max() / 255)
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i8", "?"])

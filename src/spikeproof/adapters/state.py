@@ -16,7 +16,7 @@ RESETS = ("reset_mem", "reset", "reset_state", "reset_states", "reset_hidden", "
 # What PyTorch keeps in every module. Of this only the buffers can be a neuron's state.
 _MACHINERY = frozenset(vars(nn.Module()))
 # The audit itself sets the draws and the gradient of our layers, in a user's subclass too.
-_SET_BY_THE_AUDIT = _MACHINERY | {"seed", "draws", "held", "swapped", "detach_reset"}
+_SET_BY_THE_AUDIT = _MACHINERY | {"seed", "salt", "draws", "held", "swapped", "detach_reset"}
 _SEQUENCES = (list, tuple, deque)
 
 Attributes = dict[nn.Module, tuple[dict[str, Any], dict[str, Any]]]  # The plain ones, and the buffers.

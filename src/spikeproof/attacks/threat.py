@@ -207,6 +207,11 @@ def threats_for(spec: InputSpec, norm: str, eps: Eps | None) -> list[Threat]:
             f"with counts from 0. These samples have shape {list(spec.shape)} and the range {low:g} to {high:g}. "
             "If one of their axes is time, name it with --axes, as in FT or CHWT."
         )
+    if norm == "shift" and spec.binning and spec.binning.by == "count":
+        raise InputError(
+            "shift stands for a jitter in time, but these frames hold equally many events, however long that takes. "
+            "Bin the recordings with dataset.binning=time, and use a model that was trained on such frames."
+        )
     budgets = _listed(default_eps(spec, norm) if eps is None else eps)
     shares = _shares(budgets, spec, norm)
     differ = shares or spec.channel_ranges
@@ -228,8 +233,8 @@ def default_eps(spec: InputSpec, norm: str, usual: float = DEFAULT_EPS) -> float
         raise InputError(f"The default ε is meant for linf. Under {norm} give eps, as in --eps 0.5.")
     if spec.units == "events":
         raise InputError(
-            "The default ε is meant for pixels, and these inputs count events. Give the threat: --norm shift --eps 1 "
-            "for a jitter of one frame, or --eps in events for each entry."
+            "The default ε is meant for pixels, and these inputs count events. Give the threat: norm shift with eps 1 "
+            "for a jitter of one frame, or eps in events for each entry."
         )
     if spec.range != (0, 1) or spec.channel_ranges:
         raise InputError(

@@ -14,7 +14,8 @@ PROTOCOLS = {"known": "draw known", "redraw": "redraw", "fresh": "fresh draw per
 
 def summary(record: "AuditRecord") -> Iterator[str]:
     threat, layers = record.threat, record.spiking_layers
-    yield f"{record.subject.model}: {record.samples} samples, {threat.norm} eps {threat.eps:.4g}"
+    eps = ":".join(f"{each:.4g}" for each in threat.channel_eps or [threat.eps])
+    yield f"{record.subject.model}: {record.samples} samples, {threat.norm} eps {eps}"
     yield columns(list(_rows(record)))
     if record.certified:
         least, most = record.certified.accuracy, record.robust.accuracy
@@ -36,12 +37,18 @@ def check_requirements(audited: float | None, certified: float | None) -> None:
 
 
 def shortfalls(record: "AuditRecord", audited: float | None, certified: float | None) -> Iterator[str]:
-    """A certificate is a proof, so it can meet its requirement in an audit that is not trusted."""
+    """A certificate is a proof, so it can meet its requirement in an audit whose attacks are in doubt."""
+    from spikeproof.records.checks import ABOUT_THE_SAMPLES
+
     if audited is not None and not record.trusted:
         yield "Requirement not met: the audit cannot be trusted."
     elif audited is not None and record.robust.low < audited:
         yield f"Requirement not met: the interval reaches down to {record.robust.low:.1%}, below {audited:.1%}."
-    if certified is not None and record.certified is None:
+    if certified is not None and any(
+        check.name in ABOUT_THE_SAMPLES for check in record.checks if check.in_doubt
+    ):
+        yield "Requirement not met: the certificate may be about other samples than those that you mean."
+    elif certified is not None and record.certified is None:
         yield "Requirement not met: the audit holds no certificate."
     elif certified is not None and record.certified and (low := record.certified.low) < certified:
         yield f"Requirement not met: the certified interval reaches down to {low:.1%}, below {certified:.1%}."

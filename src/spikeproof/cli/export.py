@@ -38,8 +38,6 @@ def command(
     from spikeproof.nn.modes import evaluating
     from spikeproof.opening import open_driven
     from spikeproof.records.text import parse_assignments
-    from spikeproof.runs.obstacles import naming_keys
-    from spikeproof.runs.own_code import UserCode
 
     require_free(out, overwrite)
     settings, code = parse_assignments(assignments or []), code or []
@@ -53,7 +51,6 @@ def command(
         original = opened.unrounded or network
         if run:
             recipe, classes, split = run.recipe_with(settings), run.facts.classes, run.input.split
-            stack.enter_context(naming_keys(recipe, spec.shape, len(classes), UserCode.gather(code)))
             if recipe.bits and not opened.unrounded:
                 original = run.load(code, **settings | {"bits": "none"})
         else:
@@ -62,6 +59,8 @@ def command(
             classes, split = driven.dataset.classes, stored and stored.split
         # The file takes the standard order of axes, whatever its model took.
         inputs = spec.model_copy(update={"split": split, "taken": spec.axes})
+        if run and not spec.binning:  # --data may hold ready frames.
+            inputs = inputs.model_copy(update={"binning": run.input.binning})
         shipment = Shipment(network, original, opened.label, inputs, classes, same_proof=bool(run))
         stack.enter_context(evaluating(original))
         done = export(shipment, test.take(chosen), test.labels[chosen], out, overwrite, accept_loss)

@@ -1,17 +1,21 @@
+import secrets
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from spikeproof.cli.options import Assignments, Code, Device, Json, Seed
+from spikeproof.cli.options import Assignments, Code, Device, Json
 from spikeproof.cli.output import columns, emit
 
 
 def command(
     run: Annotated[Path, typer.Argument(help="A run folder.")],
     files: Annotated[list[Path], typer.Argument(help="Images, event recordings, .npy or .npz files.")],
-    seed: Seed = 0,
+    seed: Annotated[
+        int | None,
+        typer.Option(min=0, max=2**63 - 1, help="Seed of a randomized model's draws. Default: a random one."),
+    ] = None,
     draws: Annotated[int, typer.Option(min=1, max=4096, help="Passes of a randomized model to average.")] = 1,
     assignments: Assignments = None,
     code: Code = None,
@@ -26,6 +30,7 @@ def command(
     from spikeproof.runs.run import Run
 
     opened, settings = Run(run), parse_assignments(assignments or [])
+    seed = secrets.randbits(63) if seed is None else seed
     options = opened.data_options(settings)
     model = as_called(opened, opened.load(code, **settings).to(choose_device(device)))
     predictions = predict(opened, model, files, options, seed, draws)

@@ -71,7 +71,7 @@ def as_inputs(array: Any, where: str = "x", options: DataOptions | None = None) 
     options = options or DataOptions()
     stored, values = checked_samples(array, where, options)
     are_pixels = options.range is None and not _may_be_events(stored.ndim, options)
-    return to_float(stored, are_pixels and (values.high > 1 or options.readers == 1))
+    return to_float(stored, are_pixels and (values.high > 1 or options.edition.all_bytes_are_pixels))
 
 
 def inputs_like(spec: InputSpec, array: Any, order: str, where: str) -> Tensor:
@@ -105,7 +105,7 @@ def checked_samples(array: Any, where: str, options: DataOptions) -> tuple[Tenso
         )
     x = rearranged(x, given, standard_order(given)) if given else x
     if dtype == torch.bool:
-        x = x.byte() * (255 if options.readers == 1 and x.ndim != FRAME_AXES else 1)
+        x = x.byte() * (255 if options.edition.all_bytes_are_pixels and x.ndim != FRAME_AXES else 1)
     low, high = (float(bound) for bound in x.aminmax())
     if not (math.isfinite(low) and math.isfinite(high)):
         raise InputError(f"{where} holds NaN or infinite values. Remove or repair those samples.")
@@ -146,12 +146,12 @@ def form_of(
         raise InputError(f"{where} holds both counts and fractions. {GIVE_RANGE}")
     whole = [values for values in seen if not values.dtype.is_floating_point]
     high = max((values.high for values in whole), default=0)
-    scaled = bool(whole) and (high > 1 or options.readers == 1)
+    scaled = bool(whole) and (high > 1 or options.edition.all_bytes_are_pixels)
     are_bytes = all(values.dtype == torch.uint8 for values in whole)
     found = f"{where} holds whole numbers up to {high:g} in samples of shape {list(shape)}"
     are_faint = all(values.are_faint for values in whole)
     are_pixels = axes in ("CHW", "F") and _are_pixels(shape, high, are_bytes, given == "HW" and form.assumed)
-    if scaled and options.readers > 1 and (are_faint or not are_pixels):
+    if scaled and not options.edition.all_bytes_are_pixels and (are_faint or not are_pixels):
         raise InputError(
             f"{found}, which do not look like 8-bit pictures. If they are, divide them by 255 and give floats. "
             + GIVE_RANGE

@@ -17,6 +17,7 @@ from spikeproof.records.input import Orientation, standard_order
 
 Purpose = Literal["train", "test"]
 TEST_FRACTION = 0.1
+UNSPLIT = "all samples"
 
 
 @dataclass
@@ -113,7 +114,12 @@ def _doubts_about_labels(found: Collection, classes: list[str], options: DataOpt
     train, test, doubts = used.get("train", set()), used.get("test", set()), []
     if train and (unseen := sorted(test - train)):
         is_shifted = any(test == {label + step for label in train} for step in (1, -1))
-        if is_shifted and len(train) > 1 and options.readers > 1 and classes == numbers(len(classes)):
+        if (
+            is_shifted
+            and len(train) > 1
+            and not options.edition.guesses_labels
+            and classes == numbers(len(classes))
+        ):
             raise InputError(
                 f"{found.name} has the training labels {min(train)} to {max(train)} but the test labels "
                 f"{min(test)} to {max(test)}. Number the classes alike in both, from 0."
@@ -135,7 +141,7 @@ def _choose_splits(found: Collection, purpose: Purpose, seed: int) -> tuple[Spli
         return found.parts.get("train"), found.parts["test"], found.split_name
     (samples,) = found.parts.values()
     if purpose == "test" and "all" in found.parts:
-        return None, samples, "all samples"
+        return None, samples, UNSPLIT
     kept, held = holdout(samples.labels, TEST_FRACTION, seed)
     if not len(held):
         raise InputError(

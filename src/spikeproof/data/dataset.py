@@ -196,7 +196,7 @@ class Dataset:
             scaled=form.scaled,
             size=options.size,
             binning=binning if form.binned else None,
-            readers=options.readers,
+            readers=options.edition.number,
             split=split,
         )
 

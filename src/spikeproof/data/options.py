@@ -1,12 +1,14 @@
 """The settings that decide how a data set is read."""
 
-from typing import Annotated, Any, ClassVar, Literal
+import math
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, PrivateAttr, field_validator
 
 from spikeproof.data.classes import numbers
+from spikeproof.data.editions import CURRENT, Edition, edition
 from spikeproof.data.formats.limits import MAX_CLASSES
-from spikeproof.records.input import LETTERS, Orientation, Range, hull, read_ranges, standard_order
+from spikeproof.records.input import LETTERS, InputSpec, Orientation, Range, hull, read_ranges, standard_order
 from spikeproof.records.settings import Settings
 
 Bound = Annotated[float, Field(allow_inf_nan=True)]
@@ -42,8 +44,7 @@ class DataOptions(Settings):
     workers: int | None = Field(default=None, ge=0, le=256)
     """The number of processes that decode files. The default is one per core, up to 16, and 0 starts none."""
 
-    # The edition of the readers. It rises when they give other samples or labels for the same files.
-    readers: ClassVar[int] = 2
+    _edition: Edition = PrivateAttr(CURRENT)
 
     @field_validator("classes", mode="before")
     @classmethod
@@ -71,7 +72,7 @@ class DataOptions(Settings):
         for low, high in pairs:
             if not low < high:
                 raise ValueError(f"Expected LOW,HIGH with LOW below HIGH, found {low:g},{high:g}.")
-            if any(LARGEST_BOUND < abs(bound) < float("inf") for bound in (low, high)):
+            if any(LARGEST_BOUND < abs(bound) < math.inf for bound in (low, high)):
                 raise ValueError(f"A bound may be up to {LARGEST_BOUND:g} in size. For no bound, write inf.")
         return pairs[0] if len(set(pairs)) == 1 else pairs
 
@@ -119,17 +120,32 @@ class DataOptions(Settings):
         """The order in which the user's model takes them."""
         return self.axes and self.axes.rpartition(":")[2]
 
+    @property
+    def edition(self) -> Edition:
+        return self._edition
+
     def as_read_before(self, readers: int, orientation: Orientation | None) -> "DataOptions":
         """These options for a run whose data was read by that edition of the readers, in that orientation."""
-        edition = FirstReaders if readers == 1 else DataOptions
-        return edition.model_validate(self.model_dump() | {"orientation": self.orientation or orientation})
+        options = self.model_copy(update={"orientation": self.orientation or orientation})
+        options._edition = edition(readers)
+        return options
 
-
-class FirstReaders(DataOptions):
-    """The reading of spikeproof 0.1.0, which a run that was trained on it needs in order to see the same samples.
-
-    Every AEDAT 2.0 record is a pixel of CIFAR10-DVS, the cameras of an AEDAT 3.1 file are merged, all whole
-    numbers up to 255 are pixels, and a doubtful label table is guessed at.
-    """
-
-    readers: ClassVar[int] = 1
+    def for_inputs(self, spec: InputSpec) -> "DataOptions":
+        """These options, with those that the user left open set so that the data becomes such inputs."""
+        implied: dict[str, Any] = {"size": spec.size, "split_seed": spec.split and spec.split.seed}
+        if binning := spec.binning:
+            implied |= {"frames": binning.frames, "binning": binning.by, "binary": binning.binary}
+        if spec.units == "values" or spec.range not in ((0, 1), (0, math.inf)) or spec.channel_ranges:
+            implied["range"] = spec.channel_ranges or spec.range
+        elif spec.units == "events" and (spec.kind == "spikes" or spec.range == (0, 1)):
+            implied["range"] = spec.range
+        if (
+            not spec.assumed
+            and not binning
+            and not (spec.given == spec.axes and spec.axes in ("CHW", "TCHW"))
+        ):
+            implied["axes"] = f"{spec.given}:{spec.axes}"
+        given = {key: value for key, value in implied.items() if value} | self.model_dump(exclude_unset=True)
+        return DataOptions.model_validate(given).as_read_before(
+            spec.readers, binning.orientation if binning else None
+        )

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, Unpack
@@ -147,10 +147,15 @@ def _request(
         *subject.kept_defenses,
         *(name for name in choice.defense if name not in subject.kept_defenses),
     ]
-    fixed = {"data": subject.driven.dataset, "defense": defense, "norm": threat.norm, "eps": threat.eps}
+    fixed = {
+        "data": subject.driven.dataset,
+        "defense": defense,
+        "norm": threat.norm,
+        "eps": threat.channel_eps or threat.eps,
+    }
     request = resolve(None, merged(choice.settings, subject.recipe, settings) | fixed)
     request.recipe.data = subject.run.recipe.data if subject.run and data is None else data_name(data)
-    return replace(request, channels=threat.channels)
+    return request
 
 
 class _Course:

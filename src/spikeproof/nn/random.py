@@ -22,10 +22,12 @@ class RandomLayer(nn.Module):
         self.seed, self.draws, self.held = seed, 0, False
         # Ranks share one state dict but must not share their noise.
         self.rank = 0
+        # Outside the state dict, so that whoever has the weights cannot tell a deployed model's draws.
+        self.salt = 0
 
     def next_generator(self, device: torch.device) -> torch.Generator:
         """The generator for one call of the layer. While the draw is held, it is always the same."""
-        generator = seeds.generator(self.seed, self.rank, self.draws, device=device)
+        generator = seeds.generator(self.seed ^ self.salt, self.rank, self.draws, device=device)
         self.draws += not self.held
         return generator
 
@@ -43,7 +45,7 @@ def random_layers(model: nn.Module) -> list[RandomLayer]:
 def reseed(model: nn.Module, seed: int) -> None:
     """Start a separate stream in each random layer."""
     for position, layer in enumerate(random_layers(model)):
-        layer.seed, layer.draws = seeds.derive(seed, "layer", position), 0
+        layer.seed, layer.draws, layer.salt = seeds.derive(seed, "layer", position), 0, 0
 
 
 @contextmanager
@@ -52,7 +54,7 @@ def seeded_draws(model: nn.Module, seed: int, *, hold: bool = False) -> Iterator
 
     With `hold`, every call repeats one draw: row i of a batch of the same size gets the same noise.
     """
-    saved = [(layer, layer.seed, layer.draws, layer.held) for layer in random_layers(model)]
+    saved = [(layer, layer.seed, layer.draws, layer.held, layer.salt) for layer in random_layers(model)]
     reseed(model, seed)
     for layer, *_ in saved:
         layer.held = hold
@@ -60,7 +62,7 @@ def seeded_draws(model: nn.Module, seed: int, *, hold: bool = False) -> Iterator
         yield
     finally:
         for layer, *state in saved:
-            layer.seed, layer.draws, layer.held = state  # type: ignore[assignment]
+            layer.seed, layer.draws, layer.held, layer.salt = state  # type: ignore[assignment]
 
 
 @contextmanager

@@ -18,6 +18,7 @@ WEIGHTS = "model.safetensors"
 METRICS = "metrics.jsonl"
 FACTS = "run.json"
 CHECKPOINT = "checkpoint.safetensors"
+SEEN = "trained-on.safetensors"
 
 
 class Epoch(BaseModel):
@@ -84,6 +85,8 @@ class RunFacts(BaseModel):
     """How AEDAT 2.0 recordings were read, for a run on events."""
     input: InputSpec | None = None
     """What an input is. Where it is null, `Run.input` works it out from the rest."""
+    has_eps: bool | None = None
+    """Whether the recipe's ε was given, or is a default that suits the data. If not, an audit asks for one."""
     imports_hash: str | None = None  # of the user's own modules that their model and defenses import
     overwrite_hash: str | None = None  # of the request, if it began with --overwrite
 

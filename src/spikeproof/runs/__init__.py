@@ -8,5 +8,4 @@ Training writes a run. The audit, the diagnosis and `predict` read one, and need
 - `assembly` builds the untrained model and its defenses from a recipe. `own_code` holds the user's own model and
   defenses, which run only when the user hands them over.
 - `run` opens a run folder, and gives back its trained model and its data. `predict` classifies files with it.
-- `obstacles` names the keys that keep a run from being rounded or exported.
 """

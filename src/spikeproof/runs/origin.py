@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from spikeproof.data.dataset import Dataset
+from spikeproof.data.editions import CURRENT, edition
 from spikeproof.data.options import DataOptions
 from spikeproof.hashing import file_digest
 from spikeproof.models.blueprint import ModelSettings
@@ -74,6 +75,4 @@ class Origin:
         if not (self.run and (self.run / FACTS).exists()):
             return options
         facts = read_facts(self.run)
-        return options.as_read_before(
-            DataOptions.readers, "cifar10-dvs" if facts.readers == 1 else facts.orientation
-        )
+        return options.as_read_before(CURRENT.number, edition(facts.readers).orientation(facts.orientation))

@@ -14,6 +14,7 @@ from spikeproof.data.sampling import balanced_indices, holdout
 from spikeproof.errors import InputError
 from spikeproof.models.blueprint import ModelSettings
 from spikeproof.records.flags import Driving
+from spikeproof.records.input import NEXT_CHANNEL
 from spikeproof.records.run import FORMAT
 from spikeproof.records.settings import LARGEST, MOST, Number, Settings, flattened, merged, validate
 
@@ -22,13 +23,14 @@ RECIPES = {path.stem: path for path in sorted((Path(__file__).parent / "recipes"
 IN_MEMORY = "(in memory)"
 # The keys that decide which samples are held out.
 HOLDOUT_KEYS = ("validation", "train_samples", "dataset.split_seed")
+_Budget = Annotated[Number, Field(ge=0, le=LARGEST)]
 
 
 class Augmentation(Settings):
     crop: int = Field(default=0, ge=0, le=1024)
     """Pad each image by this many pixels, and crop it at a random place."""
     flip: bool = False
-    """Mirror half of the images."""
+    """Mirror half of the images. A built-in recipe does so only with data that is known to allow it."""
     cutout: int = Field(default=0, ge=0, le=4096)
     """Erase a square with this side from each image."""
     warp: float | None = Field(default=None, ge=0, le=1)
@@ -56,8 +58,10 @@ class Recipe(ModelSettings):
     """The seed of the starting weights and of every random choice in training."""
     norm: Literal["linf", "l2", "l0", "shift"] = "linf"
     """The threat to train against, and the audit's default. `l0` and `shift` need counts of events."""
-    eps: Number = Field(8 / 255, ge=0, le=LARGEST)
-    """Their budget, in the input's units. It is 0.1 for the MNIST family, and must be given under `l2`."""
+    eps: _Budget | list[_Budget] = 8 / 255
+    """Their budget in the input's units, or each channel's. Only pixels under `linf` have a default: 0.1 for the
+    MNIST family.
+    """
 
     epochs: int = Field(10, ge=0, le=100_000)
     """With 0 epochs, the starting weights are validated and stored."""
@@ -122,6 +126,11 @@ class Recipe(ModelSettings):
     @classmethod
     def _split_names(cls, names: Any) -> Any:
         return defense_list(names)
+
+    @field_validator("eps", mode="before")
+    @classmethod
+    def _split_channels(cls, eps: Any) -> Any:
+        return eps.split(NEXT_CHANNEL) if isinstance(eps, str) and NEXT_CHANNEL in eps else eps
 
     @field_validator("bits", mode="before")
     @classmethod

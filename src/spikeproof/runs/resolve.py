@@ -3,27 +3,30 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from torch import nn
 
 from spikeproof import usercode
-from spikeproof.attacks.threat import COUNTED, Channels, Threat, parse_eps
+from spikeproof.attacks.threat import COUNTED, DEFAULT_EPS, Threat, default_eps, parse_eps, threats_for
 from spikeproof.data import sources
 from spikeproof.data.dataset import Dataset
-from spikeproof.data.options import FirstReaders
+from spikeproof.data.editions import CURRENT
+from spikeproof.data.options import DataOptions
 from spikeproof.defenses.base import Defense
 from spikeproof.defenses.catalog import DEFENSES
-from spikeproof.errors import InputError, look_up
+from spikeproof.errors import InputError, look_up, unknown
 from spikeproof.models.catalog import MODELS
 from spikeproof.records.flags import ABOUT_THE_DATA, Driving
+from spikeproof.records.input import Kind
 from spikeproof.records.run import FACTS, FORMAT, is_run, read_facts
-from spikeproof.records.settings import merged
+from spikeproof.records.settings import flattened, merged
 from spikeproof.records.text import check_format, read_toml
 from spikeproof.records.torch_files import guarding
-from spikeproof.runs.assembly import defense_class, spell_out_defenses
+from spikeproof.runs.assembly import defense_class, make_defenses, spell_out_defenses
 from spikeproof.runs.origin import Loader, Origin
 from spikeproof.runs.own_code import UserCode
 from spikeproof.runs.recipe import (
@@ -35,6 +38,7 @@ from spikeproof.runs.recipe import (
     table_name,
 )
 
+CASES = "for"
 SHARED_WITH_TWIN = {"seed", "width", "norm", "eps", "validation", "train_samples", "dataset"}
 # Keys that take a name, each with the way to write the setting that was probably meant.
 NOT_TABLES = {"data": "dataset.size = 32", "model": "width = 0.5", "defense": "at.steps = 3"}
@@ -45,11 +49,11 @@ class Request:
     recipe: Recipe
     dataset: Dataset
     code: UserCode
-    channels: Channels | None = None  # Where ε or the range differs from channel to channel.
+    has_eps: bool = True  # If not, the recipe holds a default that means nothing for this data.
 
-    @property
+    @cached_property
     def threat(self) -> Threat:
-        return Threat(self.recipe.norm, self.recipe.eps, *self.dataset.form.range, self.channels)
+        return threats_for(self.dataset.spec, self.recipe.norm, [self.recipe.eps])[0]
 
     @property
     def init_hash(self) -> str | None:
@@ -89,6 +93,7 @@ class Request:
         return self._related(None, merged(kept, {"model": self.code.model or self.recipe.model}, changes))
 
     def _related(self, source: str | None, settings: Mapping[str, Any]) -> "Request":
+        settings = {key: value for key, value in settings.items() if self.has_eps or key != "eps"}
         related = resolve(source, {**settings, "data": self.dataset})
         related.recipe.data = self.recipe.data
         return related
@@ -96,14 +101,53 @@ class Request:
 
 def resolve(source: str | Path | None, flags: Mapping[str, Any], load: Loader = sources.load) -> Request:
     """`source` is a built-in recipe's name or a file. `flags` are recipe keys from the command line or a call."""
-    written, code = _read(source), UserCode()
+    written = _read(source)
     flags = _in_tables({key: value for key, value in flags.items() if value is not None}, written)
     _refuse_tables_for_names(written, flags)
+    cases, chosen = _cases(written.pop(CASES, {}), source), written | flags
+
+    # Whether the data are recordings shows only once they are read, so they are read as if they were.
+    binning = {"dataset.binning": "time"} if chosen.get("norm") == "shift" else {}
+    hoped = merged(binning, written, cases.get("recordings", {}))
+    request = _laid_over(source, hoped, flags, load, None)
+    dataset = request.dataset
+    applying = [cases.get(dataset.spec.kind, {}), cases.get("recordings", {}) if dataset.spec.binning else {}]
+    fitted = merged(binning if dataset.spec.binning else {}, written, *applying)
+    if _is_built_in(source) and not dataset.may_be_mirrored and flattened(fitted).get("augment.flip"):
+        fitted = merged(fitted, {"augment.flip": False})
+    if "model" not in flags and ("model" not in fitted or _is_built_in(source)):
+        usual = fitted.get("model", request.recipe.model)
+        if (kind := dataset.spec.kind) not in MODELS[usual].takes:
+            fitted["model"] = next(
+                name for name, architecture in MODELS.items() if kind in architecture.takes
+            )
+    if fitted != hoped:
+        request = _laid_over(source, fitted, flags, load, dataset)
+
+    recipe, table = request.recipe, fitted | flags
+    defenses = make_defenses(recipe, request.code)
+    # A run's own recipe spells out its default.
+    if "eps" not in table or (_is_in_run(source) and "eps" not in flags and recipe.eps == DEFAULT_EPS):
+        request = _with_default_eps(request, defenses)
+    if dataset.events or (dataset.spec.timed and recipe.model in MODELS):
+        recipe.steps = _one_step_per_frame(table.get("steps"), dataset)
+    _check_threat(request, defenses)
+    return request
+
+
+def _laid_over(
+    source: str | Path | None,
+    written: Mapping[str, Any],
+    flags: dict[str, Any],
+    load: Loader,
+    dataset: Dataset | None,
+) -> Request:
+    """The flags over the recipe over the defaults. The data is read unless `dataset` has it already."""
+    code = UserCode()
     # A recipe that lies in a run folder may be someone else's, so the code that it names is not run.
-    theirs = source is not None and (Path(source).parent / FACTS).exists()
-    init = (written | flags).get("init")
+    init = {**written, **flags}.get("init")
     with guarding(Path(init).expanduser() if isinstance(init, str | Path) else None):
-        named = _register_code(flags if theirs else written | flags, code)
+        named = _register_code(flags if _is_in_run(source) else {**written, **flags}, code)
     named |= {"init": _init_path(flags["init"])} if "init" in flags else {}
 
     # The data, the model, the defenses and `init` are settled first, since they bring the layers of defaults.
@@ -129,30 +173,77 @@ def resolve(source: str | Path | None, flags: Mapping[str, Any], load: Loader = 
     }
     table = {key: value for key, value in merged(*layers.values()).items() if key not in unused}
     recipe = parse_recipe(table, f"Recipe {source}" if source else "Recipe")
-    defenses = spell_out_defenses(recipe, code)
-
-    dataset = load(chosen["data"], origin.oriented(recipe.dataset))
+    spell_out_defenses(recipe, code)
     if architecture and recipe.driving:
         raise InputError(
             f"{', '.join(recipe.driving.given)}: only a model of your own takes these flags, and {model} is built in."
         )
-    request = Request(recipe, dataset.for_standard_order() if architecture else dataset, code)
-    if "eps" not in table:
-        recipe.eps = _default_eps(recipe.norm, request.dataset)
-    if request.dataset.events:
-        recipe.steps = _one_step_per_frame((written | flags).get("steps"), request.dataset)
-    _check_threat(request, defenses)
-    return request
+    dataset = dataset or load(chosen["data"], origin.oriented(recipe.dataset))
+    return Request(recipe, dataset.for_standard_order() if architecture else dataset, code)
 
 
 def loader_for(out: Path, overwrite: bool) -> Loader:
     """Load data as the run in `out` first read it, so that a run which an older release began can go on."""
     with suppress(InputError):
-        if not overwrite and read_facts(out).readers == 1:
-            return lambda data, options: sources.load(
-                data, FirstReaders(**options.model_dump(exclude={"orientation"}))
-            )
+        if not overwrite and (readers := read_facts(out).readers) != CURRENT.number:
+
+            def load(data: Any, options: DataOptions) -> Dataset:
+                unturned = options.model_copy(update={"orientation": None})
+                return sources.load(data, unturned.as_read_before(readers, None))
+
+            return load
     return sources.load
+
+
+def _cases(table: Any, source: str | Path | None) -> dict[str, dict[str, Any]]:
+    """The tables `[for.KIND]`, whose keys hold for one kind of data."""
+    known = ("recordings", *get_args(Kind))
+    if not isinstance(table, dict) or not all(isinstance(keys, dict) for keys in table.values()):
+        raise InputError(
+            f"Recipe {source}: {CASES} holds a table for each kind of data, as in [{CASES}.frames]."
+        )
+    for kind, keys in table.items():
+        if kind not in known:
+            raise unknown("kind of data", kind, known)
+        if "data" in keys or (kind != "recordings" and "dataset" in keys):
+            raise InputError(f"Recipe {source}: [{CASES}.{kind}] cannot change the data that it depends on.")
+    return table
+
+
+def _is_built_in(source: str | Path | None) -> bool:
+    return str(source) in RECIPES and not Path(str(source)).is_file()
+
+
+def _is_in_run(source: str | Path | None) -> bool:
+    return source is not None and (Path(source).parent / FACTS).exists()
+
+
+def _check_threat(request: Request, defenses: Mapping[str, Defense]) -> None:
+    norm, dataset, spec = request.recipe.norm, request.dataset, request.dataset.spec
+    if norm in COUNTED and spec.units != "events":
+        raise InputError(f"{norm} changes events, and {dataset.name} holds none. Use linf or l2.")
+    threat = request.threat
+    if norm == "shift" and spec.kind == "frames" and not spec.time_is_known:
+        raise spec.unknown_time()
+    if own := [eps for defense in defenses.values() for eps in defense.own_budgets()]:
+        parse_eps(own, norm, threat.high - threat.low)
+    for name, defense in defenses.items():
+        defense.check_threat(name, threat)
+
+
+def _with_default_eps(request: Request, defenses: Mapping[str, Defense]) -> Request:
+    """Events have no default ε. They need none unless a defense trains against it."""
+    recipe, dataset = request.recipe, request.dataset
+
+    def needs_eps(defense: Defense) -> bool:
+        kind = type(defense)
+        attacks = kind.check_threat is not Defense.check_threat or kind.craft is not Defense.craft
+        return attacks and not defense.own_budgets()
+
+    if (recipe.norm, dataset.spec.units) == ("linf", "events") and not any(map(needs_eps, defenses.values())):
+        return replace(request, has_eps=False)
+    recipe.eps = default_eps(dataset.spec, recipe.norm, dataset.default_eps)
+    return request
 
 
 def _in_tables(flags: Mapping[str, Any], written: Mapping[str, Any]) -> dict[str, Any]:
@@ -167,26 +258,6 @@ def _in_tables(flags: Mapping[str, Any], written: Mapping[str, Any]) -> dict[str
     if "weights" in flags and "init" in flags:
         raise InputError("weights and init both name the weights to start from. Give one of them.")
     return {places.get(key, key): value for key, value in flags.items()}
-
-
-def _check_threat(request: Request, defenses: Mapping[str, Defense]) -> None:
-    norm, dataset = request.recipe.norm, request.dataset
-    own = [eps for defense in defenses.values() for eps in defense.own_budgets()]
-    parse_eps([request.recipe.eps, *own], norm, request.threat.high - request.threat.low)
-    if norm in COUNTED and dataset.form.kind not in ("frames", "spikes"):
-        raise InputError(f"{norm} changes events, and {dataset.name} holds none. Use linf or l2.")
-    for name, defense in defenses.items():
-        defense.check_threat(name, request.threat)
-
-
-def _default_eps(norm: str, dataset: Dataset) -> float:
-    if norm != "linf":
-        raise InputError(f"The default ε is meant for linf. Under {norm} set eps, such as 0.5.")
-    if dataset.options.range and dataset.form.range != (0, 1):
-        raise InputError(
-            "The default ε is meant for pixels. With dataset.range, set eps in the inputs' own units."
-        )
-    return dataset.default_eps
 
 
 def _one_step_per_frame(steps: int | None, dataset: Dataset) -> int:

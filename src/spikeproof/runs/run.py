@@ -1,28 +1,33 @@
 """A run folder, opened."""
 
+import secrets
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
+from spikeproof import progress, seeds
 from spikeproof.attacks.threat import DEFAULT_EPS
 from spikeproof.data import sources
 from spikeproof.data.arrays import COUNTS, IMAGES, usual_axes
-from spikeproof.data.dataset import Dataset
+from spikeproof.data.dataset import Dataset, Split
+from spikeproof.data.leaks import fingerprints, without_training_samples
 from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError
 from spikeproof.graph.integer.network import integer_network
 from spikeproof.graph.integer.rounding import InputRange
+from spikeproof.nn.random import random_layers
 from spikeproof.records import run as files
 from spikeproof.records.input import Binning, DataSplit, InputSpec
 from spikeproof.records.weights import load_weights, read_tensors
 from spikeproof.runs.assembly import apply_defenses, bare_model, make_defenses
-from spikeproof.runs.obstacles import naming_keys
 from spikeproof.runs.origin import Origin
 from spikeproof.runs.own_code import UserCode
 from spikeproof.runs.recipe import HOLDOUT_KEYS, IN_MEMORY, Recipe, for_inference, kept_and_held, parse_recipe
@@ -49,11 +54,12 @@ class Run:
         return self.facts.input or _implied_input(self.facts, self.data_options())
 
     @property
-    def eps(self) -> float | None:
-        """The ε that an audit takes by default. A run that was given none has it only where the default fits."""
-        recipe = self.recipe
-        is_default = (recipe.norm, recipe.eps) == ("linf", DEFAULT_EPS)
-        return None if is_default and self.input.units == "events" else recipe.eps
+    def eps(self) -> list[float | list[float]] | None:
+        """The ε that an audit takes by default. A run on events that was given none has none."""
+        recipe, has_eps = self.recipe, self.facts.has_eps
+        if has_eps is None:
+            has_eps = (recipe.norm, recipe.eps, self.input.units) != ("linf", DEFAULT_EPS, "events")
+        return [recipe.eps] if has_eps else None
 
     @property
     def metrics(self) -> list[files.Epoch]:
@@ -82,13 +88,15 @@ class Run:
             self.facts.readers, self.facts.orientation
         )
 
-    def load(self, code: Any = (), **settings: Any) -> nn.Module:
+    def load(self, code: Any = (), *, seed: int | None = None, **settings: Any) -> nn.Module:
         """The trained model, on the CPU and in eval mode. See `spikeproof.load`."""
         self.require_weights()
         recipe, user_code = self.recipe_with(settings), UserCode.gather(code)
         model = bare_model(recipe, self.facts.shape, len(self.facts.classes), user_code)
         apply_defenses(model, make_defenses(recipe, user_code), recipe.seed)
         self.load_into(model)
+        for layer in random_layers(model):
+            layer.salt = secrets.randbits(63) if seed is None else seeds.derive(seed, "salt")
         if not recipe.bits:
             return model.eval()
         if recipe.driving:
@@ -96,8 +104,7 @@ class Run:
                 f"The model of {self.folder} is driven by flags, so only audit and export can round it. "
                 'Load it with bits="none".'
             )
-        with naming_keys(recipe, self.facts.shape, len(self.facts.classes), user_code):
-            return integer_network(model, self.facts.shape, recipe.bits, InputRange.of(self.input))
+        return integer_network(model, self.facts.shape, recipe.bits, InputRange.of(self.input))
 
     def load_into(self, model: nn.Module) -> None:
         weights = read_tensors(self.folder / files.WEIGHTS)[0]
@@ -122,8 +129,8 @@ class Run:
                 dataset = sources.load(source, options)
         for leak in self._leaks(dataset, self.recipe.data if source is None else source):
             if source is None:
-                raise InputError(f"{leak} Pass it with --data to use it all the same.")
-            dataset = replace(dataset, notes=(*dataset.notes, leak))
+                raise InputError(f"{leak} Give the test data with --data.")
+            dataset = replace(dataset, leak=leak)
         dataset = self._ordered(dataset.numbered_as(facts.classes))
         if dataset.shape != facts.shape or int(dataset.test.labels.max()) >= len(facts.classes):
             raise InputError(
@@ -131,6 +138,30 @@ class Run:
                 f"{self.folder} was trained on {list(facts.shape)} in {len(facts.classes)}. Use data that matches."
             )
         return dataset
+
+    def test_data(self, source: Any = None, settings: Mapping[str, Any] | None = None) -> Dataset:
+        """`dataset`, with the training samples taken out of its test set, or else with its `leak`."""
+        dataset, own = self.dataset(source, settings), self.input
+        is_made_alike = dataset.spec.binning in (None, own.binning) and dataset.spec.size == own.size
+        if is_made_alike and (seen := self.seen(dataset)) is not None:
+            # What is known sample by sample needs no suspicion.
+            return without_training_samples(replace(dataset, leak=None), seen)
+        return without_training_samples(dataset)
+
+    def seen(self, at_hand: Dataset | None = None) -> np.ndarray | None:
+        """The fingerprints of the samples that these weights were trained on, if they can all be told."""
+        if (self.folder / files.SEEN).exists():
+            return read_tensors(self.folder / files.SEEN)[0]["fingerprints"].numpy().view(np.uint64)
+        # A run without that file can read its data again.
+        with suppress(InputError), progress.shown(False):
+            if not (at_hand and at_hand.train and at_hand.content_hash == self.facts.data_hash):
+                at_hand = sources.load(self.recipe.data, self.data_options(), download=False)
+            if at_hand.train and (at_hand.content_hash, at_hand.split_hash) == (
+                self.facts.data_hash,
+                self.facts.split_hash,
+            ):
+                return trained_on(self.recipe, at_hand.train)
+        return None
 
     def validation(self, source: Any = None) -> Dataset:
         """The run's data, with the samples that training held out in place of the test set."""
@@ -181,6 +212,18 @@ class Run:
                 yield run
 
 
+def trained_on(recipe: Recipe, available: Split) -> np.ndarray | None:
+    """The fingerprints of what `recipe` trains on, and of what the run that it starts from did, if all are known."""
+    folder = Origin(recipe.init).run
+    if folder and (folder / files.FACTS).exists() and not (folder / files.SEEN).exists():
+        return None
+    earlier = Run(folder).seen() if folder and (folder / files.SEEN).exists() else None
+    if available.streamed:
+        return None
+    own = fingerprints(kept_and_held(recipe, available)[0])
+    return np.unique(own if earlier is None else np.concatenate([own, earlier]))
+
+
 def _implied_input(facts: files.RunFacts, options: DataOptions) -> InputSpec:
     """For a run that does not store it. Frames are taken to be binned as its recipe says, if their number fits."""
     are_counts = len(facts.shape) == 4 or options.bounds == COUNTS
@@ -206,11 +249,12 @@ def _implied_input(facts: files.RunFacts, options: DataOptions) -> InputSpec:
     )
 
 
-def load(run: str | Path | Run, code: Any = (), **settings: Any) -> nn.Module:
+def load(run: str | Path | Run, code: Any = (), *, seed: int | None = None, **settings: Any) -> nn.Module:
     """The model of a run folder, on the CPU and in eval mode.
 
     `code` hands over your own model or defenses, if the run was trained with them: `file.py:name`
     references or the objects themselves. `settings` change recipe keys for inference, as in
-    `load(run, stod={"kernels": False})`.
+    `load(run, stod={"kernels": False})`. A randomized model draws from the system's randomness, as its audit
+    assumes, unless it gets a `seed`.
     """
-    return Run(Path(run)).load(code, **settings)
+    return Run(Path(run)).load(code, seed=seed, **settings)

@@ -135,7 +135,7 @@ def check_audit(cell: StudyCell, home: StudyFolder) -> None:
         request = home.request(cell, cell.train)
         dataset, recipe = request.dataset, request.recipe
         chosen = split_options({"norm": recipe.norm} | options)[0]
-        eps = cell.audit.get("eps", recipe.eps if chosen.norm == recipe.norm else None)
+        eps = cell.audit.get("eps", [recipe.eps] if chosen.norm == recipe.norm and request.has_eps else None)
         make_plan(chosen, eps, dataset.test.take([0]), dataset.spec)
         make_defenses(for_inference(request.recipe, cell.audit.get("set", {}), "audit.set"), request.code)
     elif not (is_run(Path(cell.target)) or is_reference(cell.target)):

@@ -3,22 +3,24 @@
 from contextlib import suppress
 from pathlib import Path
 
+import torch
+
 from spikeproof import progress
 from spikeproof.errors import InputError
 from spikeproof.hashing import digest
 from spikeproof.records import run as files
 from spikeproof.records.atomic import write_json, write_text
 from spikeproof.records.folders import LOCK, HoldsOtherWork, guard_folder
-from spikeproof.records.weights import read_tensors
+from spikeproof.records.weights import read_tensors, write_tensors
 from spikeproof.runs.assembly import spell_out_defenses
 from spikeproof.runs.recipe import Recipe
 from spikeproof.runs.resolve import Request
-from spikeproof.runs.run import Run
+from spikeproof.runs.run import Run, trained_on
 from spikeproof.training.checkpoint import TENSORBOARD, TENSORBOARD_SUFFIX
 
 REFERENCES = "references"
 # In the order of their removal: without its metrics a run no longer counts as finished.
-RESULTS = (files.METRICS, files.CHECKPOINT, files.WEIGHTS)
+RESULTS = (files.METRICS, files.CHECKPOINT, files.WEIGHTS, files.SEEN)
 
 
 def guard_run_folder(folder: Path) -> bool:
@@ -37,6 +39,7 @@ def claim(folder: Path, request: Request, facts: files.RunFacts, overwrite: bool
             remove_results(folder)
     if not any((folder / name).exists() for name in (files.CHECKPOINT, files.WEIGHTS)):
         write_json(folder / files.FACTS, facts.model_dump())
+        _keep_fingerprints(folder, request)
         write_text(folder / files.RECIPE, request.recipe.as_toml())
         return False
     run = Run(folder)
@@ -49,6 +52,9 @@ def claim(folder: Path, request: Request, facts: files.RunFacts, overwrite: bool
         # A mended crash should not cost the epochs before it.
         progress.say(f"Your code has changed since {folder} began. It resumes; --overwrite starts it afresh.")
     _follow_moves(run, request.recipe)
+    if run.facts.classes != facts.classes and len(run.facts.classes) == len(facts.classes):
+        run.facts.classes = facts.classes  # The same labels under new names.
+        write_json(folder / files.FACTS, run.facts.model_dump())
     if run.finished:
         (folder / files.CHECKPOINT).unlink(missing_ok=True)  # Left by a kill at the very end.
     else:
@@ -72,6 +78,13 @@ def remove_results(folder: Path) -> None:
             _remove_if_empty(inner)
     _remove_if_empty(folder / REFERENCES)
     _remove_if_empty(folder / TENSORBOARD)
+
+
+def _keep_fingerprints(folder: Path, request: Request) -> None:
+    """So that an audit can tell the training samples in any data, even once they have been moved or added to."""
+    (folder / files.SEEN).unlink(missing_ok=True)
+    if request.dataset.train and (seen := trained_on(request.recipe, request.dataset.train)) is not None:
+        write_tensors(folder / files.SEEN, {"fingerprints": torch.from_numpy(seen.view("int64"))})
 
 
 def _remove_if_empty(folder: Path) -> None:

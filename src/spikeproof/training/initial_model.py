@@ -23,7 +23,6 @@ from spikeproof.records.run import WEIGHTS, is_run
 from spikeproof.records.torch_files import Checkpoint, read_checkpoint
 from spikeproof.records.weights import load_weights
 from spikeproof.runs.assembly import apply_defenses, bare_model
-from spikeproof.runs.obstacles import naming_keys
 from spikeproof.runs.resolve import Request
 from spikeproof.runs.run import Run
 from spikeproof.training.own_model import as_trained
@@ -89,8 +88,7 @@ def starting_model(
     model, sample = model.to(device), sample[:INSPECTED_SAMPLES].to(device)
     called = model if recipe.model in MODELS else as_trained(model, request, defenses, sample)
     if recipe.bits:  # The rounding may begin late in the run, and a refusal must not wait for it.
-        with naming_keys(recipe, dataset.shape, len(dataset.classes), request.code):
-            WeightRounding(called, recipe.bits).find_weights(sample[:3])
+        WeightRounding(called, recipe.bits).find_weights(sample[:3])
     return Start(model, called)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from spikeproof import seeds, usercode
 from spikeproof.adapters.foreign.backends import built_without_cupy
 from spikeproof.adapters.foreign.libraries import state_keys
+from spikeproof.adapters.modules import require_module
 from spikeproof.errors import InputError
 from spikeproof.models.factory import call_factory
 from spikeproof.records.flags import Driving
@@ -104,7 +105,9 @@ def _build(reference: str, arguments: Mapping[str, Any]) -> nn.Module:
             f"{reference} is a {type(factory).__name__}. Expected a function or class that builds the model."
         )
     with usercode.search_path(reference):
-        return call_factory(factory, reference, arguments, "Give each argument as --arg KEY=VALUE.")
+        model = call_factory(factory, reference, arguments, "Give each argument as --arg KEY=VALUE.")
+    require_module(model)
+    return model
 
 
 def _outermost(key: str, fitted: Callable[[str], tuple[str, object, bool]]) -> str:

@@ -4,7 +4,7 @@ from collections import namedtuple
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,10 +17,9 @@ from spikeproof.attacks.spec import AttackSpec, parse_attack, split_attacks
 from spikeproof.attacks.threat import COUNTED, THREATS, Threat, threats_for
 from spikeproof.auditing.cascade.levels import LEVELS
 from spikeproof.auditing.setup.options import AuditOptions
+from spikeproof.auditing.setup.samples import Samples, choose_samples, described
 from spikeproof.data.dataset import Dataset
-from spikeproof.data.sampling import balanced_indices
 from spikeproof.errors import InputError, look_up
-from spikeproof.graph.integer.network import IntegerNetwork
 from spikeproof.hashing import code_hash, digest, model_hash, printed_hash
 from spikeproof.records.audit import Subject
 from spikeproof.records.input import InputSpec
@@ -29,14 +28,6 @@ from spikeproof.records.input import InputSpec
 _FINGERPRINT_VERSION = "0.1.0"
 _FINGERPRINT_OPTIONS = {"norm", "gradient", "seed", "batch_size", "draws"}
 _StoredThreat = namedtuple("Threat", "norm eps low high")  # type: ignore[name-match]
-
-
-class Samples(NamedTuple):
-    """On the CPU. `places` gives each one's place in the test set."""
-
-    x: Tensor
-    y: Tensor
-    places: Tensor
 
 
 @dataclass(frozen=True)
@@ -73,7 +64,7 @@ class Case:
             models.append((printed_hash if stored_hash else model_hash)(self.source.model))
         supplied = [spec.proposals for spec in plan.named if spec.proposals is not None]
         code = [code_hash(spec.name) for spec in plan.named]
-        described = (
+        chosen = (
             [_StoredThreat(threat.norm, threat.eps, threat.low, threat.high) for threat in plan.threats],
             plan.level,
             [spec.label for spec in plan.named],
@@ -83,7 +74,7 @@ class Case:
         if self.spec.taken != self.spec.axes:
             code.append(self.spec.taken)
         code += [repr(threat.channels) for threat in plan.threats if threat.channels]
-        return digest(_FINGERPRINT_VERSION, models, code, described, *self.samples, *supplied)
+        return digest(_FINGERPRINT_VERSION, models, code, chosen, *self.samples, *supplied)
 
     def fingerprints(self) -> list[str]:
         """Those that a stored audit of these very weights may have, with today's first."""
@@ -103,24 +94,14 @@ def build_case(
     run: Path | None = None,
 ) -> Case:
     """Choose the samples and plan the attacks. `supplied` holds a user's own inputs, and their places."""
-    test, spec = dataset.test, dataset.spec
-    chosen = balanced_indices(test.labels, options.samples, options.seed)
-    batches = test.batches(chosen.split(options.batch_size))
-    samples = Samples(
-        torch.cat([x.cpu() for x, _ in batches]), test.labels[chosen], dataset.test_places[chosen]
-    )
+    spec, samples = dataset.spec, choose_samples(dataset, options.samples, options.seed, options.batch_size)
     plan = make_plan(options, eps, samples.x, spec)
     if options.norm == "shift":
         require_time_axis(adapter, dataset, options.batch_size)
     if supplied is not None:
-        plan = _with_supplied(
-            plan, samples, *supplied, len(test if dataset.left_out is None else dataset.left_out)
-        )
-    described = {"events": dataset.events, "kind": spec.kind, "scaled": spec.scaled, "input": spec}
-    bits = adapter.model.bits if isinstance(adapter.model, IntegerNetwork) else None
-    subject = subject.model_copy(
-        update={**described, "bits": bits, "classes": subject.classes or dataset.classes}
-    )
+        total = len(dataset.test if dataset.left_out is None else dataset.left_out)
+        plan = _with_supplied(plan, samples, *supplied, total)
+    subject = described(subject, adapter, dataset)
     return Case(adapter, samples, plan, subject, spec, source, (*notes, *dataset.notes), run, dataset.leak)
 
 

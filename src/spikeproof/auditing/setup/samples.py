@@ -22,9 +22,9 @@ class Samples(NamedTuple):
 
 def choose_samples(dataset: Dataset, count: int, seed: int, batch_size: int) -> Samples:
     test = dataset.test
-    places = balanced_indices(test.labels, count, seed)
-    batches = test.batches(places.split(batch_size))
-    return Samples(torch.cat([x.cpu() for x, _ in batches]), test.labels[places], places)
+    chosen = balanced_indices(test.labels, count, seed)
+    batches = test.batches(chosen.split(batch_size))
+    return Samples(torch.cat([x.cpu() for x, _ in batches]), test.labels[chosen], dataset.test_places[chosen])
 
 
 def described(subject: Subject, adapter: Adapter, dataset: Dataset) -> Subject:

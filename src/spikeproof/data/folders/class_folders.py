@@ -73,7 +73,9 @@ def _find_classes(
     files = [file for members in folders.values() for file in members]
     in_folders = _class_folders(folders, tree.origin)
     has_no_classes = all(len(part) < 2 or all(map(role_of, part)) for part in in_folders.values())
-    if has_no_classes and (tabled := from_label_tables(tree, files, notes, guess=options.readers == 1)):
+    if has_no_classes and (
+        tabled := from_label_tables(tree, files, notes, guess=options.edition.guesses_labels)
+    ):
         return tabled
     # Folders named train and test that hold the files themselves are splits without labels, not classes.
     if all(len(part) > 1 and all(map(role_of, part)) for part in in_folders.values()):

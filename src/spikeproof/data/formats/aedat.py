@@ -13,7 +13,7 @@ from spikeproof.data.formats.limits import MAX_RECORDING_BYTES, check_expansion,
 from spikeproof.data.storage.workers import Crash, isolated
 from spikeproof.errors import InputError
 
-# An orientation, or the reading of the first release, which stored runs may need. See `options.FirstReaders`.
+# An orientation, or the reading of the first release, which stored runs may need. See `editions`.
 Convention = Literal["inivation", "cifar10-dvs", "first"]
 
 DVS128 = (128, 128)

@@ -100,7 +100,7 @@ def _collect_events(name: str, copy: Path, options: DataOptions) -> Collection:
             return None
         if name == "dvs-gesture" and listing.classes != GESTURES and all(map(str.isdecimal, listing.classes)):
             _renumber_gestures(listing)
-        if name == "cifar10-dvs" and options.orientation is None and options.readers > 1:
+        if name == "cifar10-dvs" and options.orientation is None and not options.edition.one_aedat_reading:
             options = options.model_copy(update={"orientation": "cifar10-dvs"})
         found = collect_recordings(listing, options, PUBLISHED[name].sensor)
         return _split_first_900(found) if name == "cifar10-dvs" and "all" in found.parts else found

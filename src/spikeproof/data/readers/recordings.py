@@ -32,7 +32,7 @@ def framing_for(sensor: Sensor, options: DataOptions) -> Framing:
 
 def convention_for(recording: object, options: DataOptions) -> Convention:
     """CIFAR10-DVS is known by its file names, unless the option `orientation` says otherwise."""
-    if options.readers == 1 and not options.orientation:
+    if options.edition.one_aedat_reading and not options.orientation:
         return "first"
     is_cifar = re.fullmatch(r"cifar10_[a-z]+_\d+\.\w+", Path(str(recording)).name)
     return options.orientation or ("cifar10-dvs" if is_cifar else "inivation")
