@@ -96,7 +96,7 @@ class Run:
         apply_defenses(model, make_defenses(recipe, user_code), recipe.seed)
         self.load_into(model)
         for layer in random_layers(model):
-            layer.salt = secrets.randbits(63) if seed is None else seeds.derive(seed, "salt")
+            layer.salt = secrets.randbits(63) if seed is None else seed
         if not recipe.bits:
             return model.eval()
         if recipe.driving:
