@@ -73,7 +73,9 @@ def test_a_run_gives_the_logits_and_the_certificates_that_it_gave(name):
 @pytest.mark.parametrize("name", TRAINED)
 def test_a_finished_run_is_recognized(cli, name):
     before = Path("runs", name, "model.safetensors").read_bytes()
-    done = cli(*f"{TRAIN} {TRAINED[name]} --out runs/{name}".split())
+    # These garments have no names, so the recipe no longer takes it upon itself to mirror them.
+    mirrored = "--set augment.flip=true" if name in ("certified", "4-bit") else ""
+    done = cli(*f"{TRAIN} {TRAINED[name]} {mirrored} --out runs/{name}".split())
     assert done.status == 0, done.err
     assert Path("runs", name, "model.safetensors").read_bytes() == before
 

@@ -53,7 +53,7 @@ def contents(folder):
 @pytest.mark.filterwarnings("ignore:.*is unfinished")
 @pytest.mark.parametrize("name", ["finished", "unfinished", "robust"])
 def test_a_run_gives_the_logits_that_it_gave(name):
-    logits = spikeproof.load(f"runs/{name}")(torch.tensor(np.load("garments.npz")["x_test"]))
+    logits = spikeproof.load(f"runs/{name}", seed=0)(torch.tensor(np.load("garments.npz")["x_test"]))
     torch.testing.assert_close(logits, torch.tensor(np.load("logits.npz")[name]), atol=1e-4, rtol=0)
 
 

@@ -136,7 +136,7 @@ def test_a_loaded_randomized_run_draws_from_the_system_unless_it_gets_a_seed(tmp
     x = data["x_test"]
 
     def spikes(**seed):
-        return spikeproof.load(run, **seed).encoder(x)
+        return spikeproof.load(run, **seed).layers.encoder(x)
 
     assert not torch.equal(spikes(), spikes()) and torch.equal(spikes(seed=1), spikes(seed=1))
     first, second = (

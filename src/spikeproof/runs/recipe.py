@@ -109,8 +109,8 @@ class Recipe(ModelSettings):
     train_samples: int | None = Field(None, ge=4, le=MOST)
     """Use a class-balanced subset of this size. It and the holdout follow `dataset.split_seed`, not `seed`.
     """
-    gtc_batches: int = Field(4, ge=1, le=MOST)
-    """The number of batches on which GTC is measured after each epoch."""
+    gtc_batches: int = Field(4, ge=0, le=MOST)
+    """The number of batches on which GTC is measured after each epoch. With 0 it is not."""
     tensorboard: bool = False
     """Also log to `RUN/tensorboard`. This needs the extra `tensorboard`."""
     augment: Augmentation = Augmentation()

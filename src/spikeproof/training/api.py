@@ -92,7 +92,7 @@ def train_request(
     def load_reference(run: str | None, changes: dict[str, Any]) -> nn.Module:
         reference = Run(run) if run else train_beside("reference", request.plain(changes))
         # A copy, since a module that the user passed is the very one in training.
-        return reference.load(deepcopy(request.code.pieces), seed=recipe.seed)
+        return reference.load(deepcopy(request.code.pieces), seed=0)
 
     with repeatable_convolutions(), ExitStack() as stack:
         on_first_rank(lambda: guard_run_folder(folder))
