@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from spikeproof import progress, seeds
+from spikeproof import progress
 from spikeproof.attacks.threat import DEFAULT_EPS
 from spikeproof.data import sources
 from spikeproof.data.arrays import COUNTS, IMAGES, usual_axes
