@@ -233,8 +233,8 @@ def default_eps(spec: InputSpec, norm: str, usual: float = DEFAULT_EPS) -> float
         raise InputError(f"The default ε is meant for linf. Under {norm} give eps, as in --eps 0.5.")
     if spec.units == "events":
         raise InputError(
-            "The default ε is meant for pixels, and these inputs count events. Give the threat: norm shift with eps 1 "
-            "for a jitter of one frame, or eps in events for each entry."
+            "The default ε is meant for pixels, and these inputs count events. Give the threat: --norm shift --eps 1 "
+            "for a jitter of one frame, or --eps in events for each entry."
         )
     if spec.range != (0, 1) or spec.channel_ranges:
         raise InputError(

@@ -21,6 +21,12 @@ def command(
         str | None, typer.Option(help="A name or file.py:factory. Default: spiking-convnet.")
     ] = None,
     defense: Annotated[str | None, typer.Option(help="Names or file.py:Class, such as stod,at.")] = None,
+    eps: Annotated[
+        str | None, typer.Option(help="The budget to train against. Only pixels have a default.")
+    ] = None,
+    norm: Annotated[
+        str | None, typer.Option(help="linf (the default) or l2; for events also l0 or shift.")
+    ] = None,
     epochs: Annotated[int | None, typer.Option(help="Default: 10.")] = None,
     seed: Annotated[int | None, typer.Option(help="Default: 0.")] = None,
     assignments: Assignments = None,
@@ -38,6 +44,7 @@ def command(
 
     flags = {key: value for key, value in flags.items() if value not in (False, {}) or type(value) is int}
     flags |= {"data": data, "model": model, "defense": defense, "epochs": epochs, "seed": seed, "init": init}
+    flags |= {"eps": eps, "norm": norm}
     settings = parse_assignments(assignments or []) | {k: v for k, v in flags.items() if v is not None}
     run = train_into(out, recipe, settings, device, overwrite)
     last = run.metrics[-1]
