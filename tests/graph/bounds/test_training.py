@@ -110,3 +110,14 @@ def test_the_loss_of_a_known_case(leniency, worst):
     defense = IntervalTraining(warmup=0, leniency=leniency, central=0.3)
     defense.update(step, lambda bounded: losses.append(bounded.task_loss(bounded.logits).item()))
     assert losses == [pytest.approx(worst + 0.3 * math.log(2))]
+
+
+@pytest.mark.parametrize("rates", [False, True])
+def test_under_autocast_the_bounds_are_near_those_in_float32(rates):
+    model, x, y = setting("spiking-compact", (), next(iter(NEURONS)))
+    graph = walk(model, x)
+    fine = training_margins(graph.current(), x, y, THREAT, rates).lowest
+    with torch.autocast("cpu"):
+        coarse = training_margins(graph.current(), x, y, THREAT, rates).lowest
+    assert 0 < (coarse - fine).norm() < 0.1 * fine.norm()
+    assert all(slope.any() for slope in torch.autograd.grad(coarse.sum(), [*model.layers.stem.parameters()]))

@@ -25,17 +25,17 @@ MOMENTUM = 0.1
 
 
 class _ConvInTraining(layers.Conv):
-    """Takes a faster form where a plain training step would."""
+    """Takes a faster form where a plain training step would. Under autocast, only its products are bfloat16."""
 
     def per_step(self, x: Tensor) -> Tensor:
         if self.weight.shape[2:] != (3, 3):
-            return super().per_step(x)
-        return faster.conv2d(channels_last(x), *self.settings().values())
+            return super().per_step(x).to(self.weight.dtype)
+        return faster.conv2d(channels_last(x), *self.settings().values()).to(self.weight.dtype)
 
 
 class _LinearInTraining(layers.Linear):
     def per_step(self, x: Tensor) -> Tensor:
-        return faster.linear(x, self.weight, self.bias)
+        return faster.linear(x, self.weight, self.bias).to(self.weight.dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +99,7 @@ def _mean_over_time(x: Interval) -> Interval:
 def _on_batch(norm: layers.BatchNorm, x: Interval) -> layers.BatchNorm:
     steps, centre = len(x.centre), x.centre
     total = centre[0] if steps == 1 else centre[-1] if x.cumulative else centre.sum(0)
-    mean, variance = _Moments.apply(total.movedim(1, -1).reshape(-1, total.shape[1]))
+    mean, variance = _Moments.apply(total.movedim(1, -1).reshape(-1, total.shape[1]).to(norm.mean))
     mean, variance = mean / steps, variance / steps**2
     norm.mean.data.lerp_(mean.detach(), MOMENTUM)
     norm.variance.data.lerp_(variance.detach(), MOMENTUM)
