@@ -5,14 +5,16 @@ from typing import Annotated, Any
 
 import typer
 
-from spikeproof.cli.options import Assignments, Code, Device, Json, Overwrite, Seed
+from spikeproof.cli.options import Assignments, Code, Device, Dt, Json, Overwrite, Reading, Seed
 from spikeproof.cli.output import columns, emit
 from spikeproof.cli.own_model import with_model_flags
 
 
 @with_model_flags
 def command(
-    target: Annotated[str, typer.Argument(help="A run folder, file.py:factory or package.module:factory.")],
+    target: Annotated[
+        str, typer.Argument(help="A run folder, a .nir file, file.py:factory or package.module:factory.")
+    ],
     out: Annotated[
         Path | None,
         typer.Option(help="The folder to write. Default: RUN/diagnosis, or diagnosis for your own model."),
@@ -27,6 +29,8 @@ def command(
     seed: Seed = 0,
     assignments: Assignments = None,
     code: Code = None,
+    reading: Reading = None,
+    dt: Dt = None,
     device: Device = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
@@ -52,6 +56,8 @@ def command(
             code=code or (),
             device=device,
             overwrite=overwrite,
+            reading=reading,
+            dt=dt,
             **flags,
         )
     lines = [diagnosis.subject.model, columns(headlines(diagnosis)), *diagnosis.notes, f"Page: {out / PAGE}"]

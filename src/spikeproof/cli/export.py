@@ -1,13 +1,14 @@
 """`spikeproof export`."""
 
-from contextlib import ExitStack
+import sys
+from contextlib import ExitStack, redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from spikeproof.cli.options import Assignments, Code, Json
+from spikeproof.cli.options import Assignments, Code, Dt, Json, Reading
 from spikeproof.cli.output import columns, emit
 from spikeproof.cli.own_model import with_model_flags
 
@@ -23,6 +24,8 @@ def command(
     data: Annotated[str | None, typer.Option(help="The test data to compare on. Default: the run's.")] = None,
     samples: Annotated[int, typer.Option(min=1, help="How many test samples to compare on.")] = 256,
     code: Code = None,
+    reading: Reading = None,
+    dt: Dt = None,
     accept_loss: Annotated[
         bool, typer.Option("--accept-loss", help="Write the file even if rounding costs much accuracy.")
     ] = False,
@@ -41,10 +44,13 @@ def command(
 
     require_free(out, overwrite)
     settings, code = parse_assignments(assignments or []), code or []
-    opened, driven = open_driven(target, data=data, settings=settings, code=code, **flags)
-    run, test = opened.run, driven.dataset.test
-    chosen = balanced_indices(test.labels, samples, 0)
-    with ExitStack() as stack:
+    # What a user's model prints must not end up among the results.
+    with redirect_stdout(sys.stderr), ExitStack() as stack:
+        opened, driven = open_driven(
+            target, data=data, settings=settings, code=code, reading=reading, dt=dt, **flags
+        )
+        run, test = opened.run, driven.dataset.test
+        chosen = balanced_indices(test.labels, samples, 0)
         if not run:
             stack.enter_context(usercode.search_path(target))
         network, spec = driven.module(), driven.spec

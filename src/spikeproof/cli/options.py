@@ -43,7 +43,7 @@ Split = Annotated[str, typer.Option(help="test, or validation: what the run's tr
 Samples = Annotated[int, typer.Option(min=1, help="Size of the class-balanced test subset.")]
 Reading = Annotated[
     str | None,
-    _yours("How a NIR file is run: nir (the default), subtract, snntorch, spikingjelly, norse or sinabs."),
+    _yours("How a NIR file is run: nir (the default), subtract, multiples, or a library such as snntorch."),
 ]
 Dt = Annotated[float | None, _yours("Seconds per step of a NIR file. Default: the reading's.")]
 InferenceSettings = Annotated[

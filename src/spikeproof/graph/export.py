@@ -135,7 +135,8 @@ def _as_nir(shipment: Shipment, x: Tensor, y: Tensor, out: Path) -> tuple[bytes,
         bits,
         _cost(_predictions(shipment.original, x), predicted, y),
         written.keeps_proof,
-        written.network.usage.model_dump(exclude_none=True, exclude={"inputs", "classes", "gains", "bits"}),
+        written.network.usage.model_dump(exclude_none=True, exclude={"inputs", "classes", "gains", "bits"})
+        | {"dt": written.network.dt},
         replace(found, other_predictions=differing),
         {library: written.objection(library, x) for library in LIBRARIES},
     )

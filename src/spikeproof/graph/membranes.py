@@ -30,7 +30,7 @@ def is_shiftable(neuron: Neuron) -> bool:
 def centred(neuron: Neuron) -> Neuron:
     """Counted so that a hard reset sets zero, or a soft one subtracts θ, where that is possible."""
     zero = neuron.reset if neuron.hard_reset else neuron.threshold - neuron.reset
-    if is_shiftable(neuron) or everywhere(zero == 0):
+    if (is_shiftable(neuron) and everywhere(neuron.threshold > zero)) or everywhere(zero == 0):
         neuron = counted(neuron, zero=zero)._replace(reset_value=None)
     return compact(neuron)
 
