@@ -62,7 +62,7 @@ def command(
         else:
             # Only a file of ours knows which data its network was trained on.
             stored = original.inputs if isinstance(original, NirNetwork) else None
-            classes, split = driven.dataset.classes, stored and stored.split
+            classes, split = driven.dataset.classes, stored.split if stored else None
         # The file takes the standard order of axes, whatever its model took.
         inputs = spec.model_copy(update={"split": split, "taken": spec.axes})
         if run and not spec.binning:  # --data may hold ready frames.
@@ -70,10 +70,10 @@ def command(
         shipment = Shipment(network, original, opened.label, inputs, classes, same_proof=bool(run))
         stack.enter_context(evaluating(original))
         done = export(shipment, test.take(chosen), test.labels[chosen], out, overwrite, accept_loss)
-    emit(asdict(done), _summary(done), as_json)
+    emit(asdict(done), _summary(done, bool(run)), as_json)
 
 
-def _summary(done: "Export") -> str:
+def _summary(done: "Export", of_run: bool) -> str:
     weights = f"{done.bits}-bit" if done.bits else "float"
     lines = [f"{done.file}: {done.nodes} nodes with {weights} weights.", str(done.cost)]
     if not (found := done.comparison):
@@ -101,7 +101,7 @@ def _summary(done: "Export") -> str:
     lines.append(
         columns([[name, objection or "Gives the same spikes."] for name, objection in done.libraries.items()])
     )
-    if all(done.libraries.values()):
+    if of_run and all(done.libraries.values()):
         lines.append(
             "Libraries run neurons that start at zero and reset to it. Train with --set neuron.reset=hard "
             "--set neuron.initial=0"

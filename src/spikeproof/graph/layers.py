@@ -305,7 +305,7 @@ class Round(Monotone):
     """The whole number nearest to scale·x, in float64. The gradient passes straight through."""
 
     whole_numbers: ClassVar[bool] = True  # Every sum after this layer is exact.
-    scale: float
+    scale: Number
 
     def per_step(self, x: Tensor) -> Tensor:
         scaled = x.double() * self.scale

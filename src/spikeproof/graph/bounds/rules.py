@@ -126,7 +126,7 @@ def _monotone(layer: layers.Monotone, arithmetic: Arithmetic, x: Interval) -> In
 def _rounded(layer: layers.Round, arithmetic: Arithmetic, x: Interval) -> Interval:
     if not x.cumulative:
         return _monotone(layer, arithmetic, x)
-    if layer.scale != 1 or (x.lower % 1).any() or (x.upper % 1).any():
+    if not is_number(layer.scale, 1) or (x.lower % 1).any() or (x.upper % 1).any():
         raise NotUnderstood("rounds each frame, so under shift it needs whole event counts")
     return x
 

@@ -97,7 +97,7 @@ def is_exact(graph: Graph, inputs: InputRange) -> bool:
 
 def sum_gains(graph: Graph) -> dict[int, int]:
     """For each node of a sum, the power of two that makes its bias whole. It is the neurons' gain, if they have one."""
-    gains = {}
+    gains: dict[int, int] = {}
     for end, node in enumerate((*graph.nodes, Node("", layers.Add(), (len(graph.nodes) - 1,), 1, ()))):
         if isinstance(node.layer, layers.NeuronLayer):
             gains |= dict.fromkeys(

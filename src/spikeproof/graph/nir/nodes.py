@@ -46,8 +46,12 @@ def layers_for(node: Any, shape: Shape, reading: Reading, dt: float) -> list[lay
             axes = 1 if name == "Conv1d" else 2
             if len(shape) != axes + 1 or node.weight.ndim != axes + 2:
                 raise InputError(f"it has weights of {list(node.weight.shape)}, and gets {list(shape)}")
-            settings = _sizes(node, axes, "stride", "padding", "dilation")
-            return [layers.Conv(_array(node.weight), _array(node.bias), *settings, int(node.groups))]
+            stride, padding, dilation = _sizes(node, axes, "stride", "padding", "dilation")
+            return [
+                layers.Conv(
+                    _array(node.weight), _array(node.bias), stride, padding, dilation, int(node.groups)
+                )
+            ]
         case "SumPool2d" | "AvgPool2d":
             kernel, stride, padding = _sizes(node, 2, "kernel_size", "stride", "padding")
             if name == "AvgPool2d":

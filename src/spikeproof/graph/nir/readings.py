@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from spikeproof.errors import InputError, look_up
-from spikeproof.graph.membranes import everywhere
+from spikeproof.graph.membranes import as_tensor, everywhere
 from spikeproof.graph.nir.file import FlatGraph, kind
 from spikeproof.nn.step import Neuron, Number, integrator
 
@@ -221,7 +221,7 @@ def _several_spikes(node: Parameters, membrane: Neuron) -> Neuron:
 
 
 def _close(values: Number, wanted: Number) -> bool:
-    return everywhere(abs(values - wanted) <= CLOSE * abs(wanted) + 1e-8)
+    return torch.allclose(as_tensor(values), as_tensor(wanted), rtol=CLOSE)
 
 
 def _uniform(values: np.ndarray | Tensor) -> bool:
