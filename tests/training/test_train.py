@@ -13,6 +13,7 @@ import torch
 import spikeproof
 from spikeproof import InputError
 from spikeproof.nn.backend import reference_kernels
+from spikeproof.nn.kernels import processor
 from spikeproof.records.folders import working_in
 from spikeproof.runs.recipe import RECIPES, Recipe
 from spikeproof.runs.resolve import resolve
@@ -277,7 +278,16 @@ def test_accumulation_gives_the_whole_batchs_gradient(tmp_path):
     torch.testing.assert_close(whole.state_dict(), pieces.state_dict())
 
 
-def test_bfloat16_trains_through_an_inner_attack(tmp_path):
+def test_a_processor_without_bfloat16_trains_in_float32_and_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(processor, "multiplies_bfloat16", lambda: False)
+    with pytest.warns(UserWarning, match="trains in float32"):
+        run = tiny.train(tmp_path / "asked", precision="bfloat16", epochs=1)
+    assert run.facts.precision == "float32" and run.facts.products
+    assert tiny.weights(run) == tiny.weights(tiny.train(tmp_path / "plain", epochs=1))
+
+
+def test_bfloat16_trains_through_an_inner_attack(tmp_path, monkeypatch):
+    monkeypatch.setattr(processor, "multiplies_bfloat16", lambda: True)
     start, end = (
         tiny.train(tmp_path / str(n), precision="bfloat16", defense="stod,at", weight_decay=0, epochs=n)
         for n in (0, 1)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from spikeproof.nn.backend import kernel_takes
+from spikeproof.nn.backend import device_kernel, kernel_takes
 from spikeproof.nn.kernels import dense, direct, processor
 from spikeproof.nn.kernels.packing import Products
 from spikeproof.nn.kernels.winograd.forms import WinogradForm, form_for
@@ -52,6 +52,13 @@ _allowing: ContextVar[FasterForms | None] = ContextVar("faster_forms", default=N
 def coarse_type() -> torch.dtype:
     """The cheapest type for a product's factors on this processor."""
     return torch.bfloat16 if processor.multiplies_bfloat16() else torch.float32
+
+
+def products_name(device: torch.device) -> str:
+    """For a record: what takes the float32 products of the faster forms, where a layer has one."""
+    if device.type != "cpu" or device_kernel(device) != "numba" or not torch.backends.mkl.is_available():
+        return "none"
+    return "numba and oneDNN" if processor.mkl_lags() else "numba and MKL"
 
 
 def allowed_products() -> Products:

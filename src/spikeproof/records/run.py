@@ -73,6 +73,8 @@ class RunFacts(BaseModel):
     """The device that it trained on."""
     precision: str
     """The precision that it trained in."""
+    products: str | None = None
+    """What multiplied in the layers that have a [faster form](../methods/neurons.md#faster-products)."""
     ranks: int = 1
     """The number of processes."""
     code_hash: str | None = None

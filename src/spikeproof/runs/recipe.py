@@ -90,7 +90,8 @@ class Recipe(ModelSettings):
     loss: Literal["per-step", "mean"] = "per-step"
     """The mean of each step's cross-entropy, or the cross-entropy of the mean logits."""
     precision: Literal["float32", "bfloat16"] = "float32"
-    """`bfloat16` uses autocast, and leaves the weights and audits in float32. On a GPU, `float32` uses TF32.
+    """`bfloat16` uses autocast, and leaves the weights and audits in float32. A CPU without it warns and uses float32.
+    On a GPU, `float32` uses TF32.
     """
     bits: int | None = Field(None, ge=2, le=16)
     """Make a spiking network's weights integers of this many bits, and its membranes 16-bit ones. Given to a

@@ -18,6 +18,7 @@ from spikeproof.data.dataset import Split
 from spikeproof.devices import choose_device, repeatable_convolutions
 from spikeproof.errors import InputError
 from spikeproof.nn.backend import kernel_name
+from spikeproof.nn.faster import products_name
 from spikeproof.nn.modes import evaluating
 from spikeproof.nn.random import random_layers
 from spikeproof.ranks import joined_ranks, on_first_rank, rank, ranks
@@ -30,6 +31,7 @@ from spikeproof.runs.run import Run
 from spikeproof.training.folder import REFERENCES, claim, guard_run_folder
 from spikeproof.training.initial_model import RunPreparation, starting_model
 from spikeproof.training.loop import Loop, smallest_batch
+from spikeproof.training.update import precision_on
 
 
 def train(
@@ -165,7 +167,8 @@ def _facts(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         kernel=kernel_name(model, device),
         device=str(device),
-        precision=request.recipe.precision,
+        precision=precision_on(request.recipe, device),
+        products=products_name(device),
         ranks=ranks(),
         code_hash=request.code.hash,
         imports_hash=request.code.imports_hash,

@@ -1,6 +1,7 @@
 """What happens to one batch: the defenses craft it, and the optimizers descend their loss."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -14,6 +15,7 @@ from spikeproof import seeds
 from spikeproof.defenses.base import Defense, Descend, Step
 from spikeproof.graph.integer.fine_tuning import ROUNDING_START, WeightRounding
 from spikeproof.models.classifier import Classifier
+from spikeproof.nn.kernels import processor
 from spikeproof.ranks import average_buffers, ranks
 from spikeproof.runs.recipe import Recipe
 from spikeproof.training.captured import CapturedSteps, can_capture, is_steady
@@ -22,10 +24,17 @@ from spikeproof.training.optimizers import all_optimizers
 Objective = Callable[[Step], Tensor]
 
 
+def precision_on(recipe: Recipe, device: torch.device) -> str:
+    """The recipe's precision, unless this is a CPU that would emulate bfloat16, several times as slowly."""
+    return "float32" if device.type == "cpu" and not processor.multiplies_bfloat16() else recipe.precision
+
+
 class Updater:
     def __init__(self, recipe: Recipe, model: nn.Module, defenses: list[Defense]) -> None:
         self.recipe, self.model, self.defenses = recipe, model, defenses
         self.optimizers = all_optimizers(recipe, model, defenses)
+        if precision_on(recipe, next(model.parameters()).device) != recipe.precision:
+            warnings.warn("This processor has no bfloat16, so the run trains in float32.", stacklevel=2)
         self._losses: list[Tensor] = []
         self._runner: nn.Module = _ObjectiveRunner(model)
         self._captured = (
@@ -118,7 +127,7 @@ class Updater:
         ]
 
     def _precision(self, step: Step) -> AbstractContextManager[object]:
-        if self.recipe.precision == "float32":
+        if precision_on(self.recipe, step.x.device) == "float32":
             return nullcontext()
         # The cache would hand a cast made while the weights were frozen, in an attack, to the training pass.
         return torch.autocast(step.x.device.type, torch.bfloat16, cache_enabled=False)
