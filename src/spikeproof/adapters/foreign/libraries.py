@@ -1,22 +1,17 @@
 """Recognizing the neurons of SpikingJelly, snnTorch, Norse and Sinabs. None of these is ever imported."""
 
 import inspect
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
 from spikeproof.adapters.foreign.intercept import tensors_in
+from spikeproof.graph import NotUnderstood
+from spikeproof.graph.tracing.leaves import leaf_of
+from spikeproof.nn.step import Neuron
 
 # Norse's base classes, with whether each takes a whole sequence.
 NORSE_BASES = {"SNN": True, "SNNRecurrent": True, "SNNCell": False, "SNNRecurrentCell": False}
-
-
-class NeuronConstants(NamedTuple):
-    """u[t] = leak·u[t−1] + gain·input[t], with a spike at `threshold`."""
-
-    leak: Tensor | float
-    threshold: Tensor | float
-    gain: Tensor | float = 1.0
 
 
 def is_neuron(module: nn.Module) -> bool:
@@ -48,26 +43,17 @@ def takes_one_step(neuron: nn.Module) -> bool:
     return getattr(neuron, "step_mode", None) == "s" or hasattr(neuron, "reset_mem")
 
 
-def constants_of(neuron: Any) -> NeuronConstants | None:
-    """The constants of a library's plain integrate-and-fire neuron, leaky or not. Other neurons have none."""
-    library, name = type(neuron).__module__.partition(".")[0], type(neuron).__name__
-    if (
-        library == "spikingjelly"
-        and name in ("IFNode", "LIFNode", "ParametricLIFNode")
-        and not neuron.v_reset
-    ):
-        if name == "IFNode":
-            return NeuronConstants(1.0, neuron.v_threshold)
-        decay = 1 / neuron.tau if name == "LIFNode" else float(neuron.w.sigmoid())
-        return NeuronConstants(1 - decay, neuron.v_threshold, decay if neuron.decay_input else 1.0)
-    if (library, name) == ("snntorch", "Leaky") and bool((neuron.graded_spikes_factor == 1).all()):
-        return NeuronConstants(neuron.beta.clamp(0, 1), neuron.threshold)
-    if (library, name) == ("norse", "LIFBoxCell") and not any(
-        map(_nonzero, (neuron.p.v_leak, neuron.p.v_reset))
-    ):
-        decay = neuron.dt * neuron.p.tau_mem_inv
-        return NeuronConstants(1 - decay, neuron.p.v_th, decay)
-    return None
+def simple_neuron(module: nn.Module) -> Neuron | None:
+    """A library's neuron, if it has no more to it than a leak, a gain, a threshold and a usual reset."""
+    try:
+        leaf = leaf_of(module)
+        if leaf is None or _is_sinabs(module) or not is_neuron(module) or any(leaf.around()):
+            return None
+        neuron = leaf.neuron()
+    except NotUnderstood:
+        return None
+    more = neuron.synapse or _nonzero(neuron.drift) or (neuron.hard_reset and _nonzero(neuron.reset))
+    return None if more or neuron.most_spikes != 1 else neuron
 
 
 def state_keys(model: nn.Module) -> set[str]:

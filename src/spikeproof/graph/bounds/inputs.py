@@ -13,6 +13,7 @@ from spikeproof.graph.bounds.interval import Interval
 from spikeproof.graph.bounds.margins import needs_only_counts
 from spikeproof.graph.bounds.neurons import counts_spikes
 from spikeproof.graph.bounds.sparse import Sparse
+from spikeproof.graph.layers import NeuronLayer
 
 
 def require_bounded(threat: Threat) -> None:
@@ -31,7 +32,7 @@ def allowed_inputs(graph: Graph, x: Tensor, threat: Threat, slack: Tensor | floa
     require_bounded(threat)
     frames, (low, high) = graph.nodes[0].layer, threat.limits(x)
     sequence = frames(x)
-    neurons = [node.layer.neuron for node in graph.nodes if hasattr(node.layer, "neuron")]
+    neurons = [node.layer.neuron for node in graph.nodes if isinstance(node.layer, NeuronLayer)]
     cumulative = len(sequence) > 1 and any(map(counts_spikes, neurons))
     if threat.norm == "linf":
         reach = threat.eps * threat.shares(x) + slack

@@ -22,12 +22,20 @@ class Leaf:
 
     names: ClassVar[tuple[str, ...]]  # the classes that are understood
     bases: ClassVar[tuple[str, ...]]  # what all of the library's neurons derive from
+    surrogate: ClassVar[str | None] = None  # the attribute that turns a distance into spikes
 
     def __init__(self, module: Any) -> None:
         self.module, self.name = module, type(module).__name__
 
     def neuron(self) -> Neuron:
         raise NotImplementedError
+
+    def require_step(self, device: torch.device) -> None:
+        """A surrogate may be anyone's, as long as its forward pass is the step from 0 to 1."""
+        if self.surrogate:
+            sizes = (10.0 ** torch.arange(-12.0, 13.0, 2)).to(device)
+            below, above = getattr(self.module, self.surrogate)(torch.stack([-sizes, sizes]))
+            _refuse_if(below.any() or (above != 1).any(), f"a {self.surrogate} whose forward pass is no step")
 
     def around(self) -> tuple[Layer | None, Layer | None]:
         """What the module computes before its neurons, and after them."""
@@ -80,14 +88,13 @@ class _Own(Leaf):
 
 class _SnnTorch(Leaf):
     names, bases = ("Leaky", "Synaptic"), ("SpikingNeuron", "LeakyParallel")
-    takes_one_step = True
+    surrogate, takes_one_step = "spike_grad", True
 
     def neuron(self) -> Neuron:
         module, threshold = self.module, _number(self.module.threshold)
         _refuse_if(module.inhibition, "inhibition")
         _refuse_if(module.state_quant, "state_quant")
         _refuse_if((threshold < 0).any(), "a negative threshold")
-        _require_step(module.spike_grad, "spike_grad", threshold)
         # The module chooses its reset when it is built, and reads the setting again only without a delay.
         resets = [module._base_sub, module._base_zero, module._base_int]
         _refuse_if(module.state_function not in resets, "a state_function of its own")
@@ -133,11 +140,11 @@ class _SnnTorch(Leaf):
 
 class _SpikingJelly(Leaf):
     names, bases = ("IFNode", "LIFNode", "ParametricLIFNode"), ("BaseNode", "SimpleBaseNode")
+    surrogate = "surrogate_function"
 
     def neuron(self) -> Neuron:
         module, rest = self.module, self.module.v_reset or 0.0
         _refuse_if(getattr(module, "_neuron_precision", None) is not None, "a neuron precision")
-        _require_step(module.surrogate_function, "surrogate_function", None)
         neuron = Neuron(1.0, module.v_threshold, module.v_reset is not None, rest, reset_value=rest or None)
         if self.name != "IFNode":
             decay = 1 / module.tau if self.name == "LIFNode" else module.w.sigmoid()
@@ -316,10 +323,3 @@ def _number(value: Number) -> Tensor:
 def _refuse_if(found: Any, setting: str) -> None:
     if found:
         raise NotUnderstood(f"has {setting}, for which there are no bounds; build it without")
-
-
-def _require_step(function: Any, name: str, like: Tensor | None) -> None:
-    """A surrogate may be anyone's, as long as its forward pass is the step from 0 to 1."""
-    sizes = 10.0 ** torch.arange(-12.0, 13.0, 2).to(like.device if like is not None else "cpu")
-    spikes = function(torch.stack([-sizes, sizes]))
-    _refuse_if(spikes[0].any() or (spikes[1] != 1).any(), f"a {name} whose forward pass is no step")

@@ -55,6 +55,7 @@ def walk(model: nn.Module, x: Tensor, frames: bool | None = None) -> Graph:
         with _blaming(name, module):
             _object_to(module)
             if leaf := leaf_of(module):
+                leaf.require_step(x.device)
                 leaves[module] = leaf
     if isinstance(model, GraphNetwork):
         return model.graph(x)

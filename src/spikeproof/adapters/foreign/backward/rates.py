@@ -16,7 +16,7 @@ from spikeproof.adapters.foreign.backward.membranes import Membranes, Response, 
 from spikeproof.adapters.foreign.backward.surrogates import Rewiring
 from spikeproof.adapters.foreign.detection.layers import FoundLayer, SpikeCall
 from spikeproof.adapters.foreign.intercept import unwatched
-from spikeproof.adapters.foreign.libraries import constants_of, current_of, takes_sequence
+from spikeproof.adapters.foreign.libraries import current_of, simple_neuron, takes_sequence
 from spikeproof.errors import InputError, is_out_of_memory
 from spikeproof.nn.gradients import BPTR, HART, GradientRun, SpikeGradient
 from spikeproof.nn.modes import frozen
@@ -59,7 +59,7 @@ class Rates:
         neuron = self._neurons[layer]
         stairs = any(spike.start for spike in self._map.spikes.values() if spike.layer is layer)
         shared = list(self._neurons.values()).count(neuron) > 1
-        return constants_of(neuron) is not None and not (stairs or shared)
+        return simple_neuron(neuron) is not None and not (stairs or shared)
 
     def _measure(self, gradient: SpikeGradient) -> None:
         # A leak or a threshold may be learnt.
@@ -134,9 +134,9 @@ class _MeasuredRate:
 class _Rate:
     def __init__(self, neuron: Any, gradient: SpikeGradient) -> None:
         self.gradient, self.whole = gradient, takes_sequence(neuron)
-        known = constants_of(neuron)
+        known = simple_neuron(neuron)
         assert known is not None
-        self.leak, self.threshold, self.gain = known
+        self.leak, self.threshold, self.gain = known.leak, known.threshold, known.gain
         self.currents: list[Tensor] = []
         self.spikes: list[Tensor] = []
 
