@@ -72,8 +72,8 @@ def command(
 
 def _summary(record: "StressRecord") -> Iterator[str]:
     from spikeproof.reporting.document.tables import plain_rows
-    from spikeproof.reporting.stress.tables import BY_CHANCE, left_out_lines, points_table
+    from spikeproof.reporting.stress.tables import BY_CHANCE, caveats, points_table
 
     table = points_table(record.subject.model, record)
     yield from (table.caption, columns(plain_rows(table)), BY_CHANCE)
-    yield from (*left_out_lines(record), *record.notes)
+    yield from caveats(record)

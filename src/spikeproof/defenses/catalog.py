@@ -5,6 +5,7 @@ from spikeproof.defenses.any_order import AnyOrder
 from spikeproof.defenses.at import AdversarialTraining
 from spikeproof.defenses.base import Defense
 from spikeproof.defenses.clearance import Clearance
+from spikeproof.defenses.conditions import Conditions
 from spikeproof.defenses.ctrw import Ctrw
 from spikeproof.defenses.distill import Distill
 from spikeproof.defenses.dither import Dither
@@ -27,6 +28,7 @@ from spikeproof.defenses.trades import Trades
 DEFENSES: dict[str, type[Defense]] = {
     "stod": Stod,
     "ctrw": Ctrw,
+    "conditions": Conditions,
     "at": AdversarialTraining,
     "rat": RegularizedAdversarialTraining,
     "dlif": Dlif,

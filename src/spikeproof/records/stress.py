@@ -49,6 +49,8 @@ class StressRecord(BaseModel):
     """What was measured, by name."""
     left_out: dict[str, str] = {}
     """The other conditions, each with the reason."""
+    leak: str | None = None
+    """A reason to think that the model was trained on these samples. No requirement is then met."""
     subject: Subject = Subject()
     notes: list[str] = []
     seed: int = 0

@@ -15,7 +15,8 @@ def eps_text(eps: float) -> str:
 
 
 def threat_text(threat: ThreatRecord) -> str:
-    return f"ε = {eps_text(threat.eps)} ({NORMS[threat.norm]})"
+    budgets = ":".join(map(eps_text, threat.channel_eps or [threat.eps]))
+    return f"ε = {budgets}{' by channel' * bool(threat.channel_eps)} ({NORMS[threat.norm]})"
 
 
 def literature_name(key: str) -> str:

@@ -50,13 +50,13 @@ def panels(tests: Sequence[StressEntry], names: Sequence[str] = ()) -> list[Pane
 def notices(tests: Sequence[StressEntry]) -> list[Notice]:
     lines: dict[str, dict[str, None]] = {}
     for test in tests:
-        for line in (*tables.left_out_lines(test.record), *test.record.notes):
+        for line in tables.caveats(test.record):
             lines.setdefault(line, {})[f"“{test.method}”"] = None
-    everyone = len(tables.by_method(tests))
+    everyone, leaked = len(tables.by_method(tests)), any(test.record.leak for test in tests)
     texts = [
         line if len(about) == everyone else f"{', '.join(about)}: {line}" for line, about in lines.items()
     ]
-    return [Notice("neutral", "About noise and faults.", texts)] if texts else []
+    return [Notice("bad" if leaked else "neutral", "About noise and faults.", texts)] if texts else []
 
 
 def sections(tests: Sequence[StressEntry], columns: Sequence[tables.Column], pictures: bool) -> list[Section]:
