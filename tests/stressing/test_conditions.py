@@ -121,7 +121,7 @@ def test_each_kind_of_condition_reaches_training(tmp_path):
         trained(name, **{name: 0.3}) for name in ("gaussian_noise", "bit_flips", "mismatch", "dead_neurons")
     ]
     plain = tiny.weights(tiny.train(tmp_path / "plain", epochs=1))
-    assert not any(all(plain[key].equal(weights[key]) for key in plain) for weights in results)
+    assert plain not in results
 
 
 @pytest.mark.parametrize(

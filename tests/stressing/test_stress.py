@@ -119,7 +119,8 @@ def test_stress_tests_are_columns_of_their_models_rows():
 
 def test_a_condition_is_a_column_of_a_study(cli):
     Path("mine.toml").write_text(
-        'data = ["pixels.npz"]\naudit = { eps = 0.05, level = "" }\nrows = [{ name = "A", target = "pixel.py:build" }]\n'
+        'data = ["pixels.npz"]\naudit = { eps = 0.05, level = "" }\n'
+        'rows = [{ name = "A", target = "pixel.py:build" }]\n'
         'columns = ["FGSM", { name = "Noise", condition = "gaussian-noise=0.1" }]'
     )
     (cell,) = cli("study", "mine.toml", "--out", "out", "--json").json["tables"][0]["rows"][0]["outcomes"]
@@ -164,7 +165,7 @@ def test_faults_reach_a_librarys_neurons(library):
     y = torch.arange(40) % 2
     x = nn.functional.one_hot(y, 4).float().view(-1, 1, 2, 2)
     result = spikeproof.stress(
-        model, x, y, conditions=[*NEURONS, "threshold-mismatch=0.01"], loop="audit", steps=2
+        model, x, y, conditions=[*NEURONS, "threshold-mismatch=0.01"], loop="audit", steps=2, repeats=3
     )
     found = {name: [point.accuracy for point in sweep.points] for name, sweep in result.conditions.items()}
     assert found["dead-neurons"] == found["stuck-neurons"] == [0.5]
