@@ -9,7 +9,7 @@ from torch import nn
 import spikeproof
 from spikeproof.attacks.threat import Threat
 from spikeproof.defenses.stod import Stod
-from spikeproof.graph import layers, walk
+from spikeproof.graph import Graph, Node, layers, walk
 from spikeproof.graph.bounds.arithmetic import EXACT, FLOAT32
 from spikeproof.graph.bounds.inputs import allowed_inputs
 from spikeproof.graph.bounds.interval import Interval
@@ -19,7 +19,7 @@ from spikeproof.graph.bounds.rules import bound
 from spikeproof.graph.run import run
 from spikeproof.nn import LIF
 from spikeproof.nn.backend import reference_kernels
-from spikeproof.nn.step import spike_train
+from spikeproof.nn.step import integrator, spike_train
 from tests.graph.bounds.networks import (
     NEURONS,
     Stack,
@@ -156,6 +156,21 @@ def test_the_membranes_own_rounding(name):
     for arithmetic in (EXACT, FLOAT32):
         found = bound(layers.Fire(layer.neuron, 12), arithmetic, point).running(12)
         assert ((found.lower <= counts) & (counts <= found.upper)).all() == (arithmetic is FLOAT32)
+
+
+@pytest.mark.parametrize("readout", [layers.Total(4, mean=True), layers.LastStep(4), layers.Peak(4)])
+def test_what_two_classes_share_cancels_through_integrators(readout):
+    generator = torch.Generator().manual_seed(0)
+    weight = 5 + torch.randn(3, 2, generator=generator)
+    integrators = layers.Integrate(integrator(0.8, -0.5, 0.1)._replace(synapse=integrator(0.5)), 4)
+    chain = layers.Linear(weight, torch.tensor([0.0, 1, 2])), integrators, readout
+    nodes = [Node("", layer, (n,), 1 if layer is readout else 4, (3,)) for n, layer in enumerate(chain)]
+    graph, x = Graph((Node("", layers.Input(True), (), 4, (2,)), *nodes)), torch.full((4, 2), 0.5)
+    corners, threat = grid(x, 0.1, 2)
+    wide, reached = graph.map(torch.Tensor.double), margins(graph, corners, LABEL).amin(0)
+    lowest = bound_margins(wide, allowed_inputs(wide, x[None].double(), threat), LABEL, FLOAT32).lowest[0]
+    assert (lowest <= reached).all()
+    assert isinstance(readout, layers.Peak) or torch.allclose(lowest, reached, atol=1e-3)
 
 
 def far_norm(channels):
