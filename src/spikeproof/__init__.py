@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from spikeproof.models.catalog import build
     from spikeproof.reporting.api import report
     from spikeproof.runs.run import load
+    from spikeproof.runs.to_sinabs import to_sinabs
     from spikeproof.stressing.api import stress
     from spikeproof.training.api import train
 
@@ -38,6 +39,7 @@ _HOMES = {
     "load_data": "spikeproof.data.sources",
     "report": "spikeproof.reporting.api",
     "stress": "spikeproof.stressing.api",
+    "to_sinabs": "spikeproof.runs.to_sinabs",
     "train": "spikeproof.training.api",
 }
 
@@ -56,6 +58,7 @@ __all__ = [
     "nn",
     "report",
     "stress",
+    "to_sinabs",
     "train",
 ]
 

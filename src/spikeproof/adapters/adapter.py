@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from spikeproof.adapters.comparing import checked_logits
 from spikeproof.adapters.squashing import Unsquash
+from spikeproof.attacks.threat import Threat
 from spikeproof.errors import InputError
+from spikeproof.graph.bounds.proof import Proof, prove
 from spikeproof.graph.run import Neurons
 from spikeproof.nn.backend import kernel_name
 from spikeproof.nn.gradients import GradientRun, SpikeGradient, swapped_layers
@@ -29,6 +31,7 @@ class Adapter:
 
     foreign = False
     stock = True  # It is made of spikeproof's and PyTorch's modules, whatever has been hooked to them.
+    reorders = False  # One input has many executions, one for each order of its events.
 
     def __init__(self, model: nn.Module) -> None:
         tensors = chain(model.parameters(), model.buffers(), [torch.zeros(0)])
@@ -81,6 +84,13 @@ class Adapter:
     def deployed(self, x: Tensor) -> Tensor:
         """[N, ...] -> [N, K] from a fresh state. These values are scored, and no context changes them."""
         return self.called(x.to(self.dtype, copy=True))
+
+    def attacked(self, x: Tensor, y: Tensor) -> Tensor:
+        """`deployed`, where whatever else the attacker controls is set against the labels y."""
+        return self.deployed(x)
+
+    def prove(self, x: Tensor, y: Tensor, threat: Threat, give_up: bool = False) -> Proof:
+        return prove(self.called, x, y, threat, give_up=give_up)
 
     def forward(self, x: Tensor) -> Tensor:
         """The values that attacks work on, which may lie before a final softmax."""

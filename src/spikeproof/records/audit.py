@@ -42,6 +42,25 @@ class ThreatRecord(BaseModel):
     """The greatest change, in the input's units."""
     channel_eps: list[float] | None = None
     """That of each channel, if they differ. `eps` is then the largest, and a curve keeps their proportions."""
+    asynchronous: bool = False
+    """Whether events ran one by one, in an order within each frame that the attacker chose."""
+
+
+class ActivityRecord(BaseModel):
+    """The most work that any allowed input can cause, over the certified samples."""
+
+    spikes: int
+    """The spikes of all neurons for one sample."""
+    synaptic_operations: int
+    """How often a spike or an input event reaches a neuron, for one sample."""
+    synaptic_operations_per_step: int
+    """Those of the busiest layer within one step."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.spikes:,} spikes and {self.synaptic_operations:,} synaptic operations a sample, "
+            f"and {self.synaptic_operations_per_step:,} in one layer and step"
+        )
 
 
 class AttackRecord(BaseModel):
@@ -249,6 +268,8 @@ class AuditRecord(BaseModel):
     """The self-checks."""
     certified: Accuracy | None = None
     """The share of samples that are proved to withstand every attack, or null with the reason in `notes`."""
+    activity: ActivityRecord | None = None
+    """What the certificate of a spiking network says about its work."""
     complete: bool = True
     """False where `--minutes` ended the audit early."""
     per_class: list[ClassAccuracy] = []

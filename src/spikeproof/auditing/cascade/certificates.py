@@ -8,7 +8,7 @@ from torch import Tensor
 
 from spikeproof import progress
 from spikeproof.auditing.cascade.state import Cascade
-from spikeproof.graph.bounds.proof import Proof, prove
+from spikeproof.graph.bounds.proof import Proof
 from spikeproof.ranks import on_first_rank
 from spikeproof.records.audit import Check
 
@@ -70,8 +70,7 @@ def _prove_first(cascade: Cascade) -> Proof:
         return first
     if not first.certified.any():
         return Proof(None, f"None of the {SAFEST} safest samples could be certified, so no more were tried.")
-    rest = _prove(cascade, others)
-    return rest if rest.certified is None else replace(first, certified=first.certified | rest.certified)
+    return first.joined(_prove(cascade, others))
 
 
 def _prove(cascade: Cascade, chosen: Tensor | None, give_up: bool = False) -> Proof:
@@ -80,7 +79,7 @@ def _prove(cascade: Cascade, chosen: Tensor | None, give_up: bool = False) -> Pr
     if not chosen.any():
         return Proof(chosen.clone())
     x, y = cascade.samples.x[chosen], cascade.samples.y[chosen]
-    proof = prove(cascade.model.called, x, y, cascade.threat, give_up=give_up)
+    proof = cascade.model.prove(x, y, cascade.threat, give_up)
     return (
         proof
         if proof.certified is None

@@ -1,6 +1,6 @@
 """Pushing bounds through a graph, to the least lead that the true class can have."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -63,14 +63,22 @@ def _bound_node(
     return bound(node.layer, arithmetic, *map(_box, given))
 
 
-def bound_margins(graph: Graph, inputs: Interval | Sparse, y: Tensor, arithmetic: Arithmetic) -> Margins:
+def bound_margins(
+    graph: Graph,
+    inputs: Interval | Sparse,
+    y: Tensor,
+    arithmetic: Arithmetic,
+    watch: Callable[[int, Interval], None] | None = None,
+) -> Margins:
     """The margins for all `inputs`, before a final softmax. They are 0 at the true class.
 
-    A sample that could overflow gets −∞.
+    A sample that could overflow gets −∞. `watch` sees the number and the bounds of each node before the head.
     """
     body, head = split_head(graph, isinstance(inputs, Sparse))
     moderate = torch.ones_like(y, dtype=torch.bool)
-    for x in intervals(body, inputs, arithmetic, needs_only_counts(graph)):
+    for number, x in enumerate(intervals(body, inputs, arithmetic, needs_only_counts(graph))):
+        if watch:
+            watch(number, x)
         if arithmetic.unit:
             moderate &= (x.centre.abs() + x.radius).transpose(0, 1).flatten(1).amax(1) < LARGEST
     lowest, central = head.margins(x, y, arithmetic)

@@ -7,13 +7,15 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from spikeproof.attacks.threat import Threat
+from spikeproof.attacks.threat import COUNTED, Threat
 from spikeproof.graph import Graph, NotUnderstood, layers, walk
+from spikeproof.graph.bounds.activity import Activity, Tally
 from spikeproof.graph.bounds.arithmetic import Arithmetic, arithmetic_of
 from spikeproof.graph.bounds.checking import points_around, require_same_function
 from spikeproof.graph.bounds.inputs import allowed_inputs, require_bounded
 from spikeproof.graph.bounds.margins import bound_margins
 from spikeproof.nn.modes import evaluating
+from spikeproof.records.audit import ActivityRecord
 
 # A batch's largest tensor has about this many entries.
 BATCH_ENTRIES = 1 << 21
@@ -30,6 +32,19 @@ class Proof:
     certified: Tensor | None
     reason: str | None = None
     note: str | None = None
+    activity: ActivityRecord | None = None  # of a network that spikes
+
+    def joined(self, other: "Proof") -> "Proof":
+        """With a proof for other samples of the same set, under the same threat."""
+        if self.certified is None or other.certified is None:
+            return self if self.certified is None else other
+        records = [dict(proof.activity) for proof in (self, other) if proof.activity]
+        most = {key: max(record[key] for record in records) for key in ActivityRecord.model_fields if records}
+        return replace(
+            self,
+            certified=self.certified | other.certified,
+            activity=ActivityRecord(**most) if most else None,
+        )
 
 
 def prove(model: nn.Module, x: Tensor, y: Tensor, threat: Threat, *, give_up: bool = False) -> Proof:
@@ -45,13 +60,16 @@ def prove(model: nn.Module, x: Tensor, y: Tensor, threat: Threat, *, give_up: bo
                 probed = torch.linspace(0, len(x) - 1, min(len(x), PROBED_SAMPLES)).long()
                 prover.require_hope(x[probed], y[probed])
             batches = zip(x.split(prover.batch_size), y.split(prover.batch_size), strict=True)
-            certified = torch.cat([prover.certify(*batch) for batch in batches])
+            parts = [prover.certify(*batch) for batch in batches]
+            certified, *activity = map(torch.cat, zip(*parts, strict=True))
             if certified.any():
                 most = 8 * prover.batch_size
                 require_same_function(
                     prover.logits, prover.graph, x[certified], threat, prover.arithmetic, most
                 )
-            return Proof(certified, note=prover.note)
+            spiking = any(isinstance(node.layer, layers.Fire) for node in prover.graph.nodes)
+            most_work = Activity(*activity).most_of(certified) if spiking else None
+            return Proof(certified, note=prover.note, activity=most_work)
     except NotUnderstood as reason:
         return Proof(None, str(reason))
 
@@ -101,12 +119,14 @@ class _Prover:
             sizes.append(math.prod(node.shape) * node.layer.settings()["weight"][0].numel())
         return max(1, BATCH_ENTRIES // max(sizes))
 
-    def certify(self, x: Tensor, y: Tensor) -> Tensor:
-        lowest, _ = self._margins(x, y)
+    def certify(self, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+        """Whether each sample is certified, and then its `Activity`."""
+        tally = Tally(self.graph, len(x), events=self.threat.norm in COUNTED)
+        lowest, _ = self._margins(x, y, tally)
         certified = (lowest > 0).sum(1) == lowest.shape[1] - 1
         if certified.any():
             self._margins_at(points_around(x[certified], self.threat), y[certified], lowest[certified])
-        return certified
+        return certified, *tally.activity
 
     def require_hope(self, x: Tensor, y: Tensor) -> None:
         lowest, clean = self._margins(x, y)
@@ -117,12 +137,12 @@ class _Prover:
                 "no more were tried. Bounds are tight on networks that were trained with the defense ibp."
             )
 
-    def _margins(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    def _margins(self, x: Tensor, y: Tensor, tally: Tally | None = None) -> tuple[Tensor, Tensor]:
         """The bounds on the margins, and the margins that the model itself gives the clean inputs."""
         # An attack's input may overshoot ε by its own rounding, and is then compared in float32.
         slack = 1.01 * self.threat.slack(x.double())
         inputs = allowed_inputs(self.graph, x.double(), self._stored_threat(), slack)
-        lowest = bound_margins(self.graph, inputs, y, self.arithmetic).lowest
+        lowest = bound_margins(self.graph, inputs, y, self.arithmetic, tally).lowest
         return lowest, self._margins_at(x, y, lowest)
 
     def _margins_at(self, x: Tensor, y: Tensor, lowest: Tensor) -> Tensor:

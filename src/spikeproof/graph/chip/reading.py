@@ -47,7 +47,7 @@ def cores_of(graph: Graph) -> list[Core]:
                 f"{pending.name} gives the logits, and a chip puts out only spikes. Add neurons after it."
             )
         else:
-            raise NotUnderstood(f"{node.name} is a {type(layer).__name__} layer, out of place. {ORDER}")
+            raise NotUnderstood(f"{node.name} ({type(layer).__name__}) is out of place. {ORDER}")
     if not summed:
         raise NotUnderstood("The logits must be the sum or the mean of the last neurons' spikes.")
     return cores

@@ -31,6 +31,11 @@ def as_sinabs(graph: Graph) -> nn.Sequential:
                 pass
             case layers.Conv() | layers.Linear():
                 modules.append(weighted := _weighted(layer))
+            case layers.Affine(scale=1.0) if len(node.shape) > 1 and weighted is None:
+                # Sinabs has no shift, but a convolution of size one can add it.
+                channels, ones = node.shape[0], (1,) * (len(node.shape) - 1)
+                shift = torch.as_tensor(layer.shift).expand(channels, *ones).flatten()
+                modules.append(_weighted(layers.Conv(torch.ones(channels, 1, *ones), shift, ones, "valid", ones, channels)))
             case layers.AveragePool(divisor=1, padding=(0, 0)):
                 modules.append(sinabs.layers.SumPool2d(layer.kernel, layer.stride, layer.ceil_mode))
             case layers.Reshape() if node.shape == graph.nodes[number].shape:
@@ -42,7 +47,7 @@ def as_sinabs(graph: Graph) -> nn.Sequential:
                 weighted = None
             case _:
                 raise NotUnderstood(
-                    f"{node.name} is a {type(layer).__name__} layer, which Sinabs cannot run there."
+                    f"{node.name} ({type(layer).__name__}) has no counterpart in Sinabs at that place."
                 )
     return nn.Sequential(*modules).eval()
 

@@ -115,7 +115,7 @@ def _flat_row(entry: Entry, point: CurvePoint) -> dict[str, Cell]:
         "model": entry.method,
         "data": audit.subject.data,
         "samples": audit.samples,
-        "norm": audit.threat.norm,
+        "norm": audit.threat.norm + ", any order" * audit.threat.asynchronous,
         "eps": point.eps,
         "level": audit.level,
         "trusted": str(audit.trusted).lower(),

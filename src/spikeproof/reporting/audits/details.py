@@ -7,7 +7,7 @@ from spikeproof.reporting.audits.comparison import optional_accuracy, optional_p
 from spikeproof.reporting.audits.curves import draws_plots, eps_plot
 from spikeproof.reporting.audits.entries import Entry
 from spikeproof.reporting.audits.examples import example_blocks
-from spikeproof.reporting.audits.names import NORMS, eps_text, literature_name, threat_text
+from spikeproof.reporting.audits.names import eps_text, literature_name, norm_text, threat_text
 from spikeproof.reporting.document.blocks import Block, CheckCard, Facts, Plots, Tone
 from spikeproof.reporting.document.tables import Cell, Percent, Table
 
@@ -55,7 +55,7 @@ def curve_table(entry: Entry) -> Table:
         ]
         for p in entry.points
     ]
-    caption = f"Accuracy of “{entry.label}” in % at each ε ({NORMS[entry.audit.threat.norm]})."
+    caption = f"Accuracy of “{entry.label}” in % at each ε ({norm_text(entry.audit.threat)})."
     return Table(
         ["ε", *map(literature_name, keys), "Audited", "Certified"], rows, caption
     ).without_empty_columns()
@@ -176,6 +176,7 @@ def _facts(audit: AuditRecord) -> Facts:
         + (f", each {'×'.join(map(str, subject.shape))}" if subject.shape else ""),
         "Split": subject.split,
         "Threat": threat_text(audit.threat),
+        "Most work, if certified": audit.activity and str(audit.activity),
         "Level": audit.level or "named attacks only",
         "Seed": str(audit.seed),
         "Spiking layers": f"{layers.found} found, {layers.swapped} reached" if layers.found else None,

@@ -14,9 +14,13 @@ def eps_text(eps: float) -> str:
     return f"{round(levels)}/255" if in_levels else f"{eps:g}"
 
 
+def norm_text(threat: ThreatRecord) -> str:
+    return NORMS[threat.norm] + ", any order" * threat.asynchronous
+
+
 def threat_text(threat: ThreatRecord) -> str:
     budgets = ":".join(map(eps_text, threat.channel_eps or [threat.eps]))
-    return f"ε = {budgets}{' by channel' * bool(threat.channel_eps)} ({NORMS[threat.norm]})"
+    return f"ε = {budgets}{' by channel' * bool(threat.channel_eps)} ({norm_text(threat)})"
 
 
 def literature_name(key: str) -> str:

@@ -146,6 +146,7 @@ def _summary(found: Report, pictures: bool) -> Section:
     audits = [entry.audit for entry in entries]
     sentences = [
         *dict.fromkeys(verdicts.ATTACKERS[audit.threat.norm] for audit in audits),
+        *([verdicts.ANY_ORDER] if any(audit.threat.asynchronous for audit in audits) else []),
         *([CLAIMED] if any(audit.literature for audit in audits) else []),
         AUDITED,
         *([CERTIFIED] if any(audit.certified for audit in audits) else []),

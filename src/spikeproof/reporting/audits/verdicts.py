@@ -16,6 +16,7 @@ ATTACKERS = {
     "l0": "An attacker may change at most ε values of each test input.",
     "shift": "An attacker may move each event by at most ε frames, but may neither add nor remove one.",
 }
+ANY_ORDER = "Under “any order”, events run one by one, and the attacker also orders those of each frame in every layer."
 CUT_SHORT = (
     "Its time ran out before all attacks had run. Give the same command more --minutes, and it goes on."
 )
