@@ -35,7 +35,11 @@ def as_sinabs(graph: Graph) -> nn.Sequential:
                 # Sinabs has no shift, but a convolution of size one can add it.
                 channels, ones = node.shape[0], (1,) * (len(node.shape) - 1)
                 shift = torch.as_tensor(layer.shift).expand(channels, *ones).flatten()
-                modules.append(_weighted(layers.Conv(torch.ones(channels, 1, *ones), shift, ones, "valid", ones, channels)))
+                modules.append(
+                    _weighted(
+                        layers.Conv(torch.ones(channels, 1, *ones), shift, ones, "valid", ones, channels)
+                    )
+                )
             case layers.AveragePool(divisor=1, padding=(0, 0)):
                 modules.append(sinabs.layers.SumPool2d(layer.kernel, layer.stride, layer.ceil_mode))
             case layers.Reshape() if node.shape == graph.nodes[number].shape:
