@@ -226,7 +226,7 @@ def test_epsilon_defaults_to_the_data_sets():
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_built_in_recipe_resolves(name):
-    data = tiny.frames() if "dvs" in name else tiny.images()
+    data = tiny.frames() if "dvs" in name or name == "speck" else tiny.images()
     assert resolve(name, {"data": data, "steps": 3}).recipe.steps == 3
 
 
