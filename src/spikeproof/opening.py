@@ -1,6 +1,5 @@
 """Opening what the user names as the model: a run folder, a NIR file, or a factory and its weights."""
 
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -16,9 +15,8 @@ from spikeproof.adapters.driving import BATCH, Driven, first_samples, settle, sp
 from spikeproof.adapters.foreign.loading import load_model
 from spikeproof.adapters.nir import is_nir, split_nir_options
 from spikeproof.data import sources
-from spikeproof.data.collection import UNSPLIT
 from spikeproof.data.dataset import Dataset
-from spikeproof.data.leaks import without_training_samples
+from spikeproof.data.leaks import suspected, without_training_samples
 from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError, unknown
 from spikeproof.graph.integer.network import integer_network
@@ -201,20 +199,10 @@ def open_data(opened: Opened, data: Any, settings: Mapping[str, Any], split: str
 def _data_for_export(spec: InputSpec | None, data: Any, reading: DataOptions) -> Dataset:
     """An export names no sample, so it can tell its training data only as a whole."""
     reading = reading.for_inputs(spec) if spec else reading
-    dataset, split = sources.load(data, reading, purpose="test").for_standard_order(), spec and spec.split
-    if not split or dataset.train:
-        return without_training_samples(dataset)
-    if split.seed is not None and dataset.content_hash == split.data_hash:
-        as_trained = reading.model_copy(update={"split_seed": split.seed})
-        return without_training_samples(sources.load(data, as_trained).for_standard_order())
-    is_pool = split.seed is not None and dataset.name == split.data
-    if dataset.split_name == UNSPLIT and (is_pool or 2 * len(dataset.test) > (split.samples or math.inf)):
-        leak = (
-            f"{dataset.name} has no split, and by its name or size it may hold the samples of {split.data} that "
-            "the network was trained on."
-        )
-        return replace(dataset, leak=leak)
-    return dataset
+    dataset, split = sources.load(data, reading, purpose="test"), spec.split if spec else None
+    if split and split.seed is not None and dataset.content_hash == split.data_hash:
+        dataset = sources.load(data, reading.model_copy(update={"split_seed": split.seed}))
+    return suspected(dataset.for_standard_order(), split)
 
 
 def _test_data(run: Run, data: Any, settings: Mapping[str, Any]) -> Dataset:

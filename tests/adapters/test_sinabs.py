@@ -91,3 +91,12 @@ def test_a_converted_network_passes_its_gradient_through_silent_sum_pools(size):
 def test_a_missing_or_misplaced_time_axis_is_refused_although_the_library_would_run(network, options):
     with pytest.raises(InputError, match="--layout NT"), adapted(network(lif), **options):
         pass
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_a_squeeze_layer_gets_the_batch_size_that_it_unfolds_by(size):
+    torch.manual_seed(0)
+    linear, x = nn.Linear(4, 2), torch.poisson(torch.ones(8, 5, 4))
+    with adapted(nn.Sequential(linear, layers.IAFSqueeze(batch_size=size)), x, layout="N*T") as adapter:
+        assert adapter.fixed_batch == size
+        assert torch.equal(adapter.logits(x), layers.IAF()(linear(x)).mean(1))

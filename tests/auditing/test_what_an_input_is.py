@@ -240,6 +240,28 @@ def test_a_module_that_gives_a_methods_name_another_meaning_is_refused(name, met
         spikeproof.audit(model, torch.rand(4, 6), torch.arange(4) % 2)
 
 
+class Remembering(nn.Linear):
+    trace = 0.0
+
+    def forward(self, x):
+        self.trace = self.trace + x.mean().item()
+        return super().forward(x) + torch.tensor([0.0, self.trace])
+
+
+def test_certify_refuses_state_that_nothing_resets_and_missing_labels():
+    x, y = torch.rand(4, 6), torch.arange(4) % 2
+    with pytest.raises(InputError, match="earlier calls"):
+        spikeproof.certify(Remembering(6, 2), x, y, 0.01)
+    with pytest.raises(InputError, match="needs the labels"):
+        spikeproof.certify(nn.Linear(6, 2), x, None, 0.01)
+
+
+def test_flags_about_data_that_has_been_read_are_not_ignored():
+    data = spikeproof.load_data((torch.rand(8, 6), torch.arange(8) % 2))
+    with pytest.raises(InputError, match="Give range to load_data"):
+        spikeproof.audit(nn.Linear(6, 2), data, eps=0.1, range=(-1, 1))
+
+
 def test_the_flags_are_one_set_in_python_and_on_the_command_line():
     building = {"arguments", "weights_key"}
     assert Flags.__annotations__.keys() == (Driving.model_fields.keys() - building) | {*ABOUT_THE_DATA}

@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 from torch.utils.data import IterableDataset, TensorDataset
 
-from spikeproof.data.arrays import as_inputs, as_labels
+from spikeproof.data.arrays import as_labels
 from spikeproof.data.options import DataOptions
 from spikeproof.data.sources import load
 from spikeproof.errors import InputError
@@ -13,6 +13,10 @@ from tests.data.writers import assert_same, everything, npz, put, put_all, rando
 X = np.random.default_rng(0).integers(0, 256, (20, 3, 8, 6), np.uint8)
 Y = np.arange(20) % 2
 SCALED = torch.tensor(X) / 255
+
+
+def as_inputs(x):
+    return load({"x": x, "y": np.zeros(max(len(x), 1))}, purpose="test").test.take(slice(None))
 
 
 def test_fashion_mini_is_balanced_and_named():
@@ -185,7 +189,9 @@ def test_whole_numbers_that_are_no_pixels_are_never_scaled(x):
             load(source)
         data = load(source, DataOptions(range="0,inf"), purpose="test")
         assert np.array_equal(everything(data.test), x) and not data.form.scaled
-        assert everything(load(source(), purpose="test").test).max() == pytest.approx(x.max() / 255)
+        assert everything(
+            load(source, DataOptions().as_read_before(1, None), purpose="test").test
+        ).max() == pytest.approx(x.max() / 255)
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i8", "?"])

@@ -146,6 +146,20 @@ def test_a_loaded_randomized_run_draws_from_the_system_unless_it_gets_a_seed(tmp
     assert np.array_equal(first.adversarial.x, second.adversarial.x)
 
 
+def test_predict_reads_arrays_as_training_did(cli):
+    last = {key: value.movedim(1, -1) if key[0] == "x" else value for key, value in tiny.frames().items()}
+    dark = {key: (value * 255).byte() if key[0] == "x" else value for key, value in tiny.images().items()}
+    cases = {
+        "last": (last, {"axes": "CHWT"}, last["x_test"][0], tiny.frames()["x_test"][:1]),
+        "dark": (dark, {}, torch.ones(8, 8, dtype=torch.uint8), torch.full((1, 1, 8, 8), 1 / 255)),
+    }
+    for name, (data, dataset, stored, meant) in cases.items():
+        run = tiny.train(name, data=data, dataset=dataset, epochs=1)
+        np.save("sample.npy", stored)
+        (found,) = cli("predict", name, "sample.npy", "--json").json["predictions"]
+        torch.testing.assert_close(torch.tensor([found["probabilities"]]), run.load()(meant).softmax(1))
+
+
 def test_renamed_classes_reach_the_stored_run_and_audit():
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 3))
     for names in (["ant", "bee", "cat"], ["fly", "gnat", "hen"]):

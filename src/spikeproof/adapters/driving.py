@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -85,7 +86,7 @@ def drive(model: nn.Module, x: Any, y: Any = None, **flags: Unpack[Flags]) -> Dr
     """
     reading, driving = split_flags(flags)
     with torch.inference_mode(False):
-        if y is None and hasattr(x, "shape") and len(x.shape):
+        if y is None and isinstance(x, Tensor | np.ndarray) and x.ndim:
             y = torch.zeros(len(x))
         return settle(model, read_samples(x, y, reading), driving, prefer_given=True)
 
@@ -101,6 +102,11 @@ def split_flags(flags: Mapping[str, Any]) -> tuple[DataOptions, Driving]:
 
 def read_samples(x: Any, y: Any, reading: DataOptions, wanted: int | None = None) -> Dataset:
     """Test data from what a user hands to a function: inputs and labels, or one object that holds both."""
+    if isinstance(x, Dataset):
+        for key in (
+            key for key in reading.model_fields_set if getattr(reading, key) != getattr(x.options, key)
+        ):
+            raise InputError(f"This data has been read already. Give {key} to load_data.")
     return sources.load(
         x if y is None else {"x": x, "y": as_labels(y)}, reading, purpose="test", wanted=wanted
     )

@@ -1,6 +1,7 @@
 """Refusing a model that cannot be handled as a `torch.nn.Module`."""
 
 import inspect
+from collections.abc import Hashable
 from typing import Any
 
 from torch import nn
@@ -13,7 +14,8 @@ CALLS: dict[str, list[tuple[Any, ...]]] = {
     "to": [("cpu",)],
     "load_state_dict": [({},)],
     "get_submodule": [("",)],
-    **{name: [()] for name in ("eval", "state_dict", "zero_grad")},
+    **{name: [()] for name in ("eval", "state_dict")},
+    **{f"register_forward{when}_hook": [(None,)] for when in ("", "_pre")},
     **{
         prefix + name: [()]
         for name in ("modules", "children", "parameters", "buffers")
@@ -31,6 +33,10 @@ def require_module(model: Any) -> None:
         if id(module := waiting.pop()) in met:
             continue
         met.add(id(module))
+        if not isinstance(module, Hashable):
+            raise InputError(
+                f"{type(module).__name__} defines __eq__ and no __hash__. For a dataclass, set eq=False."
+            )
         waiting += [child for child in module._modules.values() if child is not None]
         if type(module).__module__.startswith("torch.") and not vars(module).keys() & CALLS.keys():
             continue
@@ -47,6 +53,12 @@ def require_module(model: Any) -> None:
                     f"{type(module).__name__}.{name} is not the method of torch.nn.Module of that name, which "
                     f"spikeproof needs. Rename it, or give a subclass with `{name} = torch.nn.Module.{name}`."
                 )
+    try:
+        repr(model)  # It is part of what a stored audit knows its model by.
+    except Exception as error:
+        raise InputError(
+            f"The model cannot be printed: {error!r}. Mend its __repr__ or extra_repr."
+        ) from None
     if any(parameter.is_inference() for parameter in model.parameters()):
         raise InputError(
             "The model was built under inference_mode, which rules out gradients. Build it outside."

@@ -210,7 +210,8 @@ def threats_for(spec: InputSpec, norm: str, eps: Eps | None) -> list[Threat]:
     if norm == "shift" and spec.binning and spec.binning.by == "count":
         raise InputError(
             "shift stands for a jitter in time, but these frames hold equally many events, however long that takes. "
-            "Bin the recordings with dataset.binning=time, and use a model that was trained on such frames."
+            "Bin the recordings with dataset.binning=time (in Python, load_data takes binning), and use a model "
+            "that was trained on such frames."
         )
     budgets = _listed(default_eps(spec, norm) if eps is None else eps)
     shares = _shares(budgets, spec, norm)

@@ -2,11 +2,13 @@
 
 from typing import Any, Unpack
 
+import numpy as np
 from torch import Tensor, nn
 
-from spikeproof.adapters.driving import BATCH, drive, require_time_axis
+from spikeproof.adapters.driving import BATCH, SAMPLES_TO_PREPARE, drive, require_time_axis
 from spikeproof.attacks.threat import Eps, threats_for
 from spikeproof.auditing.checks.predictions import all_logits, check_scale
+from spikeproof.auditing.setup.history import check_history
 from spikeproof.auditing.setup.preflight import SCALE_SAMPLES
 from spikeproof.data.sampling import spread
 from spikeproof.errors import InputError
@@ -24,6 +26,8 @@ def certify(
     The proof covers the model in eval mode on a CPU, with float32 rounding in any order of summation.
     A model or a setting that it cannot cover raises `InputError` with the reason.
     """
+    if y is None and isinstance(x, Tensor | np.ndarray):
+        raise InputError("certify needs the labels y that it is to prove.")
     driven = drive(model, x, y, **flags)
     adapter, spec, test = driven.adapter, driven.spec, driven.dataset.test
     inputs, labels = test.take(slice(None)), test.labels
@@ -33,6 +37,9 @@ def certify(
     if norm == "shift":
         require_time_axis(adapter, driven.dataset)
     with driven.prepared():
+        some = inputs[spread(len(inputs), SAMPLES_TO_PREPARE)].to(adapter.device)
+        if not (state := check_history(adapter, some, adapter.logits(some))[0]).passed:
+            raise InputError(f"No certificate can be given. {state.detail} {state.remedy}")
         if spec.scaled and adapter.foreign:
             few = spread(len(inputs), SCALE_SAMPLES)
             logits = all_logits(adapter, inputs[few], BATCH)

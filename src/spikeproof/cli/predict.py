@@ -24,15 +24,18 @@ def command(
 ) -> None:
     """Classify files with a trained run."""
     from spikeproof.devices import choose_device
+    from spikeproof.nn.random import random_layers
     from spikeproof.opening import as_called
     from spikeproof.records.text import parse_assignments
     from spikeproof.runs.predict import predict
     from spikeproof.runs.run import Run
 
     opened, settings = Run(run), parse_assignments(assignments or [])
-    seed = secrets.randbits(63) if seed is None else seed
     options = opened.data_options(settings)
     model = as_called(opened, opened.load(code, **settings).to(choose_device(device)))
+    if seed is None:
+        may_draw = random_layers(model) or code
+        seed = secrets.randbits(63) if may_draw else 0
     predictions = predict(opened, model, files, options, seed, draws)
     several = {p.file for p in predictions if p.index}
     rows = [

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from spikeproof.data.editions import edition
 from spikeproof.data.formats.limits import MAX_CLASSES
 from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError
@@ -66,24 +67,21 @@ class Values(NamedTuple):
     are_faint: bool = False
 
 
-def as_inputs(array: Any, where: str = "x", options: DataOptions | None = None) -> Tensor:
-    """float32 inputs for a model whose data is known, so that whole numbers above 1 need not look like pixels."""
-    options = options or DataOptions()
-    stored, values = checked_samples(array, where, options)
-    are_pixels = options.range is None and not _may_be_events(stored.ndim, options)
-    return to_float(stored, are_pixels and (values.high > 1 or options.edition.all_bytes_are_pixels))
-
-
 def inputs_like(spec: InputSpec, array: Any, order: str, where: str) -> Tensor:
     """More samples of settled data, with their axes in that `order`, as float32 in the standard one."""
     x = as_tensor(array, where)
-    shape = [spec.shape[spec.axes.index(letter)] for letter in order]
-    if list(x.shape[1:]) != shape:
-        raise InputError(f"{where} has samples of shape {list(x.shape[1:])}, and the data of {shape}.")
-    are_bytes = spec.scaled and not (x.is_floating_point() or x.dtype == torch.bool)
+    if (found := list(x.shape[1:])) != (shape := list(spec.shape_in(order))):
+        raise InputError(f"{where} has samples of shape {found}, and the model's data of {shape}.")
+    is_whole, is_first = not x.is_floating_point(), edition(spec.readers).all_bytes_are_pixels
+    # Bytes may stand in for pixels that came as floats, unless they are as small as counts.
+    are_bytes = is_whole and spec.units == "pixels" and bool(spec.scaled or is_first or x.max() > DARK)
+    x = x.byte() * 255 if are_bytes and x.dtype == torch.bool else x
     options = DataOptions(range=(0, 255) if are_bytes else spec.range)
     stored, _ = checked_samples(rearranged(x, order, spec.axes), where, options)
-    return to_float(stored, are_bytes)
+    x = to_float(stored, are_bytes)
+    if spec.channel_ranges:
+        check_channels(x, spec.axes, spec.channel_ranges, where)
+    return x
 
 
 def checked_samples(array: Any, where: str, options: DataOptions) -> tuple[Tensor, Values]:
@@ -114,7 +112,8 @@ def checked_samples(array: Any, where: str, options: DataOptions) -> tuple[Tenso
     are_counts = low >= 0 and (
         is_whole or all(part.equal(part.round()) for part in x.split(SAMPLES_TO_JUDGE_BY))
     )
-    are_events = x.ndim == FRAME_AXES or (are_counts and _may_be_events(x.ndim, options))
+    are_frames = x.ndim == FRAME_AXES and "T" in (given or "T")
+    are_events = are_frames or (are_counts and "T" in (given or ""))
     bounds = options.bounds or (COUNTS if are_events else (0, 255 if fits_bytes else 1))
     slack = 0 if is_whole else max(ROUNDING, torch.finfo(dtype).eps) * max(1, abs(low), abs(high))
     if low < bounds[0] - slack or high > bounds[1] + slack:
@@ -188,10 +187,6 @@ def check_channels(x: Tensor, axes: str, ranges: tuple[Range, ...], where: str) 
         )
 
 
-def _may_be_events(batch_axes: int, options: DataOptions) -> bool:
-    return batch_axes == FRAME_AXES or "T" in (options.axes or "")
-
-
 def _are_faint(x: Tensor) -> bool:
     """Mostly zeros, and nine in ten of the rest nearly so. Counts of events are, however high a hot pixel gets."""
     some = x[:: math.ceil(len(x) / SAMPLES_TO_JUDGE_BY)]
@@ -238,6 +233,7 @@ def as_tensor(array: Any, where: str) -> Tensor:
     except (TypeError, ValueError):
         found = getattr(array, "dtype", type(array).__name__)
         raise InputError(f"{where} is of type {found}. Expected a regular array of numbers.") from None
+    tensor = tensor.to_dense()
     if tensor.is_complex():
         raise InputError(f"{where} holds complex numbers. Expected real ones.")
     if not tensor.numel():
@@ -267,7 +263,7 @@ def _advice(x: Tensor, low: float, high: float, options: DataOptions) -> str:
         return (
             f"outside the range {options.bounds[0]:g},{options.bounds[1]:g}. Give one that holds every value."
         )
-    if x.ndim == FRAME_AXES:
+    if x.ndim == FRAME_AXES and "T" in (options.axes or "T"):
         return (
             "but five axes mean event counts. Give each polarity a channel of its own, with counts of 0 or "
             f"more. If they are no counts, give their range, as in --range -1,1 {RANGE_ELSEWHERE}."

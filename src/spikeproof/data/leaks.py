@@ -7,7 +7,9 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from spikeproof.data.collection import UNSPLIT
 from spikeproof.data.dataset import Dataset, Split
+from spikeproof.records.input import DataSplit
 
 VALUES_PER_BATCH = 1 << 22
 REMEDY = (
@@ -21,8 +23,23 @@ def fingerprints(split: Split) -> np.ndarray:
     if split.streamed:
         return np.zeros(0, np.uint64)
     batches = torch.arange(len(split)).split(max(1, VALUES_PER_BATCH // math.prod(split.store.shape)))
-    samples = (sample for x, _ in split.batches(batches) for sample in x.cpu().contiguous().numpy())
-    return np.frombuffer(b"".join(hashlib.sha256(sample.data).digest()[:8] for sample in samples), np.uint64)
+    return np.concatenate([fingerprints_of(x) for x, _ in split.batches(batches)])
+
+
+def fingerprints_of(x: torch.Tensor) -> np.ndarray:
+    digests = (hashlib.sha256(sample.data).digest()[:8] for sample in x.cpu().contiguous().numpy())
+    return np.frombuffer(b"".join(digests), np.uint64)
+
+
+def suspected(dataset: Dataset, trained: DataSplit | None) -> Dataset:
+    """For a model whose training samples are not known one by one. Data without a split may hold them."""
+    if trained is None or dataset.split_name != UNSPLIT:
+        return without_training_samples(dataset)
+    is_namesake = trained.seed is not None and dataset.name == trained.data
+    if not (is_namesake or 2 * len(dataset.test) > (trained.samples or math.inf)):
+        return dataset
+    leak = f"{dataset.name} has no split, and by its name or size it may hold the training samples of {trained.data}."
+    return replace(dataset, leak=dataset.leak or leak)
 
 
 def without_training_samples(dataset: Dataset, seen: np.ndarray | None = None) -> Dataset:

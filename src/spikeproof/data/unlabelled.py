@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spikeproof.data.arrays import as_inputs, to_float
+from spikeproof.data.arrays import inputs_like, to_float
 from spikeproof.data.events import Events
 from spikeproof.data.formats.images import fit, open_image
 from spikeproof.data.formats.npy import read_npy, read_npz
@@ -17,17 +17,18 @@ from spikeproof.data.options import DataOptions
 from spikeproof.data.readers.arrays import find_keys
 from spikeproof.data.readers.recordings import convention_for, framing_for
 from spikeproof.errors import InputError
+from spikeproof.records.input import InputSpec
 
 
-def read_inputs(path: Path, shape: tuple[int, ...], options: DataOptions | None = None) -> Tensor:
-    """float32 [n, *shape] from an image, a recording, a .npy or a .npz, prepared as a test set would be."""
-    shape, kind, options = tuple(shape), format_of(path), options or DataOptions()
+def read_inputs(path: Path, spec: InputSpec, options: DataOptions | None = None) -> Tensor:
+    """float32 [n, *spec.shape] from an image, a recording, a .npy or a .npz, prepared as a test set would be."""
+    shape, kind, options = spec.shape, format_of(path), options or DataOptions()
     recorded = is_recording(path)
     if kind in ("npy", "npz") and not recorded:
         return _from_array(
-            read_npy(path) if kind == "npy" else _choose_array(read_npz(path), path), shape, options, path
+            read_npy(path) if kind == "npy" else _choose_array(read_npz(path), path), spec, options, path
         )
-    takes_events = len(shape) == 4
+    takes_events = spec.kind == "frames"
     if takes_events and kind != "image":
         return _from_events(read_events(path, convention_for(path, options)), shape, options, path)
     if takes_events or recorded:
@@ -50,15 +51,17 @@ def _choose_array(arrays: dict[str, np.ndarray], path: Path) -> np.ndarray:
     return arrays[keys[0]]
 
 
-def _from_array(array: np.ndarray, shape: tuple[int, ...], options: DataOptions, path: Path) -> Tensor:
-    channels_last = (*shape[:-3], *shape[-2:], *shape[-3:-2])
-    is_one = array.shape in (shape, channels_last) or (1, *array.shape) == shape
-    x = as_inputs(array[None] if is_one else array, str(path), options)
-    if x.shape[1:] != shape:
-        raise InputError(
-            f"{path} has shape {list(array.shape)}, but the model takes samples of {list(shape)}."
-        )
-    return x
+def _from_array(array: np.ndarray, spec: InputSpec, options: DataOptions, path: Path) -> Tensor:
+    """One sample or several. They have the axes of the training data, unless only another usual order fits."""
+    orders = [options.given_axes or spec.given, spec.axes]
+    if spec.axes.endswith("CHW"):
+        orders += [spec.axes[:-3] + "HWC", *[spec.axes[:-3] + "HW"] * (spec.shape[-3] == 1)]
+    for order in (order for order in orders if set(order) <= set(spec.axes)):
+        if spec.shape_in(order) in (array.shape, array.shape[1:]):
+            return inputs_like(spec, array.reshape(-1, *spec.shape_in(order)), order, str(path))
+    raise InputError(
+        f"{path} has shape {list(array.shape)}, but the model takes samples of {list(spec.shape)}."
+    )
 
 
 def _from_events(events: Events, shape: tuple[int, ...], options: DataOptions, path: Path) -> Tensor:

@@ -163,7 +163,7 @@ class InputSpec(BaseModel):
         return has_steps and min(height, width) > 1 and channels <= (4 if height == width else 2)
 
     def unknown_time(self) -> InputError:
-        shape = [self.shape[self.axes.index(letter)] for letter in self.given]
+        shape = list(self.shape_in(self.given))
         first, last = {2: ("TF", "FT"), 3: ("TCF", "CFT")}.get(len(shape), ("TCHW", "CHWT"))
         return InputError(
             f"shift moves events along the axis of time, and samples {shape} do not show which that is. Name their "
@@ -175,6 +175,9 @@ class InputSpec(BaseModel):
     def named_order(self) -> str | None:
         """`taken`, unless the model gets samples as they stand and nobody has said what their axes are."""
         return None if self.assumed and self.taken == self.axes else self.taken
+
+    def shape_in(self, order: str) -> tuple[int, ...]:
+        return tuple(self.shape[self.axes.index(letter)] for letter in order)
 
     def as_taken(self, batch: Array) -> Array:
         """From the standard order to the model's."""

@@ -35,7 +35,7 @@ def predict(
     """The class with the highest softmax probability, averaged over `draws` passes of a randomized model."""
     device, predictions = next(model.parameters()).device, []
     for path in paths:
-        inputs = read_inputs(path, run.facts.shape, options)
+        inputs = read_inputs(path, run.input, options)
         # Seeded per file, so that its answer does not depend on which files come before it.
         with fixed_draws(model, seed, device=device):
             means = [

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from spikeproof.attacks.threat import DEFAULT_EPS
 from spikeproof.data import sources
 from spikeproof.data.arrays import COUNTS, IMAGES, usual_axes
 from spikeproof.data.dataset import Dataset, Split
-from spikeproof.data.leaks import fingerprints, without_training_samples
+from spikeproof.data.leaks import fingerprints, suspected, without_training_samples
 from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError
 from spikeproof.graph.integer.network import integer_network
@@ -98,13 +99,15 @@ class Run:
         for layer in random_layers(model):
             layer.salt = secrets.randbits(63) if seed is None else seed
         if not recipe.bits:
-            return model.eval()
+            return _loaded_from(self, model.eval())
         if recipe.driving:
             raise InputError(
                 f"The model of {self.folder} is driven by flags, so only audit and export can round it. "
                 'Load it with bits="none".'
             )
-        return integer_network(model, self.facts.shape, recipe.bits, InputRange.of(self.input))
+        return _loaded_from(
+            self, integer_network(model, self.facts.shape, recipe.bits, InputRange.of(self.input))
+        )
 
     def load_into(self, model: nn.Module) -> None:
         weights = read_tensors(self.folder / files.WEIGHTS)[0]
@@ -146,7 +149,7 @@ class Run:
         if is_made_alike and (seen := self.seen(dataset)) is not None:
             # What is known sample by sample needs no suspicion.
             return without_training_samples(replace(dataset, leak=None), seen)
-        return without_training_samples(dataset)
+        return suspected(dataset, own.split)
 
     def seen(self, at_hand: Dataset | None = None) -> np.ndarray | None:
         """The fingerprints of the samples that these weights were trained on, if they can all be told."""
@@ -212,6 +215,15 @@ class Run:
                 yield run
 
 
+# The run of each model that was loaded, so that its audit in Python reads files as the command line would.
+RUN_OF: WeakKeyDictionary[nn.Module, Run] = WeakKeyDictionary()
+
+
+def _loaded_from(run: Run, model: nn.Module) -> nn.Module:
+    RUN_OF[model] = run
+    return model
+
+
 def trained_on(recipe: Recipe, available: Split) -> np.ndarray | None:
     """The fingerprints of what `recipe` trains on, and of what the run that it starts from did, if all are known."""
     folder = Origin(recipe.init).run
@@ -244,7 +256,12 @@ def _implied_input(facts: files.RunFacts, options: DataOptions) -> InputSpec:
         binning=binning if are_events and facts.shape[0] == options.frames else None,
         readers=facts.readers,
         split=DataSplit(
-            data=facts.data, data_hash=facts.data_hash, name=facts.split, hash=facts.split_hash, seed=seed
+            data=facts.data,
+            data_hash=facts.data_hash,
+            name=facts.split,
+            hash=facts.split_hash,
+            seed=seed,
+            samples=facts.train_samples + facts.validation_samples,
         ),
     )
 

@@ -13,7 +13,9 @@ from spikeproof import usercode
 from spikeproof.adapters.driving import Driven, read_samples, settle, split_flags
 from spikeproof.auditing.from_disk import subject_of
 from spikeproof.auditing.setup.samples import choose_samples, described
+from spikeproof.data import leaks
 from spikeproof.devices import choose_device
+from spikeproof.errors import InputError
 from spikeproof.hashing import digest, model_hash
 from spikeproof.opening import open_driven
 from spikeproof.records.audit import Subject
@@ -85,6 +87,8 @@ def _conduct(
     notes: Sequence[str] = (),
 ) -> StressResult:
     dataset = driven.dataset
+    if dataset.leak:
+        raise InputError(f"{dataset.leak} {leaks.REMEDY}")
     samples = choose_samples(dataset, options.samples, options.seed, options.batch_size)
     subject = described(subject, driven.adapter, dataset)
     subject.model_hash, subject.data_hash = model_hash(driven.adapter.model), digest(samples.x, samples.y)

@@ -35,7 +35,10 @@ def test_a_dvs128_comes_out_upright_and_without_its_triggers(tmp_path, chip):
 def test_only_cifar10_dvs_is_turned_and_no_reading_gets_anothers_cache(tmp_path):
     addresses, turned = [TRIGGER, ON_AT_5_2], [0, 122, 125]
     assert cells(tmp_path / "a", addresses, DataOptions(), name="cifar10_cat_7.aedat")[1] == [turned]
-    assert cells(tmp_path / "b", addresses())[1] == [turned, [1, 127, 127]]
+    assert cells(tmp_path / "b", addresses, DataOptions().as_read_before(1, None))[1] == [
+        turned,
+        [1, 127, 127],
+    ]
     assert cells(tmp_path / "b", addresses, DataOptions())[1] == [[1, 125, 5]]
     assert cells(tmp_path / "b", addresses, DataOptions(orientation="cifar10-dvs"))[1] == [turned]
 

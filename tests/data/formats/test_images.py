@@ -6,10 +6,11 @@ import pytest
 import torch
 from PIL import Image
 
+from spikeproof.data import unlabelled
 from spikeproof.data.formats.images import fit, open_image, random_box
 from spikeproof.data.options import DataOptions
-from spikeproof.data.unlabelled import read_inputs
 from spikeproof.errors import InputError
+from spikeproof.records.input import InputSpec
 from tests.data.writers import encoded, nmnist, npy, npz, pixels, put, random_events
 
 COLOUR = pixels(0, 6, 9)
@@ -102,6 +103,11 @@ def test_random_crops_keep_to_the_standard_areas_and_ratios():
 def test_inputs_for_prediction(tmp_path, content):
     x = read_inputs(put(tmp_path / "file", content), (3, 6, 9))
     torch.testing.assert_close(x, torch.tensor(COLOUR).permute(2, 0, 1)[None] / 255)
+
+
+def read_inputs(path, shape, options=None):
+    axes = dict.fromkeys(("axes", "given", "taken"), "TCHW"[-len(shape) :])
+    return unlabelled.read_inputs(path, InputSpec(shape=shape, **axes, range=(0, 1), units="pixels"), options)
 
 
 def test_inputs_are_fitted_to_the_model_or_refused(tmp_path):

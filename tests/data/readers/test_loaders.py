@@ -7,10 +7,12 @@ import torch
 from torch import nn
 from torch.utils.data import (
     BatchSampler,
+    ConcatDataset,
     DataLoader,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
+    Subset,
     TensorDataset,
     WeightedRandomSampler,
     default_collate,
@@ -73,6 +75,8 @@ def samples(loader):
         (DataLoader(DATA, None, sampler=BatchSampler(SequentialSampler(DATA), 4, False)), X),
         (DataLoader(DATA, 4, sampler=RandomSampler(DATA, True, 10**12)), X),
         (DataLoader(DATA, 4, sampler=WeightedRandomSampler([1] * 6, 600)), X),
+        (Subset(DATA, [*range(6)] * 3), X),
+        (DataLoader(ConcatDataset([DATA, Subset(DATA, [1, 2])]), 4), X),
         (Doubling(DATA, 4, sampler=[*range(6)] * 100), 2 * X),
     ],
 )

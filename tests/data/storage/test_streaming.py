@@ -29,7 +29,7 @@ def test_photographs_stream_at_224_as_prediction_reads_them(photos):
     (x, y), (last, _) = data.test.batches([[5, 0, 3], [1]])
     assert y.tolist() == [1, 0, 1]
     assert torch.equal(torch.cat([x, last]), data.test.take([5, 0, 3, 1]))
-    assert torch.equal(x[:1], read_inputs(photos / "test/dog/2.png", data.shape))
+    assert torch.equal(x[:1], read_inputs(photos / "test/dog/2.png", data.spec))
     assert not load(photos, DataOptions(size=32)).test.streamed
 
 
@@ -49,7 +49,7 @@ def test_a_damaged_photograph_is_named_when_read_or_skipped_beforehand(photos, m
         list(load(photos, DataOptions(workers=1)).test.batches([[0, 1]]))
     data = load(photos, DataOptions(skip_bad=True))
     assert (len(data.skipped), data.test.labels.tolist()) == (1, [0, 0, 1, 1, 1])
-    assert torch.equal(data.test.take([1]), read_inputs(photos / "test/cat/2.png", data.shape))
+    assert torch.equal(data.test.take([1]), read_inputs(photos / "test/cat/2.png", data.spec))
 
 
 def test_workers_read_a_bounded_way_ahead_and_end_with_their_consumer():

@@ -17,7 +17,7 @@ from spikeproof.records.input import InputSpec
 def supplied_inputs(array: Any, spec: InputSpec, where: str) -> Tensor:
     """They may have the axes of the data or, as an audit's own have, those that the model takes."""
     x = as_tensor(array, where)
-    is_taken = list(x.shape[1:]) == [spec.shape[spec.axes.index(letter)] for letter in spec.taken]
+    is_taken = x.shape[1:] == spec.shape_in(spec.taken)
     return inputs_like(spec, x, spec.taken if is_taken else spec.given, where).cpu()
 
 

@@ -1,6 +1,5 @@
 """What a data set holds, from one pass over all of its samples."""
 
-import hashlib
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
@@ -13,6 +12,7 @@ from spikeproof.data.arrays import FRAMES
 from spikeproof.data.dataset import Dataset, Split
 from spikeproof.data.formats.images import Embedded
 from spikeproof.data.formats.recordings import read_events
+from spikeproof.data.leaks import fingerprints_of
 from spikeproof.data.options import DataOptions
 from spikeproof.data.preview.contact_sheet import draw_contact_sheet, sample_rows
 from spikeproof.data.readers.recognize import SingleRecordingError
@@ -95,15 +95,14 @@ def _summarize_recording(path: Path, options: DataOptions) -> tuple[dict[str, An
 
 
 def _read_through(split: Split, title: str) -> _Pass:
-    low, high, digests = np.inf, -np.inf, bytearray()
+    low, high, digests = np.inf, -np.inf, []
     batches = torch.arange(len(split)).split(max(1, VALUES_PER_BATCH // int(np.prod(split.store.shape))))
     with progress.track(title, len(split)) as advance:
         for x, _ in split.batches(batches):
-            samples = x.cpu().numpy()
-            low, high = min(low, float(samples.min())), max(high, float(samples.max()))
-            digests += b"".join(hashlib.sha256(sample.data).digest()[:8] for sample in samples)
+            low, high = min(low, float(x.min())), max(high, float(x.max()))
+            digests.append(fingerprints_of(x))
             advance(len(x))
-    return _Pass(low, high, np.frombuffer(digests, np.uint64))
+    return _Pass(low, high, np.concatenate(digests))
 
 
 def _leaks(dataset: Dataset, passes: dict[str, _Pass]) -> tuple[int, list[str]]:

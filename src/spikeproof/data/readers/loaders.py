@@ -1,5 +1,6 @@
 """The samples of a PyTorch `Dataset` or `DataLoader`, as their user's own loop would get them, each once."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from itertools import chain, islice
@@ -7,7 +8,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler, default_collate
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    default_collate,
+)
 
 from spikeproof.errors import InputError
 from spikeproof.hashing import digest
@@ -43,7 +52,10 @@ def samples_of(source: Any, wanted: int | None = None) -> Iterator[Sample]:
     if is_indexed and len(dataset) > MOST_INDEXED:
         raise InputError(f"The data set has {len(dataset):,} samples, and the limit is {MOST_INDEXED:,}.")
     if not isinstance(source, DataLoader):
-        samples = map(_pair, (dataset[index] for index in range(len(dataset))) if is_indexed else dataset)
+        samples = map(
+            _pair,
+            (dataset[index] for index in _once(dataset, range(len(dataset)))) if is_indexed else dataset,
+        )
     elif _has_own_loop(source):
         samples = _iterated(source, is_indexed)
     else:
@@ -88,12 +100,30 @@ def _grouped(loader: DataLoader, is_indexed: bool) -> Iterator[list[Any]]:
     if loader.batch_size is None:
         groups = _own_groups(loader.batch_sampler or (), len(dataset), loader.collate_fn is default_collate)
     else:
-        places = _chosen(loader.sampler, len(dataset))
+        places = _once(dataset, _chosen(loader.sampler, len(dataset)))
         groups = [
             places[start : start + loader.batch_size] for start in range(0, len(places), loader.batch_size)
         ]
     for group in groups:
-        yield [dataset[place] for place in group]
+        fetch = getattr(dataset, "__getitems__", None)
+        yield fetch(group) if fetch else [dataset[place] for place in group]
+
+
+def _once(dataset: Any, places: Iterable[Any]) -> list[Any]:
+    """`places` without those at which a `Subset` or a `ConcatDataset` repeats a sample."""
+
+    def origin(part: Any, place: Any) -> tuple[int, Any]:
+        if type(part) is Subset:
+            return origin(part.dataset, int(part.indices[place]))
+        if type(part) is ConcatDataset:
+            number = bisect_right(part.cumulative_sizes, place)
+            return origin(part.datasets[number], place - [0, *part.cumulative_sizes][number])
+        return id(part), place
+
+    first: dict[tuple[int, Any], Any] = {}
+    for place in places:
+        first.setdefault(origin(dataset, place), place)
+    return list(first.values())
 
 
 def _own_groups(batch_sampler: Iterable[Any], count: int, may_regroup: bool) -> list[list[Any]]:

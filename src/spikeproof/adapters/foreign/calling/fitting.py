@@ -53,10 +53,11 @@ class Trial:
 
 def fit_driver(trial: Trial, options: Driving, classes: int | None = None) -> Driver:
     """A driver that has been seen to work. `classes` is the data's number, which a population code needs."""
-    driver = Driver(trial.model, options, trial.taken)
+    driver = Driver(trial.model, options, trial.taken, _declared_batch(trial.model))
     try:
         driver = with_readout(trial, driver)
-        driver = (trial.mixes_samples(driver, ODD_BATCH) and _for_fixed_batch(trial, driver)) or driver
+        if not driver.fixed_batch and trial.mixes_samples(driver, ODD_BATCH):
+            driver = _for_fixed_batch(trial, driver) or driver
     except Misfit as misfit:
         fixed = _for_fixed_batch(trial, driver, *map(int, re.findall(r"\d+", str(misfit.__cause__))[:8]))
         if fixed is None:
@@ -76,6 +77,8 @@ def with_readout(trial: Trial, driver: Driver) -> Driver:
     x, options = trial.batch(MORE), driver.options
     more, fewer = trial.outputs(driver, x), trial.outputs(driver, x[:FEWER])
     axis, time_last = find_sample_axis(fewer, more, driver.fixed_batch, options.layout == "N*T"), False
+    if driver.fixed_batch == 1 and more.ndim == 2:  # Nothing can be compared, and every row is the sample's.
+        axis = SampleAxis(folded=len(more))
     sizes = [] if axis is None else [size for size in axis.time_first(more).shape[2:] if size > 1]
     if axis == SampleAxis() and more.ndim == 3 and len(sizes) == 2:
         timed = has_time(x, options, driver.taken)
@@ -87,6 +90,13 @@ def with_readout(trial: Trial, driver: Driver) -> Driver:
             "Expected [N, classes], [T, N, classes] or [N, T, classes]."
         )
     return replace(driver, readout=Readout(axis, time_last, options.reduce or "mean"))
+
+
+def _declared_batch(model: nn.Module) -> int | None:
+    """Sinabs' Squeeze layers unfold [N·T] by their `batch_size`. With another N they mix samples, often unseen."""
+    layers = (part for part in model.modules() if type(part).__module__.startswith("sinabs."))
+    sizes = {size for part in layers if type(size := getattr(part, "batch_size", None)) is int and size > 0}
+    return sizes.pop() if len(sizes) == 1 else None
 
 
 def _takes_one_sample(trial: Trial, driver: Driver) -> bool:
