@@ -7,7 +7,11 @@ import pytest
 import torch
 
 import spikeproof
+from spikeproof.adapters.driving import drive
+from spikeproof.attacks.threat import Threat
 from spikeproof.errors import InputError
+from spikeproof.hardening.method import choose
+from tests.adapters.hand_made import Stateful
 from tests.hardening import networks
 from tests.hardening.networks import BY_STEP, WithOurNeurons, hand_made, seeded
 from tests.training import tiny
@@ -107,6 +111,16 @@ def test_a_run_keeps_its_neurons_and_its_held_out_samples(tmp_path):
     assert hardened.recipe.defense == ["ibp"] and result.outcome.threat.eps == run.recipe.eps
     assert (hardened.recipe.neuron, hardened.recipe.validation) == (run.recipe.neuron, run.recipe.validation)
     assert torch.load(result.weights).keys() == run.load().state_dict().keys()
+
+
+def test_outputs_that_are_spikes_are_scaled_up_in_the_loss():
+    def scale(model, **flags):
+        driven = drive(model, tiny.images()["x_train"], **BY_STEP, **flags)
+        return choose(driven, Threat("linf", 0.1), "at").settings["logit_scale"]
+
+    spiking = seeded(hand_made).append(Stateful())
+    spiking[4].bias.data[0] = 5
+    assert (scale(spiking), scale(spiking, reduce="sum"), scale(seeded(hand_made))) == (8, 2.7, None)
 
 
 def test_no_file_of_the_users_is_replaced(tmp_path):

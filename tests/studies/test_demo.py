@@ -7,14 +7,14 @@ from tests.training import tiny
 @pytest.fixture(autouse=True)
 def _smaller(monkeypatch):
     monkeypatch.setitem(demo.SHARED, "train_samples", 600)
-    monkeypatch.setitem(demo.SHARED, "width", 0.25)
-    monkeypatch.setitem(demo.NETWORKS["certified"][1], "epochs", 10)
+    monkeypatch.setitem(demo.SHARED, "width", 0.5)
+    monkeypatch.setattr(demo, "HARDENING_EPOCHS", 10)
     monkeypatch.setattr(demo, "SAMPLES", 4)
 
 
 def test_the_demo_trains_audits_and_ends_with_a_proof(cli, tmp_path):
     audits = cli("demo", "--out", tmp_path, "--json").json["audits"]
-    labels = ["Plain", "STOD", "Adversarial training", "Certified recipe"]
+    labels = ["Plain", "STOD", "Adversarial training", "Plain, hardened"]
     assert [audit["label"] for audit in audits] == labels
     assert all(audit["robust"]["accuracy"] <= audit["literature"]["pgd7"] for audit in audits)
     assert 0 < audits[-1]["certified"]["accuracy"] <= audits[-1]["robust"]["accuracy"]
@@ -26,6 +26,7 @@ def test_the_demo_trains_audits_and_ends_with_a_proof(cli, tmp_path):
 def test_an_interrupted_overwrite_keeps_the_networks_that_it_has_trained(cli, tmp_path, monkeypatch):
     small = {"model": "convnet", "epochs": 1, "train_samples": 100, "batch_size": 30, "eps": 0}
     monkeypatch.setattr(demo, "NETWORKS", {"a": ("A", small), "b": ("B", small | {"seed": 1})})
+    monkeypatch.setattr(demo, "HARDENING_EPOCHS", 0)
     assert cli("demo", "--out", tmp_path).status == 0
     with tiny.killed_at(5):
         cli("demo", "--out", tmp_path, "--overwrite")

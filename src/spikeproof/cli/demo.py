@@ -13,7 +13,7 @@ def command(
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
-    """Train small spiking networks, audit them and write one report. Needs no network."""
+    """Train small spiking networks, audit them, harden one and write a report. Needs no network."""
     from spikeproof.records.audit import REPORT
     from spikeproof.reporting.audits.comparison import comparison_table, shared_conditions
     from spikeproof.reporting.document.tables import plain_rows

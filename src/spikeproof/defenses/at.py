@@ -46,7 +46,7 @@ class InnerAttack(Traits):
     """Whether the attack starts at a random point within its budget."""
     surrogate: str | None = None
     """The attack's spike gradient, such as `arctan:10`. The default is the network's own."""
-    detach_reset: bool = False
+    detach_reset: bool | None = None
     """Whether the attack's gradient leaves out the path through each neuron's reset."""
     draws: Literal["fixed", "fresh"] = "fixed"
     """Whether a randomized model is attacked on one draw, or on a fresh one at each step."""

@@ -35,6 +35,7 @@ class Step:
     per_step_loss: bool = True
     memory: dict[str, Tensor] = field(default_factory=dict)  # lasts between steps, and is checkpointed
     count: int = 1  # of the steps in the whole run
+    logit_scale: float = 1.0
     spec: InputSpec | None = None  # what the inputs are
     chip: Callable[[], AbstractContextManager[object]] = nullcontext  # entered around each pass of the model
 
@@ -45,7 +46,10 @@ class Step:
 
     def logits_on(self, x: Tensor) -> Tensor:
         with self.chip():
-            return step_logits(self.model, x).float()
+            return self.scaled(step_logits(self.model, x))
+
+    def scaled(self, logits: Tensor) -> Tensor:
+        return logits.float() if self.logit_scale == 1 else self.logit_scale * logits.float()
 
     def task_loss(self, logits: Tensor) -> Tensor:
         """The recipe's cross-entropy of [T, N, classes] logits."""

@@ -42,6 +42,10 @@ class IntervalTraining(SparseWeights):
     """
     central: float = Field(0.0, ge=0, le=LARGEST)
     """The weight of a cross-entropy at the centre of the bounds. It raises clean accuracy with no second pass."""
+    l1: float = Field(0.0, ge=0, le=LARGEST)
+    """The weight of a penalty on the weights' absolute values. It narrows the bounds, and curbs overfitting."""
+    proportional: bool = False
+    """Whether the hidden layers' small weights take small steps. The bounds then narrow in fewer epochs."""
 
     _walked: tuple[nn.Module, Graph] | None = PrivateAttr(None)
 
@@ -99,12 +103,12 @@ class _BoundedStep(Step):
         return self._margins_on(self.x)
 
     def logits_on(self, x: Tensor) -> Tensor:
-        return -(self.margins if x is self.x else self._margins_on(x)).lowest[None].float()
+        return -self.scaled((self.margins if x is self.x else self._margins_on(x)).lowest[None])
 
     def task_loss(self, logits: Tensor) -> Tensor:
         losses, q = F.cross_entropy(logits.mean(0), self.y, reduction="none"), self.settings.leniency
         worst = (-torch.expm1(-q * losses) / q if q else losses).mean()
-        return worst + self.settings.central * F.cross_entropy(-self.margins.central.float(), self.y)
+        return worst + self.settings.central * F.cross_entropy(-self.scaled(self.margins.central), self.y)
 
     def _margins_on(self, x: Tensor) -> Margins:
         fixed = not any(norm.training for norm in batch_norms(self.model))

@@ -10,9 +10,10 @@ from spikeproof.records.settings import LARGEST
 
 
 class SparseWeights(Defense):
-    l1: float = Field(0.0, ge=0, le=LARGEST)
+    # None is left out of a recipe, so a run that sets neither has the name that a stored study knows it by.
+    l1: float | None = Field(None, ge=0, le=LARGEST)
     """The weight of a penalty on the weights' absolute values."""
-    proportional: bool = False
+    proportional: bool | None = None
     """Whether the hidden layers' small weights take small steps."""
 
     def optimizers(self, model: nn.Module, make: MakeOptimizer) -> list[Optimizer]:

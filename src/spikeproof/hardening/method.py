@@ -2,9 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from spikeproof.adapters.driving import Driven
+from spikeproof.adapters.driving import BATCH, Driven
 from spikeproof.attacks.route import read_route
 from spikeproof.attacks.threat import Threat
+from spikeproof.data.sampling import spread
 from spikeproof.errors import InputError
 from spikeproof.graph import NotUnderstood
 from spikeproof.hardening.bounds import bounded_graph
@@ -21,7 +22,7 @@ SHARED: dict[str, Any] = {
     "warmup": 0.02,
     "loss": "mean",
     "validation": 0.05,
-    "gtc_batches": 1,
+    "gtc_batches": 0,
 }
 BOUNDS: dict[str, Any] = {
     "learning_rate": 0.02,
@@ -43,8 +44,9 @@ ADVERSARIAL: dict[str, Any] = {
 }
 SETTINGS = {"bounds": BOUNDS, "adversarial": ADVERSARIAL, "named": {"learning_rate": 0.002}}
 # By default a run shows the network about this many samples, within these numbers of epochs.
-SAMPLES_SHOWN = {"bounds": 570_000, "adversarial": 190_000, "named": 190_000}
+SAMPLES_SHOWN = {"bounds": 570_000, "adversarial": 120_000, "named": 120_000}
 FEWEST_EPOCHS, MOST_EPOCHS = 5, 100
+LARGEST_LOGIT = 8.0
 
 
 class Choice(NamedTuple):
@@ -79,7 +81,21 @@ def choose(driven: Driven, threat: Threat, named: Any) -> Choice:
     method: Method = "bounds" if "ibp" in defense else "adversarial" if "at" in defense else "named"
     size = len(driven.dataset.train or driven.dataset.test)
     epochs = min(max(round(SAMPLES_SHOWN[method] / size), FEWEST_EPOCHS), MOST_EPOCHS)
-    return Choice(method, defense, reason, merged(SHARED, SETTINGS[method], {"epochs": epochs}))
+    fitted = {"epochs": epochs, "augment.flip": driven.dataset.may_be_mirrored}
+    fitted |= {"logit_scale": _logit_scale(driven)}
+    return Choice(method, defense, reason, merged(SHARED, SETTINGS[method], fitted))
+
+
+def _logit_scale(driven: Driven) -> float | None:
+    """Counts of spikes, rates and probabilities have a ceiling, below which a cross-entropy could never get small."""
+    split = driven.dataset.train or driven.dataset.test
+    with driven.prepared():
+        outputs = driven.adapter.logits(split.take(spread(len(split), BATCH)).to(driven.adapter.device))
+    highest = float(outputs.max())
+    is_capped = highest <= 1 + 1e-5 or 4 * len(outputs.unique()) <= outputs.numel()
+    return (
+        float(f"{LARGEST_LOGIT / highest:.2g}") if is_capped and outputs.min() >= 0 and highest > 0 else None
+    )
 
 
 def _without_bounds(driven: Driven, threat: Threat) -> str | None:

@@ -145,6 +145,7 @@ class Loop:
             samples=len(self.training),
             per_step_loss=recipe.loss == "per-step",
             count=steps,
+            logit_scale=recipe.logit_scale or 1.0,
             memory=self.state.memory,
             spec=self.request.dataset.spec,
         )
