@@ -96,6 +96,8 @@ def test_an_export_is_audited_on_the_frames_and_the_test_samples_of_its_run(cli,
     assert cli("export", "run", "--out", "net.nir").status == 0
     run, export = (cli("audit", target, "--data", recordings, *BRIEF).json for target in ("run", "net.nir"))
     assert export["samples"] == 2 and export["subject"]["data_hash"] == run["subject"]["data_hash"]
+    in_python = spikeproof.audit(spikeproof.load("run"), recordings, eps=0.001, attacks="fgsm").record
+    assert in_python.subject.data_hash == run["subject"]["data_hash"]
     other = cli("audit", "net.nir", "--data", recordings, "--set", "dataset.binning=count", *BRIEF).json
     assert "training-samples" in doubts(other)
 

@@ -19,6 +19,7 @@ from spikeproof.auditing.setup.supplied import supplied_inputs
 from spikeproof.data.leaks import without_training_samples
 from spikeproof.records.audit import Subject
 from spikeproof.records.flags import Flags
+from spikeproof.runs.run import RUN_OF
 
 
 def audit(
@@ -56,7 +57,13 @@ def audit(
     running = {"samples": samples, "seed": seed, "batch_size": batch_size, "minutes": minutes}
     chosen, driving, reading = split_options({**attacking, **running, **flags})
     with torch.inference_mode(False):
-        dataset = without_training_samples(read_samples(x, y, reading, chosen.samples))
+        if isinstance(x, str | os.PathLike) and isinstance(model, nn.Module) and model in RUN_OF:
+            settings = {
+                f"dataset.{key}": value for key, value in reading.model_dump(exclude_unset=True).items()
+            }
+            dataset = RUN_OF[model].test_data(x, settings)
+        else:
+            dataset = without_training_samples(read_samples(x, y, reading, chosen.samples))
         driven = settle(model, dataset, driving, chosen.batch_size)
         spec = driven.spec
         # Only a source of the model's class is driven by the same flags.

@@ -40,6 +40,7 @@ def command(
     from spikeproof.graph.nir.network import NirNetwork
     from spikeproof.nn.modes import evaluating
     from spikeproof.opening import open_driven
+    from spikeproof.records.settings import merged
     from spikeproof.records.text import parse_assignments
 
     require_free(out, overwrite)
@@ -58,7 +59,7 @@ def command(
         if run:
             recipe, classes, split = run.recipe_with(settings), run.facts.classes, run.input.split
             if recipe.bits and not opened.unrounded:
-                original = run.load(code, **settings | {"bits": "none"})
+                original = run.load(code, **merged(settings, {"bits": "none"}))
         else:
             # Only a file of ours knows which data its network was trained on.
             stored = original.inputs if isinstance(original, NirNetwork) else None

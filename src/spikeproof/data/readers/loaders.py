@@ -51,6 +51,7 @@ def samples_of(source: Any, wanted: int | None = None) -> Iterator[Sample]:
     is_indexed = hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
     if is_indexed and len(dataset) > MOST_INDEXED:
         raise InputError(f"The data set has {len(dataset):,} samples, and the limit is {MOST_INDEXED:,}.")
+    samples: Iterator[Sample]
     if not isinstance(source, DataLoader):
         samples = map(
             _pair,
@@ -72,10 +73,11 @@ def _has_own_loop(source: Any) -> bool:
 
 def _loaded(loader: DataLoader, is_indexed: bool) -> Iterator[Sample]:
     """What the loader's sampler and collate function give, without its workers, its shuffling or its `drop_last`."""
-    dataset, batches = loader.dataset, _Batches()
+    dataset: Any = loader.dataset
+    batches = _Batches()
     if loader.batch_sampler is None:  # The data set or the sampler may make the batches.
-        places = _chosen(loader.sampler, len(dataset)) if is_indexed else ()  # type: ignore[arg-type]
-        for item in (dataset[place] for place in places) if is_indexed else dataset:  # type: ignore[attr-defined]
+        places = _chosen(loader.sampler, len(dataset)) if is_indexed else ()
+        for item in (dataset[place] for place in places) if is_indexed else dataset:
             yield from batches.apart(loader.collate_fn(item), may_be_one=True)
         return
     for items in _grouped(loader, is_indexed):
@@ -143,7 +145,7 @@ def _chosen(sampler: Iterable[Any], count: int) -> list[Any]:
     if type(sampler) is SequentialSampler or (
         isinstance(sampler, RandomSampler) and not sampler.replacement and len(sampler) == count
     ):
-        return list(range(len(sampler)))  # type: ignore[arg-type]
+        return list(range(len(sampler)))
     with _generator_kept(sampler):
         drawn = list(islice(sampler, DRAWS_PER_SAMPLE * count))
     if drawn and np.ndim(drawn[0]):
@@ -190,11 +192,7 @@ class _Batches:
             yield x, y
             return
         self._are_batches = True
-        count = (
-            len(y)
-            if np.ndim(y[0] if isinstance(y, list | tuple) else y) or isinstance(y, list | tuple)
-            else 0
-        )
+        count = len(y) if hasattr(y, "__len__") and not _is_label(y) else 0
         if count and isinstance(x, list | tuple) and len(x) == count:
             yield from zip(x, y, strict=True)
             return
