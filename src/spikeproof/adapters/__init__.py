@@ -26,7 +26,7 @@ from spikeproof.adapters.adapter import Adapter
 from spikeproof.adapters.foreign.adapter import ForeignAdapter
 from spikeproof.adapters.modules import require_module
 from spikeproof.adapters.nir import NirAdapter
-from spikeproof.adapters.state import is_stock
+from spikeproof.adapters.state import has_known_code
 from spikeproof.graph.integer.network import IntegerNetwork
 from spikeproof.graph.nir.network import NirNetwork
 from spikeproof.models.classifier import Classifier
@@ -38,8 +38,8 @@ def adapter_for(model: nn.Module, options: Driving | None = None, spec: InputSpe
     """`spec` is needed where the axes of a sample are named. `driving.settle` makes both from a user's data."""
     require_module(model)
     options = options or Driving()
-    stock = all(type(module).__module__.startswith(("spikeproof.", "torch.")) for module in model.modules())
-    built_in = isinstance(model, Classifier | IntegerNetwork | NirNetwork) and stock and not options.given
+    known = all(type(module).__module__.startswith(("spikeproof.", "torch.")) for module in model.modules())
+    built_in = isinstance(model, Classifier | IntegerNetwork | NirNetwork) and known and not options.given
     built_in = built_in and (spec is None or spec.taken == spec.axes)
     if built_in and not any(map(_needs_watching, model.modules())):
         return NirAdapter(model) if isinstance(model, NirNetwork) else Adapter(model)
@@ -50,5 +50,5 @@ def adapter_for(model: nn.Module, options: Driving | None = None, spec: InputSpe
 
 def _needs_watching(module: nn.Module) -> bool:
     """A hook, a replaced `forward` or a quantizer may add steps or state to a built-in model."""
-    is_plain = is_stock(module) and "forward" not in vars(module)
+    is_plain = has_known_code(module) and "forward" not in vars(module)
     return not is_plain or any((module._forward_pre_hooks, module._forward_hooks))

@@ -102,7 +102,7 @@ def state_pattern(model: nn.Module) -> tuple:
     )
 
 
-def is_stock(module: nn.Module) -> bool:
+def has_known_code(module: nn.Module) -> bool:
     """Whether its class is spikeproof's or PyTorch's, and its code in plain sight."""
     return _is_from(module, "spikeproof.", "torch.nn.")
 

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map
 
 _active: ContextVar["Watcher | None"] = ContextVar("watcher", default=None)
 
@@ -158,22 +159,11 @@ def interception_fault() -> str | None:
 
 
 def items_in(value: Any, kind: Any) -> list[Any]:
-    if isinstance(value, tuple | list):
-        return [found for item in value for found in items_in(item, kind)]
-    return [value] if isinstance(value, kind) else []
+    return [item for item in tree_leaves(value) if isinstance(item, kind)]
 
 
 def tensors_in(value: Any) -> list[Tensor]:
     return items_in(value, Tensor)
-
-
-def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """`value` with `function` applied to each item of its plain tuples, lists and dicts, at any depth."""
-    if type(value) in (tuple, list):
-        return type(value)(mapped(function, item) for item in value)
-    if type(value) is dict:
-        return {name: mapped(function, item) for name, item in value.items()}
-    return function(value)
 
 
 @contextmanager
@@ -270,7 +260,7 @@ def _divert_from_inside(cls: Any, forward: Callable, /, *args: Any, **kwargs: An
 
     def apply(*args: Any, **kwargs: Any) -> Any:
         # Copies, because the Function may have saved its outputs, and `_put_back` writes to them.
-        return mapped(
+        return tree_map(
             lambda item: item.clone() if isinstance(item, Tensor) else item, cls.apply(*args, **kwargs)
         )
 

@@ -24,7 +24,7 @@ from spikeproof.adapters.foreign.detection.survey import survey
 from spikeproof.adapters.foreign.intercept import Key, interception_fault
 from spikeproof.adapters.foreign.libraries import is_spikingjelly
 from spikeproof.adapters.foreign.passes import opened
-from spikeproof.adapters.state import is_stock, on_copies, state_pattern
+from spikeproof.adapters.state import has_known_code, on_copies, state_pattern
 from spikeproof.errors import InputError
 from spikeproof.nn.gradients import GradientRun, SpikeGradient, SpikingLayer, swapped_layers
 from spikeproof.nn.random import fixed_draws
@@ -41,7 +41,7 @@ def swap_gradient(model: nn.Module, gradient: str | SpikeGradient | GradientRun)
     with swapped_layers(model, gradient) as run, ExitStack() as undo:
         calls = _Calls(model, run)
         undo.callback(calls.during.close)
-        watched = [part for part in model.modules() if not all(map(is_stock, part.modules()))]
+        watched = [part for part in model.modules() if not all(map(has_known_code, part.modules()))]
         for part in watched:
             if not isinstance(part, torch.jit.ScriptModule):  # It takes no hooks.
                 # A deep copy of the model would copy a bound method's object too, and stay swapped for good.

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from spikeproof.adapters.foreign.detection.lineage import CASTS
-from spikeproof.adapters.foreign.intercept import Call, mapped, tensors_in
+from spikeproof.adapters.foreign.intercept import Call, tensors_in
 
 # Operations that mean the same on floats.
 AS_THEY_ARE = {
@@ -55,7 +56,7 @@ class Lenders:
         self._known: dict[int, tuple[Tensor, Tensor]] = {}
 
     def of(self, value: Any) -> Any:
-        return mapped(lambda item: self._known[id(item)][1] if id(item) in self._known else item, value)
+        return tree_map(lambda item: self._known[id(item)][1] if id(item) in self._known else item, value)
 
     def keep(self, tensor: Tensor, lender: Tensor) -> None:
         self._known[id(tensor)] = tensor, lender

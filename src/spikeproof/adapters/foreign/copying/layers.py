@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from spikeproof.adapters.foreign.copying.cells import SAMPLES, Cells
 from spikeproof.adapters.foreign.copying.computation import Computation, CopyLayer, CopyNode, Uncopyable
 from spikeproof.adapters.foreign.copying.products import in_faster_form
-from spikeproof.adapters.foreign.intercept import mapped, tensors_in
+from spikeproof.adapters.foreign.intercept import tensors_in
 
 ON_IMAGES = ("convolution", "pool2d", "batch_norm")
 
@@ -62,7 +63,7 @@ class Layers:
         widths = tuple(result.numel() // (SAMPLES * len(steps)) for result in results.values())
         # These operators are several times as fast with the channels last.
         turned = any(name in str(operator) for name in ON_IMAGES)
-        key = repr((operator, slots, widths, mapped(self._identity, (fixed, kwargs))))
+        key = repr((operator, slots, widths, tree_map(self._identity, (fixed, kwargs))))
         if key not in self._known:
             operator = in_faster_form(operator, slots)
             call = partial(_call_on_rows, operator, fixed, kwargs, slots, list(results), turned)

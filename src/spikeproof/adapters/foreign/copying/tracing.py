@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 
 from spikeproof.adapters.foreign.copying.cells import MIXED, SAMPLES, ZERO, Cells
 from spikeproof.adapters.foreign.copying.computation import Computation, CopyLayer, CopyNode, Kind, Uncopyable
 from spikeproof.adapters.foreign.copying.layers import Layers, Operand
-from spikeproof.adapters.foreign.intercept import mapped, tensors_in
+from spikeproof.adapters.foreign.intercept import tensors_in
 from spikeproof.nn.gradients import ARCTAN, GradientRun
 
 # Each with whether its operands change places.
@@ -165,7 +166,7 @@ class _Tracer(TorchDispatchMode):
             if name in ("clone", "_to_copy"):
                 self._cast(args[0], results[0])
             elif name in MOVES:
-                cells = mapped(lambda item: self.cells.of(item) if isinstance(item, Tensor) else item, args)
+                cells = tree_map(lambda item: self.cells.of(item) if isinstance(item, Tensor) else item, args)
                 self.cells.put(results[0], operator(*cells, **kwargs))
             elif name in ("sum", "mean") and len(args) > 1 and args[1]:
                 self._reduce(name, args[0], [axis % args[0].ndim for axis in args[1]], results[0])

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from spikeproof.adapters.foreign.detection import thresholds
 from spikeproof.adapters.foreign.detection.detach_idiom import SUMS, Idioms
@@ -15,7 +16,7 @@ from spikeproof.adapters.foreign.detection.flats import Activation, Guesses, Kin
 from spikeproof.adapters.foreign.detection.lineage import FIRST_ONLY, WEIGHTED, Lineage, TensorOrigin, merge
 from spikeproof.adapters.foreign.detection.tape import Tape, TapeNode
 from spikeproof.adapters.foreign.detection.thresholds import Threshold, two_valued
-from spikeproof.adapters.foreign.intercept import Call, Key, Watcher, items_in, mapped, tensors_in, unwatched
+from spikeproof.adapters.foreign.intercept import Call, Key, Watcher, items_in, tensors_in, unwatched
 from spikeproof.adapters.foreign.libraries import current_of, is_neuron
 from spikeproof.adapters.squashing import SQUASHING
 from spikeproof.nn.gradients import SpikingLayer
@@ -107,7 +108,7 @@ class _Surveyor(Watcher):
         for operand in operands:
             self._meet(operand, call.site)
         origin, template = merge(map(self._lineage.of, operands)), self.tape.template(call, operands)
-        before = mapped(lambda arg: arg.detach().clone() if isinstance(arg, Tensor) else arg, call.args)
+        before = tree_map(lambda arg: arg.detach().clone() if isinstance(arg, Tensor) else arg, call.args)
         result = call.run()
         self._record(tensors_in(result), origin, call, template, key)
         if not origin.varies or call.ours:
@@ -174,7 +175,7 @@ class _Surveyor(Watcher):
 
     def _compare(self, call: Call, template: Call, key: Key, origin: TensorOrigin) -> Any:
         step, operands = thresholds.comparison_threshold(call.name), tensors_in(call.operands)
-        distance = step.distance(mapped(_as_float, call.operands))
+        distance = step.distance(tree_map(_as_float, call.operands))
         sampled = any(each.random and not each.varies for each in map(self._lineage.of, operands))
         kind: Kind = "comparison" if origin.analog and origin.weights and not sampled else "encoder"
         if kind == "comparison" and any("Sigmoid" in type(each.grad_fn).__name__ for each in operands):

@@ -6,9 +6,10 @@ from operator import attrgetter
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from spikeproof.adapters.foreign.detection.lineage import TensorOrigin
-from spikeproof.adapters.foreign.intercept import Call, Key, mapped, tensors_in
+from spikeproof.adapters.foreign.intercept import Call, Key, tensors_in
 
 MOST_NODES = 64  # In one formula.
 _ORDER = attrgetter("number")
@@ -38,7 +39,7 @@ class TapeNode:
     def run(self, values: dict["TapeNode", Tensor]) -> Tensor:
         """Repeat the call, with `values` for the parents. They are copied, since it may write to them."""
         assert self.call is not None
-        args, kwargs = mapped(
+        args, kwargs = tree_map(
             lambda item: values[item].clone() if isinstance(item, TapeNode) else item,
             (self.call.args, self.call.kwargs),
         )
@@ -92,7 +93,7 @@ class Tape:
     def template(self, call: Call, inputs: list[Tensor]) -> Call:
         """`call` with nodes in place of those `inputs` that have one. Take it before the call runs."""
         nodes = {id(tensor): self.of(tensor) for tensor in inputs}
-        args, kwargs = mapped(lambda item: nodes.get(id(item)) or item, (call.args, call.kwargs))
+        args, kwargs = tree_map(lambda item: nodes.get(id(item)) or item, (call.args, call.kwargs))
         if call.in_place and args and isinstance(args[0], Tensor):
             args = (args[0].detach().clone(), *args[1:])
         # A frame would keep all its variables alive.
