@@ -10,7 +10,6 @@ import spikeproof
 from spikeproof.attacks.race import race
 from spikeproof.attacks.route import Route
 from spikeproof.attacks.sa_pgd import sa_pgd
-from spikeproof.attacks.sda import sda
 from spikeproof.auditing.cascade.levels import LEVELS
 from spikeproof.auditing.running.runner import Runner
 from tests.auditing.toys import EPS, Tricked, blobs, check, linear, through_numpy, trained
@@ -212,7 +211,7 @@ def test_the_models_own_gradient_is_tried_at_every_level(level, norm, monkeypatc
         pass
 
     def spy(runner, step, *arguments, **keywords):
-        if step.route == Route() and step.attack.function in (race, sa_pgd, sda):
+        if step.route == Route() and step.attack.function in (race, sa_pgd):
             raise Tried
         return run(runner, step, *arguments, **keywords)
 
@@ -220,4 +219,4 @@ def test_the_models_own_gradient_is_tried_at_every_level(level, norm, monkeypatc
     monkeypatch.setattr(Runner, "run", spy)
     model, x = trained(True), X[:2] if norm == "linf" else X[:2].round()
     with pytest.raises(Tried):
-        spikeproof.audit(model, x, model(x).argmax(1), 0.001 if norm == "linf" else 0, norm=norm, level=level)
+        spikeproof.audit(model, x, model(x).argmax(1), 0.001 if norm == "linf" else 8, norm=norm, level=level)

@@ -9,7 +9,7 @@ import torch
 
 import spikeproof
 from spikeproof import progress
-from spikeproof.auditing.cascade.levels import LEVELS, QUICK
+from spikeproof.auditing.cascade.levels import LEVELS
 from spikeproof.auditing.running import pace
 from spikeproof.auditing.running.resume import JOURNAL
 from tests.auditing.test_folders import findings, no_page  # noqa: F401
@@ -46,7 +46,7 @@ def survivors(model, result):
 def test_an_audit_that_is_cut_short_is_valid_and_goes_on_to_the_same_result(
     clock, tmp_path, monkeypatch, spiking, eps
 ):
-    brief = replace(QUICK, stages=QUICK.stages[:2], long_stages=(), tuning_steps=5, probe_queries=20)
+    brief = replace(LEVELS["quick"], stages=LEVELS["quick"].stages[:2], tuning_steps=5, probe_queries=20)
     monkeypatch.setitem(LEVELS, "quick", brief)
     model, options = Tricked(trained(spiking), clock), {"eps": eps, "level": "quick", "batch_size": 16}
     whole = spikeproof.audit(model, X, Y, **options)

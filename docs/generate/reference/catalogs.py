@@ -11,8 +11,10 @@ import torch
 
 from docs.generate.markdown import codes, prose, source_link, summary, table
 from docs.generate.reference.fields import settings_table, value
+from spikeproof.attacks.breed import FAMILY
 from spikeproof.attacks.catalog import ATTACKS
 from spikeproof.auditing.cascade.levels import LEVELS
+from spikeproof.auditing.cascade.probes import samples_to_rule_out
 from spikeproof.defenses.at import InnerAttack
 from spikeproof.defenses.catalog import DEFENSES
 from spikeproof.models.catalog import MODELS, build
@@ -92,14 +94,19 @@ def marks() -> str:
 
 
 def levels() -> str:
-    def longest(stages: Any) -> int:
-        return max(stage.settings.get("steps", 0) for stage in stages)
+    def longest(stages: Any, setting: str = "steps") -> int:
+        return max(stage.settings.get(setting, 0) for stage in stages)
 
     facts: dict[str, Callable[[Any], object]] = {
         "Samples on which spike gradients are tried": lambda level: level.tuning_samples,
-        "Steps in the longest run": lambda level: longest(level.stages + level.long_stages),
-        "Survivors that Square probes": lambda level: level.probe_samples or "all",
-        "Square's queries for each, at most": lambda level: f"{level.probe_queries:,}",
+        "Steps in the longest run": lambda level: longest(level.stages),
+        "Runs in the largest population": lambda level: FAMILY * longest(level.stages, "families"),
+        "Multiplications to try all of a sample's inputs": lambda level: (
+            f"{level.listing_work / 1e9:g} billion"
+        ),
+        "Survivors that queries probe": lambda level: samples_to_rule_out(level.probe_share) or "all",
+        "Queries for each, at most": lambda level: f"{level.probe_queries:,}",
+        "Far survivors in a long run": lambda level: samples_to_rule_out(level.far_share),
         "Randomized model: steps in the longest run": lambda level: longest(level.late_random_stages),
         "Randomized model: draws per gradient": lambda level: ", ".join(map(str, level.ladder)),
         "Randomized model: draws that score": lambda level: level.scoring_draws,

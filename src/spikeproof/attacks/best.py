@@ -25,6 +25,13 @@ class Best:
         self.fooled[rows] |= fooled
         return fooled
 
+    def offer_many(self, rows: Tensor, x_adv: Tensor, logits: Tensor) -> None:
+        """`offer`, where a sample may come several times. One that has fallen keeps its input."""
+        y = self._y[rows]
+        ranking = margin(logits, y).masked_fill(self._target.fooled(logits, y), torch.inf)
+        first = (leads(rows, ranking, len(self.x)) & ~self.fooled[rows]).nonzero()[:, 0]
+        self.offer(rows[first], x_adv[first], logits[first])
+
     def query(self, rows: Tensor, x_adv: Tensor) -> Tensor:
         """`offer`, at the cost of one forward pass."""
         return self.offer(rows, x_adv, self._target.logits(x_adv, rows))
@@ -32,3 +39,16 @@ class Best:
     def standing(self) -> Tensor:
         """The rows that are not fooled yet."""
         return (~self.fooled).nonzero()[:, 0]
+
+
+def leads(rows: Tensor, values: Tensor, samples: int) -> Tensor:
+    """[n]: for each sample, the one of its `rows` with the highest value. Of equals, it is the first."""
+    values = values.nan_to_num(-torch.inf, torch.inf, -torch.inf)
+    order = -torch.arange(len(rows), device=rows.device, dtype=torch.float32)
+    order.masked_fill_(values < highest(rows, values, samples), -torch.inf)
+    return order == highest(rows, order, samples)
+
+
+def highest(rows: Tensor, values: Tensor, samples: int) -> Tensor:
+    """[n]: the highest of `values` among the `rows` of the same sample."""
+    return values.new_full((samples,), -torch.inf).scatter_reduce_(0, rows, values, "amax")[rows]

@@ -10,6 +10,7 @@ from spikeproof.attacks import dlr
 from spikeproof.attacks.apgd import apgd_ce, apgd_dlr, apgd_targeted
 from spikeproof.attacks.cw_l2 import cw_l2
 from spikeproof.attacks.deepfool import deepfool
+from spikeproof.attacks.evolve import evolve
 from spikeproof.attacks.fab import fab
 from spikeproof.attacks.mi_fgsm import mi_fgsm
 from spikeproof.attacks.pgd import fgsm, pgd
@@ -20,6 +21,7 @@ from spikeproof.attacks.sampling import random_search
 from spikeproof.attacks.sda import sda
 from spikeproof.attacks.spikefool import spikefool
 from spikeproof.attacks.square import square
+from spikeproof.attacks.swap import swap
 from spikeproof.attacks.threat import THREATS
 from spikeproof.nn.gradients import ASSG, PDSG, SpikeGradient
 
@@ -54,10 +56,12 @@ ATTACKS: dict[str, Attack] = {
     ),
     "fab": Attack(fab),
     "square": Attack(square, norms=("linf", "l2", "shift"), queries=True),
+    "evolve": Attack(evolve, norms=THREATS, queries=True),
     "pixle": Attack(pixle, bounded=False, queries=True),
     "deepfool": Attack(deepfool, bounded=False),
     "cw-l2": Attack(cw_l2, bounded=False),
     "sda": Attack(sda, norms=("l0",), gradient=PDSG()),
     "spikefool": Attack(spikefool, norms=("l0",)),
+    "swap": Attack(swap, norms=("l0",)),
     "retime": Attack(retime, norms=("shift",)),
 }

@@ -1,8 +1,7 @@
 """The audit's own search: runs toward several classes race for each sample, and those that lag are dropped.
 
-Each run takes SA-PGD's steps. Their size falls steadily while the spike gradient sharpens, so that a run
-first finds a good region and then tips the neurons that lie near their thresholds. docs/methods/search.md
-says how the constants were chosen.
+Each run takes the steps that suit the threat. Their size falls steadily while the spike gradient sharpens, so
+that a run first finds a good region and then tips the neurons that lie near their thresholds.
 """
 
 import math
@@ -12,14 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spikeproof.attacks.best import Best
+from spikeproof.attacks.best import Best, highest, leads
+from spikeproof.attacks.climb import Iterate, Move
 from spikeproof.attacks.losses import margin, rival, targeted_margin
-from spikeproof.attacks.sa_pgd import Iterate, first_step, stride
+from spikeproof.attacks.moves import move_for
 from spikeproof.attacks.target import Target
 from spikeproof.attacks.threat import Threat
 
-# The last step's share of the first is LAST_STEP over the number of steps, and at least SMALLEST_STEP.
-LAST_STEP, SMALLEST_STEP = 1.8, 0.012
 # The first and last factor on the route's sharpness in a run of `SHORT_RUN` steps. A longer run ends sharper.
 BLUNTEST, SHARPEST, SHORT_RUN, GROWTH = 0.4, 2.7, 16, 0.45
 # The factors are powers of this, since a GPU captures a graph for each.
@@ -67,29 +65,25 @@ def race(
         # Such a gradient keeps one set of statistics for each sample.
         rivals = restarts = 0
     best, runs = Best(target, x, y), _line_up(target, x, y, threat, start, rivals, restarts)
-    noise = x.new_zeros(len(x))
+    move, noise = move_for(target, x, threat, steps), x.new_zeros(len(x))
     if target.noisy and rivals:
         noise = (target.logits(x) - target.logits(x)).abs().mean(1)
     for step in range(steps):
         share = step / max(steps - 1, 1)
         target.sharpen(_sharpness(share, steps, target.adaptive))
-        size = first_step(threat) * min(max(LAST_STEP / steps, SMALLEST_STEP), 1) ** share
-        # From a random start, only a double step can reach the far side.
-        sizes = size * (1 + (step == 0) * ((runs.lane > 0) | (start is None))).to(x.dtype)
-        loss, logits, moved = _step(target, runs, sizes, x, y, threat, aimed=rivals > 0 and share < AIMED)
+        fresh, aimed = (runs.lane > 0) | (start is None), rivals > 0 and share < AIMED
+        loss, logits, moved = _step(target, runs, y, move, step, fresh, aimed)
         settled = target.noisy and share >= SETTLED
         if settled or not target.noisy:
-            ranking = margin(logits, y[runs.rows]).masked_fill(target.fooled(logits, y[runs.rows]), math.inf)
-            first = _leads(runs, ranking, len(x))
-            best.offer(runs.rows[first], runs.x_adv[first], logits[first])
+            best.offer_many(runs.rows, runs.x_adv, logits)
         # The loss at a run's start does not count, since no fresh run could keep up with `start` itself.
         score = runs.score.lerp(loss, min(3 / (step + 2), 1)) if target.noisy else runs.score.fmax(loss)
         score = score if step > 1 else loss
         runs, going = _Runs(*runs[:4], score, *moved), ~best.fooled[runs.rows]
         if target.noisy and (step + 1) >= SETTLED * (steps - 1):
-            going &= _leads(runs, score, len(x))
+            going &= leads(runs.rows, score, len(x))
         elif step and rivals + restarts > 1:
-            going &= _keeps_up(runs, step, share, noise, near=start is not None)
+            going &= _keeps_up(runs, step, share, noise, near=start is not None or target.lifted)
         if not going.all():
             runs = _Runs(*(part[going] for part in runs))
         if not len(runs.rows):
@@ -118,16 +112,16 @@ def _line_up(
 
 
 def _step(
-    target: Target, runs: _Runs, sizes: Tensor, x: Tensor, y: Tensor, threat: Threat, aimed: bool
+    target: Target, runs: _Runs, y: Tensor, move: Move, step: int, fresh: Tensor, aimed: bool
 ) -> tuple[Tensor, Tensor, Iterate]:
     """Each run's loss and logits where it is, and where it goes next. The runs may fill several batches."""
     parts = []
-    for *columns, size in zip(*(part.split(target.batch_size) for part in (*runs, sizes)), strict=True):
+    for *columns, began in zip(*(part.split(target.batch_size) for part in (*runs, fresh)), strict=True):
         batch = _Runs(*columns)
         objective = partial(targeted_margin, goal=batch.goal) if aimed else margin
         slope = target.gradient(batch.x_adv, partial(objective, y=y[batch.rows]), batch.rows)
         here = Iterate(batch.x_adv, batch.momentum, batch.square)
-        parts.append((slope.loss, slope.logits, *stride(here, slope.gradient, size, x[batch.rows], threat)))
+        parts.append((slope.loss, slope.logits, *move(here, slope.gradient, batch.rows, step, began)))
     loss, logits, *moved = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
     return loss, logits, Iterate(*moved)
 
@@ -142,20 +136,8 @@ def _sharpness(share: float, steps: int, adaptive: bool) -> float:
 def _keeps_up(runs: _Runs, step: int, share: float, noise: Tensor, near: bool) -> Tensor:
     """[n]: whether each run may still be the one that breaks its sample."""
     samples = len(noise)
-    leading, gain = (_most(runs, values, samples) for values in (runs.score, runs.score - runs.clean))
+    leading, gain = (highest(runs.rows, values, samples) for values in (runs.score, runs.score - runs.clean))
     scatter = NOISE_SLACK * noise[runs.rows]
     slack = (EARLY_SLACK * gain + scatter) / math.sqrt(step) + LATE_SLACK * (1 - share) * gain
     needed = leading if near else leading.maximum(-REACH * gain - scatter)
-    return _leads(runs, runs.score, samples) | (runs.score + slack >= needed)
-
-
-def _leads(runs: _Runs, values: Tensor, samples: int) -> Tensor:
-    """[n]: for each sample, the one run of highest value. Of equals, it is the first."""
-    values = values.nan_to_num(-math.inf, math.inf, -math.inf)
-    order = (-runs.lane).to(values.dtype).masked_fill(values < _most(runs, values, samples), -math.inf)
-    return order == _most(runs, order, samples)
-
-
-def _most(runs: _Runs, values: Tensor, samples: int) -> Tensor:
-    """[n]: the highest of `values` among the runs of each run's sample."""
-    return values.new_full((samples,), -math.inf).scatter_reduce_(0, runs.rows, values, "amax")[runs.rows]
+    return leads(runs.rows, runs.score, samples) | (runs.score + slack >= needed)

@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from spikeproof.attacks.best import Best
-from spikeproof.attacks.losses import LOSSES, LossName, goals, targeted_margin
+from spikeproof.attacks.climb import Iterate, Move, climb
+from spikeproof.attacks.losses import LossName
 from spikeproof.attacks.shifts import as_retiming, expected_counts
 from spikeproof.attacks.target import Target
-from spikeproof.attacks.threat import TINY, Threat
+from spikeproof.attacks.threat import TINY, Threat, per_sample
 
 # The appeal that a run's steps can add up to, and the share of the run that it remembers.
 TOTAL_APPEAL, MEMORY = 200.0, 0.5
+START_APPEAL = 2.0  # Of the frames in which a given start has its events.
 CROWDED_PEAKS, CROWDING_ROUNDS = (3, 9, 27), 3
 
 
@@ -36,24 +36,20 @@ def retime(
     events within reach share, so that memory does not grow with ε. The choices harden as the run goes on.
     With `toward=k`, the loss is the margin to the k-th likeliest wrong class.
     """
-    best, goal = Best(target, x, y), goals(target.logits(x), y, toward) if toward else None
-    rows, appeal = best.standing(), torch.zeros_like(x)
-    x_adv = threat.start(x, target.uniform(x.shape[1:])) if start is None else start
-    if start is not None:
-        appeal += 2 * start.sign()
-    for step in range(steps):
-        objective = LOSSES[loss] if goal is None else partial(targeted_margin, goal=goal[rows])
-        slope = target.gradient(x_adv, partial(objective, y=y[rows]), rows)
-        going = ~best.offer(rows, x_adv, slope.logits)
-        rows = rows[going]
-        if not len(rows):
-            return best.x
-        appeal = _raised(appeal[going], slope.gradient[going], steps, relative_step)
-        x_adv = _drawn(
-            x[rows], threat, appeal, target.uniform((1, *x.shape[2:]), rows), last=step == steps - 1
+    move = retiming(target, x, threat, steps, relative_step)
+    return climb(target, x, y, threat, start, move, steps, loss, toward)
+
+
+def retiming(target: Target, x: Tensor, threat: Threat, steps: int, relative_step: float) -> Move:
+    def move(here: Iterate, gradient: Tensor, rows: Tensor, step: int, fresh: Tensor) -> Iterate:
+        appeal = here.momentum if step else START_APPEAL * here.x_adv.sign() * per_sample(~fresh, x)
+        appeal, offset = (
+            _raised(appeal, gradient, steps, relative_step),
+            target.uniform((1, *x.shape[2:]), rows),
         )
-    best.query(rows, x_adv)
-    return best.x
+        return Iterate(_drawn(x[rows], threat, appeal, offset, last=step == steps - 1), appeal, here.square)
+
+    return move
 
 
 def retime_for_training(

@@ -6,20 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from spikeproof.attacks.climb import Iterate
 from spikeproof.attacks.losses import LOSSES, LossName, goals, targeted_margin
 from spikeproof.attacks.mi_fgsm import unit_mean
 from spikeproof.attacks.target import Target
 from spikeproof.attacks.threat import Threat, per_sample, unit_peak
 
 MOMENTUM_DECAY, SQUARE_DECAY = 0.5, 0.8
-
-
-class Iterate(NamedTuple):
-    """An input, with the running sums of its gradients and of their squares."""
-
-    x_adv: Tensor
-    momentum: Tensor
-    square: Tensor
 
 
 class _Slots(NamedTuple):

@@ -48,13 +48,18 @@ class AttackSpec:
     proposals: Tensor | None = None  # Inputs that are ready, one per sample, in place of running the attack.
     # For the audit's own attacks: gradients may come from a faster form, and fewer draws may choose the inputs.
     approximate: bool = False
+    inside: bool = False  # Its target is an `InteriorTarget`,
+    recodes: bool = False  # whose gradients are in the encoder's spikes.
+    untouched: bool = False  # It calls the model as deployed, with no copy and no repair.
+    batch_size: int | None = None  # In place of the audit's, for a population on a small model.
+    stream: int = 0  # With a built-in attack's name, this seeds it.
     remark: str = ""  # Why it runs, for the label.
     repeat: int = 1  # Which run of this very attack it is.
     title: str | None = None  # The user's own spelling, or a name for a set of trials.
 
     @property
     def label(self) -> str:
-        """What the record calls the attack. It also seeds the attack, so another label gives other inputs."""
+        """What the record calls the attack."""
         if self.title:
             return self.title
         protocol = self.protocol if self.protocol == "fresh" else None

@@ -60,6 +60,8 @@ class Access:
 class Target:
     """Logits and loss gradients for one run of one attack on the samples `x`, `y`."""
 
+    lifted = False  # The predicted class's logit is raised, so that a margin does not say how near a fall is.
+
     def __init__(
         self,
         network: Network,
@@ -77,6 +79,7 @@ class Target:
         self._calls = 0
         self._fast, self._sharpness = FasterForms(coarse=True), 1.0
         self.batch_size = self._access.batch_size
+        self.held = bool(self._access.draws) and self._access.held  # Every call sees the same draw.
         self.noisy = bool(self._access.draws) and not self._access.held  # Each call sees other draws.
         self.adaptive = bool((rule := self._access.route.rule) and rule.adaptive)
         self.trace = AttackTrace(y)
@@ -90,6 +93,12 @@ class Target:
             return torch.cat([self.logits(part) for part in x.split(self.batch_size)])
         draws = max(self._access.draws, 1)
         return torch.stack([self._forward(x, rows) for _ in range(draws)]).mean(0)
+
+    @torch.no_grad()
+    def answers(self, x: Tensor) -> Tensor:
+        """[n]: the predictions of a model without noise, from its outputs in their own precision."""
+        self._count(x)
+        return self._network.forward(x).argmax(1)
 
     def gradient(self, x: Tensor, loss: Loss, rows: Tensor | None = None) -> LossGradient:
         """`loss(logits)`, its gradient in `x` and the logits, each averaged over draws.
@@ -106,7 +115,7 @@ class Target:
         self.trace.note(rows, logits, gradient)
         if self._access.keeps_fooling:
             wrong = logits.argmax(1) != self._y[rows]
-            self.fooling[rows[wrong]] = x.detach()[wrong].to(self.fooling)
+            self.keep_fooling(rows[wrong], x.detach()[wrong])
         return LossGradient(value, gradient.nan_to_num(0.0, 0.0, 0.0), logits)
 
     def fooled(self, logits: Tensor, y: Tensor) -> Tensor:
@@ -114,6 +123,11 @@ class Target:
         if self._access.transfer or self.noisy:
             return torch.zeros_like(y, dtype=torch.bool)
         return logits.argmax(1) != y
+
+    def keep_fooling(self, rows: Tensor, x: Tensor) -> None:
+        """Save misclassified inputs, in case the attack is ended early."""
+        if self._access.keeps_fooling:
+            self.fooling[rows] = x.to(self.fooling)
 
     def sharpen(self, factor: float) -> None:
         """From now on the spike gradient is `factor` times as sharp as the route's. It keeps its statistics."""
@@ -148,15 +162,18 @@ class Target:
                 with through():
                     logits = self._forward(leaf, rows)
                 value = loss(logits)
-                parts = [value.detach(), _differentiate(value, leaf), logits.detach()]
+                parts = [value.detach(), self._differentiate(value, leaf), logits.detach()]
                 total = [a + b for a, b in zip(total, parts, strict=True)] if total else parts
                 self.trace.backward += value.numel()
         return LossGradient(*(part / draws if draws > 1 else part for part in total))
 
-    def _forward(self, x: Tensor, rows: Tensor | None) -> Tensor:
+    def _count(self, x: Tensor) -> None:
         if self._access.before_pass:
             self._access.before_pass(x)
         self.trace.forward += len(x)
+
+    def _forward(self, x: Tensor, rows: Tensor | None) -> Tensor:
+        self._count(x)
         if not self._access.draws:
             return self._network.forward(x).float()
         self._calls += not self._access.held
@@ -183,16 +200,15 @@ class Target:
         self._runs[spike_gradient] = run, rows.clone()
         return run
 
-
-def _differentiate(value: Tensor, x: Tensor) -> Tensor:
-    """Losses are summed over the batch, never averaged: a sample's gradient is the same in any batch."""
-    columns = value.reshape(len(x), -1).unbind(1)
-    gradients = [
-        torch.autograd.grad(column.sum(), x, retain_graph=column is not columns[-1], materialize_grads=True)[
-            0
+    def _differentiate(self, value: Tensor, x: Tensor) -> Tensor:
+        """Losses are summed over the batch, never averaged: a sample's gradient is the same in any batch."""
+        columns = value.reshape(len(x), -1).unbind(1)
+        gradients = [
+            torch.autograd.grad(
+                column.sum(), x, retain_graph=column is not columns[-1], materialize_grads=True
+            )[0]
+            if column.requires_grad
+            else torch.zeros_like(x)
+            for column in columns
         ]
-        if column.requires_grad
-        else torch.zeros_like(x)
-        for column in columns
-    ]
-    return gradients[0] if value.ndim == 1 else torch.stack(gradients, 1)
+        return gradients[0] if value.ndim == 1 else torch.stack(gradients, 1)

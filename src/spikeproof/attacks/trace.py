@@ -13,6 +13,7 @@ class AttackTrace:
 
     def __init__(self, y: Tensor) -> None:
         self.forward = self.backward = 0
+        self.exhausted = torch.zeros_like(y, dtype=torch.bool)  # Every allowed input was tried, in vain.
         self._y = y
         self._steps: list[tuple[Tensor, Tensor, Tensor]] = []
 

@@ -10,7 +10,7 @@ import torch
 from spikeproof import progress
 from spikeproof.adapters.adapter import Adapter
 from spikeproof.auditing.cascade.certificates import put_to_the_test
-from spikeproof.auditing.cascade.levels import level_under
+from spikeproof.auditing.cascade.levels import level_named
 from spikeproof.auditing.cascade.state import Cascade
 from spikeproof.auditing.record import TIME_LIMIT, Ending, conclude
 from spikeproof.auditing.result import AuditResult, holds_finished
@@ -23,6 +23,7 @@ from spikeproof.auditing.schedule import Task, schedule
 from spikeproof.auditing.setup.case import Case
 from spikeproof.auditing.setup.history import after_attacks
 from spikeproof.auditing.setup.inspection import PREFLIGHT_SAMPLES, Sources, inspect_case
+from spikeproof.auditing.setup.looking_inside import crowd_for, interior_of, past_the_encoder
 from spikeproof.auditing.setup.preflight import Findings
 from spikeproof.auditing.stored import known_by, open_journal, read_back, settled_batch_size, take_answers
 from spikeproof.devices import repeatable_convolutions
@@ -44,7 +45,9 @@ def conduct(case: Case, out: Path | None = None, overwrite: bool = False) -> Aud
         with torch.inference_mode(False), torch.no_grad(), ExitStack() as stack:
             pace = Pace(case.plan.options.minutes)
             model, findings, sources = inspect_case(case, stack, batch_size)
-            worker = _worker(case, with_captures(model, findings, stack), findings, sources)
+            worker = _worker(case, model, findings, sources, stack)
+            if case.plan.level:
+                findings = past_the_encoder(findings, model, worker.interior)
             if out is not None and finished:
                 return read_back(out, case, worker, findings, known)
             if out is not None:
@@ -72,12 +75,17 @@ def _witness(case: Case, model: Adapter, findings: Findings) -> torch.Tensor:
     return model.logits(case.samples.x[: min(PREFLIGHT_SAMPLES, findings.batch_size)].to(model.device))
 
 
-def _worker(case: Case, model: Adapter, findings: Findings, sources: Sources) -> Worker:
-    options, level = case.plan.options, level_under(case.plan.level, case.plan.options.norm)
+def _worker(case: Case, model: Adapter, findings: Findings, sources: Sources, stack: ExitStack) -> Worker:
+    options, level = case.plan.options, level_named(case.plan.level)
     draws = Draws(options.draws or level.ladder[-1], level.choosing_draws, level.scoring_draws)
     others = {name: (source, found.randomized) for name, (source, found) in sources.items()}
     used = draws if findings.randomized else Draws()
-    return Worker(model, others, case.samples, used, options.seed, findings.batch_size)
+    itself, captured = model.without_copies(), with_captures(model, findings, stack)
+    interior = on_first_rank(lambda: interior_of(case, itself, findings))
+    crowd = on_first_rank(lambda: crowd_for(case, itself, findings, interior))
+    return Worker(
+        captured, others, case.samples, used, options.seed, findings.batch_size, itself, interior, crowd
+    )
 
 
 def _attack(case: Case, runner: Runner, findings: Findings, pace: Pace) -> list[Ending]:
@@ -88,7 +96,7 @@ def _attack(case: Case, runner: Runner, findings: Findings, pace: Pace) -> list[
         progress.say(
             f"Auditing {case.subject.model} at {threat.norm} ε = {threat.eps:.4g}: {clean:.1%} clean"
         )
-        cascade = Cascade(runner, threat, level_under(plan.level, threat.norm), findings)
+        cascade = Cascade(runner, threat, level_named(plan.level), findings)
         pace.begin_eps(1 + later)
         _work_through(list(schedule(plan, cascade, endings[-1].cascade if endings else None)), cascade)
         if later and not findings.randomized:

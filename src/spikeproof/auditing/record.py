@@ -32,6 +32,7 @@ from spikeproof.records.audit import (
 )
 
 TIME_LIMIT = "time-limit"
+_INSIDE = {False: "", True: ", at the encoder's spikes"}
 
 
 class Ending(NamedTuple):
@@ -40,6 +41,11 @@ class Ending(NamedTuple):
     cascade: Cascade
     correct: Tensor
     prediction: Tensor = torch.zeros(0)
+
+    @property
+    def proved(self) -> Tensor | None:
+        """Scoring may round otherwise than the listing did, in its other batches, and then has the last word."""
+        return None if self.cascade.proved is None else self.cascade.proved & (self.correct == 1)
 
 
 def conclude(
@@ -50,7 +56,7 @@ def conclude(
     checks = findings.checks + _merged_checks([ending.cascade for ending in endings])
     # A certificate that is void at one ε is void at all.
     void = any(check.name == certificates.CHECK and not check.passed for check in checks)
-    proved = [None if void else ending.cascade.certified for ending in endings]
+    proved = [None if void else ending.proved for ending in endings]
     curve, complete = (
         _curve(endings, proved, runner.worker.draws.scoring),
         TIME_LIMIT not in [c.name for c in checks],
@@ -58,6 +64,8 @@ def conclude(
     ties, tie_notes = attacked_ties(runner.worker.model, findings, runner.worst.inputs.x, samples.y)
     notes = [*case.notes, *chain(*from_every_rank(adapter.notes)), *findings.notes, *tie_notes]
     notes += [note for ending in endings for note in ending.cascade.notes]
+    if last.listed is not None and not void:
+        notes = [note.replace(certificates.NONE, "No certificate from bounds.") for note in notes]
     if not complete and proved[-1] is None and not any(note.startswith(certificates.NONE) for note in notes):
         notes.append(f"{certificates.NONE} The time ran out before the proof.")
     autocast = torch.is_autocast_enabled(adapter.device.type)
@@ -188,7 +196,7 @@ def _line(entry: CountedAttack, cascade: Cascade) -> dict[str, Any]:
         "seconds": round(float(outcome.seconds.sum()), 4),
         "accuracy": mean(cascade.alone(outcome, spec.protocol == "known")) if whole else None,
         "role": role,
-        "gradient": None if route == Route() or spec.attack.queries else str(route),
+        "gradient": None if route == Route() or spec.attack.queries else str(route) + _INSIDE[spec.recodes],
         "rejected": int(outcome.rejected.sum()),
     }
 

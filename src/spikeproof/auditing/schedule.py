@@ -5,8 +5,9 @@ from dataclasses import replace
 from functools import partial
 
 from spikeproof.attacks.spec import AttackSpec, built_in
-from spikeproof.auditing.cascade import certificates, draws, tuning
+from spikeproof.auditing.cascade import certificates, draws, listing, tuning
 from spikeproof.auditing.cascade.levels import Stage
+from spikeproof.auditing.cascade.stages import run_stage
 from spikeproof.auditing.cascade.state import Cascade
 from spikeproof.auditing.checks import convergence, fallback, masking
 from spikeproof.auditing.setup.case import Plan
@@ -26,7 +27,7 @@ def literature(plan: Plan) -> list[AttackSpec]:
 
 def schedule(plan: Plan, cascade: Cascade, earlier: Cascade | None) -> Iterator[Task]:
     """`earlier` is the cascade at the ε before."""
-    level, sparse, randomized = cascade.level, cascade.threat.norm == "l0", cascade.findings.randomized
+    level, randomized = cascade.level, cascade.findings.randomized
     first: dict[Role, Sequence[AttackSpec]] = {"named": plan.named, "literature": literature(plan)}
     for role, specs in first.items():
         for spec in specs:
@@ -35,39 +36,32 @@ def schedule(plan: Plan, cascade: Cascade, earlier: Cascade | None) -> Iterator[
     if not plan.level:
         yield _checking(convergence.check_named_attacks)
         return
-    if sparse:
-        yield tuning.use_sparse_routes
-        yield from _stages(level.sparse_stages)
-    elif randomized:
-        yield tuning.tune
+    yield listing.try_every_input
+    yield tuning.tune
+    if randomized:
         yield from _stages(level.random_stages)
         yield draws.run_protocols
         yield _checking(draws.climb_ladder)
         yield from _stages(level.late_random_stages)
     else:
-        yield tuning.tune
         yield from _stages(level.stages[:1])
-        if level.frugal:
-            yield tuning.tune_again
+        yield tuning.tune_again
         yield from _stages(level.stages[1:])
-        if level.long_stages:
-            yield tuning.refine
-            yield from _stages(level.long_stages)
     yield _checking(convergence.check_gradients)
-    if not (sparse or randomized):
+    if not randomized:
+        yield _checking(convergence.check_far_survivors)
         yield _checking(convergence.check_convergence)
     yield _checking(masking.check_larger_budget)
     yield _checking(masking.check_unbounded)
     yield _checking(masking.check_random_sampling)
     if literature(plan):
         yield _checking(masking.check_single_step)
-    if not sparse:
-        yield _checking(masking.check_black_box)
+    yield _checking(masking.check_black_box)
     yield fallback.fall_back
 
 
 def _stages(stages: Sequence[Stage]) -> list[Task]:
-    return [partial(Cascade.run_stage, stage=stage) for stage in stages]
+    return [partial(run_stage, stage=stage) for stage in stages]
 
 
 def _checking(check: Callable[[Cascade], Check]) -> Task:

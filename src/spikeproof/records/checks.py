@@ -19,8 +19,8 @@ CHECKS = {
         "FGSM leaves fewer samples than the iterative attacks do, by more than one point.", FALLS_BACK
     ),
     "black-box": CheckMeaning(
-        "Square and transfer attacks break more than three points beyond the gradient attacks, or Square "
-        "comes clearly nearer than they did to breaking most of the samples that it tries.",
+        "Queries and transfer attacks break more than three points beyond the gradient attacks, or the queries "
+        "come clearly nearer than they did to breaking most of the samples that they try.",
         FALLS_BACK,
     ),
     "larger-budget": CheckMeaning("The same attack gets no further at four times ε.", FALLS_BACK),
@@ -35,6 +35,10 @@ CHECKS = {
     "convergence": CheckMeaning(
         "Another 100 steps, for survivors whose loss was still rising, break more than one point.",
         "It takes 400 more steps, and then 1,000.",
+    ),
+    "far-survivors": CheckMeaning(
+        "A long run breaks one of the few survivors that it takes although they look far from falling.",
+        "It gives that run to every survivor.",
     ),
     "draws": CheckMeaning(
         "The last increase in draws per gradient broke more than three points.",
@@ -58,7 +62,10 @@ CHECKS = {
         "The inputs were divided by 255, and the model is clearly more accurate without that.", UNTRUSTED
     ),
     TRAINING_SAMPLES: CheckMeaning("Most test samples are, or may be, training samples.", UNTRUSTED),
-    "spiking-layers": CheckMeaning("The backward pass of a spiking layer cannot be swapped.", UNTRUSTED),
+    "spiking-layers": CheckMeaning(
+        "The backward pass of a spiking layer cannot be swapped.",
+        "It withholds its trust, unless that layer encodes each entry alone.",
+    ),
     "certificate": CheckMeaning(
         "An attack breaks a sample that was certified.", "It voids the certificate, and withholds its trust."
     ),

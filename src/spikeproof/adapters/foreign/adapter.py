@@ -151,6 +151,10 @@ class ForeignAdapter(Adapter):
             found=found, swapped=found - len(spike_map.obstacles), unreached=spike_map.unreached
         )
 
+    def reaches_all_but_encoder(self) -> bool:
+        """Whether every step that an attack cannot reach comes before the first weights."""
+        return all(layer.used and not layer.weights for layer in self.probe.spike_map.obstacles)
+
     def kernel(self) -> str:
         return (
             "the model's own"

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from spikeproof.attacks.spec import built_in
-from spikeproof.auditing.cascade.state import Cascade
+from spikeproof.attacks.threat import COUNTED
+from spikeproof.auditing.cascade.state import MAIN_ATTACKS, Cascade
 from spikeproof.auditing.checks.verdicts import AT_CHANCE
 from spikeproof.auditing.running.scoring import with_interval
 from spikeproof.records.audit import Check, DrawsPoint, Role
@@ -11,13 +12,14 @@ from spikeproof.records.audit import Check, DrawsPoint, Role
 DRAWS_FACTOR, MOST_EXTRA_RUNGS = 4, 2
 # The error from n draws falls about as 1/n, so after a drop this small about a third of it is left.
 CONVERGED_DROP = 0.03
-# A frugal level's ladder takes only these survivors. The chance of the others is settled.
+# The ladder takes only these survivors. The chance of the others is settled.
 NEAR = 0.2
 
 
 def run_protocols(cascade: Cascade) -> None:
     """PGD-20, as the CTRW paper runs it. One held draw gives both "known" and "redraw"."""
-    spec = built_in("retime", steps=20) if cascade.threat.norm == "shift" else built_in("pgd20")
+    norm = cascade.threat.norm
+    spec = built_in(MAIN_ATTACKS[norm], steps=20) if norm in COUNTED else built_in("pgd20")
     everyone = cascade.worst.everyone
     if cascade.findings.holdable:
         held = cascade.run(replace(spec, protocol="redraw"), everyone, "literature")
@@ -31,7 +33,7 @@ def climb_ladder(cascade: Cascade) -> Check:
     """The same attack with more and more draws. If it still gains at the top, later stages get more too."""
     rungs = [draws for draws in cascade.level.ladder if 2 * draws <= cascade.draws] + [cascade.draws]
     worst, points = cascade.worst, cascade.ladder
-    standing = worst.survivors(NEAR) if cascade.level.frugal else worst.everyone
+    standing = worst.survivors(NEAR)
     settled = float(worst.correct.index_fill(0, standing, 0).sum())
 
     def climb(draws: int, role: Role) -> None:

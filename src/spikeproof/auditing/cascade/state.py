@@ -9,19 +9,33 @@ from torch import Tensor
 
 from spikeproof import progress
 from spikeproof.adapters.adapter import Adapter
-from spikeproof.attacks.catalog import Attack
+from spikeproof.attacks.breed import breed
+from spikeproof.attacks.catalog import ATTACKS, Attack
 from spikeproof.attacks.race import race
+from spikeproof.attacks.recode import recode
 from spikeproof.attacks.route import Route
-from spikeproof.attacks.spec import SOURCES, AttackSpec, built_in
-from spikeproof.attacks.threat import Threat
-from spikeproof.auditing.cascade.levels import MAIN, RACE, Level, Stage, Tuned, main_attack
+from spikeproof.attacks.spec import SOURCES, AttackSpec
+from spikeproof.attacks.threat import THREATS, Threat
+from spikeproof.auditing.cascade.levels import BREED, EVOLVE, MAIN, RACE, Level
 from spikeproof.auditing.running.runner import CutShort, Outcome, Runner
 from spikeproof.auditing.running.scoring import mean
 from spikeproof.auditing.setup.preflight import Findings
-from spikeproof.nn.gradients import ASSG
 from spikeproof.records.audit import Accuracy, Check, DrawsPoint, Role
 
-SHARPENING = {Tuned.BEST: 1.0, Tuned.SHARPER: 1.3, Tuned.SOFTER: 1 / 1.3, Tuned.SHARPEST: 3.0}
+# What `MAIN` stands for. Each takes a start, `steps`, `relative_step`, `loss` and `toward`.
+MAIN_ATTACKS = {"linf": "sa-pgd", "l2": "sa-pgd", "l0": "swap", "shift": "retime"}
+RECODE = "recode"
+# `--attacks` does not offer these.
+SEARCHES = {RACE: Attack(race, THREATS), BREED: Attack(breed, THREATS), RECODE: Attack(recode)}
+
+
+class FarTrial(NamedTuple):
+    """A long run took `tried` of the survivors that looked `far`. If any `fell` it took the rest, and broke `more`."""
+
+    far: int
+    tried: int
+    fell: int
+    more: int
 
 
 class CountedAttack(NamedTuple):
@@ -47,10 +61,13 @@ class Cascade:
         self.notes: list[str] = []
         self.protocols: dict[str, Accuracy] = {}
         self.ladder: list[DrawsPoint] = []
+        self.far_trials: list[FarTrial] = []
+        self.interior, self.crowd = runner.worker.interior, runner.worker.crowd
+        self.listed: Tensor | None = None  # [N]: every allowed input was tried, and was classified correctly.
         self.use_certificate(None)
 
     @property
-    def history(self) -> list[tuple[AttackSpec, Outcome]]:
+    def outcomes(self) -> list[tuple[AttackSpec, Outcome]]:
         """The level's own attacks so far, without the tuning."""
         return [
             (entry.spec, entry.outcome) for entry in self.entries if entry.plain and entry.role != "named"
@@ -64,19 +81,33 @@ class Cascade:
     def model(self) -> Adapter:
         return self._runner.worker.model
 
-    def climb(self, steps: int, threat: Threat | None = None, **settings: object) -> AttackSpec:
-        """The audit's main attack, on the best route. `threat` is for a trial under another one."""
-        return built_in(main_attack(threat or self.threat), self.routes[0], steps=steps, **settings)
+    @property
+    def proved(self) -> Tensor | None:
+        """[N]: certified by bounds or by listing, or None if neither could be tried."""
+        if self.certified is None or self.listed is None:
+            return self.listed if self.certified is None else self.certified
+        return self.certified | self.listed
+
+    def own_attack(self, name: str, route: Route, plain: bool = False, **settings: Any) -> AttackSpec:
+        """An attack of the audit's choosing. Unless `plain`, the searches use what is known of the model's inside."""
+        recodes = bool(self.interior.encoder) and name in (MAIN, RACE, BREED) and not plain
+        finer = bool(self.interior.counts) and name in (MAIN, RACE, EVOLVE) and not plain
+        inside = recodes or finer or name == BREED
+        if name == MAIN:
+            name = RECODE if recodes else MAIN_ATTACKS[self.threat.norm]
+        attack = SEARCHES.get(name) or ATTACKS[name]
+        # A faster form of the model would hide its weights from the taps.
+        return AttackSpec(
+            name, attack, settings, route, approximate=not inside, inside=inside, recodes=recodes
+        )
+
+    def climb(self, steps: int, **settings: Any) -> AttackSpec:
+        """The audit's main attack, on the best route."""
+        return self.own_attack(MAIN, self.routes[0], steps=steps, **settings)
 
     def search(self, steps: int) -> AttackSpec:
         """One run for each sample, of the kind that the level's long stages are."""
-        spec = _own(RACE, self.routes[0], steps=steps) if self.level.frugal else self.climb(steps)
-        return replace(spec, approximate=True)
-
-    def short_attack(self, steps: int) -> AttackSpec:
-        if self.threat.norm == "l0":
-            return built_in("sda", self.routes[0], queries=10 * steps)
-        return self.climb(steps)
+        return self.own_attack(RACE, self.routes[0], steps=steps)
 
     def alone(self, outcome: Outcome, known: bool = False) -> Tensor:
         """[N]: each sample's correctness had this been the only attack."""
@@ -86,6 +117,10 @@ class Cascade:
 
     def run(self, spec: AttackSpec, rows: Tensor, role: Role | None) -> Outcome:
         """Run an attack whose results count. Without a role it is a trial, which `enter_trials` enters."""
+        if role not in ("literature", "named"):
+            own = [entry.spec for entry in self.entries if entry.role != "named"]
+            runs = sum(replace(earlier, repeat=1).label == spec.label for earlier in own)
+            spec = replace(spec, stream=1 + len(own), repeat=1 + runs)
         try:
             outcome = self._runner.run(spec, rows, self.threat)
         except CutShort as cut:
@@ -105,12 +140,6 @@ class Cascade:
         """Run an attack whose results do not count."""
         return self._runner.run(spec, rows, threat, counts=False)
 
-    def run_stage(self, stage: Stage) -> None:
-        if spec := self.spec_of(stage):
-            # An attack's random numbers follow from its label, so a second run needs another.
-            runs = sum(replace(earlier, repeat=1).label == spec.label for earlier, _ in self.history)
-            self.run(replace(spec, repeat=runs + 1), self.worst.survivors(stage.near), "cascade")
-
     def enter_trials(self, spec: AttackSpec, trials: Sequence[Outcome]) -> None:
         """One entry for several runs on the same rows."""
         stacked = Outcome(*map(torch.stack, zip(*trials, strict=True)))
@@ -125,7 +154,12 @@ class Cascade:
     def use_certificate(self, certified: Tensor | None) -> None:
         """From now on the samples that are `certified` [N] count as no survivors. None means no certificate."""
         self.certified = certified
-        self.worst.certified[:] = False if certified is None else certified
+        self.worst.certified[:] = False if self.proved is None else self.proved
+
+    def use_listing(self, rows: Tensor) -> None:
+        """The samples `rows` were right on every allowed input."""
+        self.listed = torch.zeros_like(self.worst.certified).index_fill(0, rows, True)
+        self.use_certificate(self.certified)
 
     def use_draws(self, draws: int) -> None:
         self._runner.use_draws(draws)
@@ -150,46 +184,5 @@ class Cascade:
             self.note(note)
         if rejected := int(outcome.rejected.sum()):
             self.note(f"{spec.label}: {rejected} inputs broke the budget or range and did not count.")
-        if broken.any() or role != "cascade" or not spec.settings.get("toward"):
-            left = mean(self.worst.correct)
-            progress.say(f"  {spec.label}: broke {int(broken.sum())} of {len(broken)}, {left:.1%} left")
-
-    def spec_of(self, stage: Stage) -> AttackSpec | None:
-        """None for a stage that does not apply to this model."""
-        findings, toward = self.findings, stage.settings.get("toward", 0)
-        route = Route(findings.routes[0].gradient) if stage.source else self._route_of(stage)
-        if route is None or (stage.source and stage.source not in self.sources):
-            return None
-        if toward and (toward >= findings.classes or (findings.classes == 2 and findings.randomized)):
-            return None
-        spec = _own(
-            main_attack(self.threat) if stage.attack == MAIN else stage.attack, route, **stage.settings
-        )
-        if self.threat.norm not in spec.attack.norms or (stage.spikeless and findings.layers.swapped):
-            return None
-        draws = stage.draws
-        if draws and stage.attack == RACE:
-            draws = max(draws, draws * self.draws // self.level.ladder[-1])
-        spec = replace(spec, source=stage.source, draws=draws, approximate=True)
-        return replace(spec, start="worst", remark="from the worst so far") if stage.warm else spec
-
-    def _route_of(self, stage: Stage) -> Route | None:
-        best, wanted = self.routes[0], stage.gradient
-        if wanted is Tuned.FIXED:
-            return min(self.routes[:2], key=lambda route: route.rule is ASSG)
-        if wanted is Tuned.SECOND:
-            return self.routes[1] if len(self.routes) > 1 else None
-        if wanted is Tuned.SHARPEST and not self.findings.layers.swapped:
-            return None
-        if isinstance(wanted, Tuned):
-            return best.sharpened(SHARPENING[wanted])
-        route = best._replace(gradient=wanted)
-        usable = self.findings.layers.swapped and route != best
-        return route if usable and not self.model.refusal_of(route.spike_gradient) else None
-
-
-def _own(name: str, route: Route, **settings: Any) -> AttackSpec:
-    """`built_in`, which does not know the race, since `--attacks` does not offer it."""
-    return (
-        AttackSpec(RACE, Attack(race), settings, route) if name == RACE else built_in(name, route, **settings)
-    )
+        left = mean(self.worst.correct)
+        progress.say(f"  {spec.label}: broke {int(broken.sum())} of {len(broken)}, {left:.1%} left")

@@ -7,12 +7,11 @@ from torch import Tensor
 from spikeproof.attacks.route import Route
 from spikeproof.auditing.cascade.state import Cascade
 from spikeproof.auditing.running.runner import CutShort, Outcome
-from spikeproof.nn.gradients import ARCTAN, ASSG, PDSG, Rule
+from spikeproof.nn.gradients import ARCTAN, ASSG, Rule
 
 FIRST_SURROGATE = ARCTAN(6.0)
-COARSE_FACTOR, FINE_FACTOR, MOST_MOVES = 2.5, 1.5, 8
-LONG_RUN = 3  # Times the steps of a first trial.
-NEAR = 1.0
+COARSE_FACTOR, MOST_MOVES = 2.5, 8
+TRIAL_DRAWS = 2  # For each gradient of a trial on a randomized model.
 FAR_FACTORS = (1 / 1000, 1 / 30, 30)
 CLEARLY_WORSE = 0.15
 # The peak may lie further on while the sharpest arctan so far gets this share of the best one's gain.
@@ -26,9 +25,9 @@ ARCTAN_CREDIT = 0.08
 class _Trials:
     """One attack on the same samples, from the same start, under each route that is asked about."""
 
-    def __init__(self, cascade: Cascade, title: str, rows: Tensor, steps: int) -> None:
+    def __init__(self, cascade: Cascade, rows: Tensor, steps: int) -> None:
         self._cascade, self._rows = cascade, rows
-        self._spec = replace(cascade.search(steps), title=title, draws=trial_draws(cascade))
+        self._spec = replace(cascade.search(steps), title=TITLE, draws=TRIAL_DRAWS)
         self.outcomes: dict[Route, Outcome] = {}
 
     def merit(self, route: Route) -> float:
@@ -70,20 +69,14 @@ class _Trials:
 
     def close(self) -> list[Route]:
         """Enter the trials, and rank the routes. Of equals, the later one tried comes first."""
-        credit = ARCTAN_CREDIT * self._cascade.level.frugal
 
         def promise(route: Route) -> float:
             suits = route.rule is ARCTAN and route.detach_reset == self._cascade.model.may_detach_resets()
-            return self.merit(route) + credit * suits * self.gain(route)
+            return self.merit(route) + ARCTAN_CREDIT * suits * self.gain(route)
 
         ranked = sorted(self.outcomes, key=promise)[::-1]
         self._cascade.enter_trials(replace(self._spec, route=ranked[0]), list(self.outcomes.values()))
         return ranked
-
-
-def trial_draws(cascade: Cascade) -> int:
-    """For each gradient of a trial on a randomized model."""
-    return 2 if cascade.level.frugal else 4
 
 
 def tune(cascade: Cascade) -> None:
@@ -92,7 +85,7 @@ def tune(cascade: Cascade) -> None:
     rows = cascade.worst.sure_survivors(level.tuning_samples)
     if not len(rows) or not cascade.threat.eps or not (findings.layers.swapped or len(findings.routes) > 1):
         return
-    trials = _Trials(cascade, TITLE, rows, level.tuning_steps)
+    trials = _Trials(cascade, rows, level.tuning_steps)
     through = max(findings.routes[::-1], key=trials.merit).straight_through
     if findings.layers.swapped:
         # A swap may misread an unusual neuron, so the model's own gradient always competes, untouched.
@@ -112,7 +105,7 @@ def tune(cascade: Cascade) -> None:
     kinds: dict[tuple[Rule | None, bool], Route] = {}
     for route in trials.close():
         kinds.setdefault((route.rule, route.straight_through), route)
-    cascade.use_routes(*(map(trials.peak_near, kinds.values()) if level.frugal else kinds.values()))
+    cascade.use_routes(*map(trials.peak_near, kinds.values()))
 
 
 def tune_again(cascade: Cascade) -> None:
@@ -120,26 +113,6 @@ def tune_again(cascade: Cascade) -> None:
     tried = [entry.outcome for entry in cascade.entries if entry.spec.title == TITLE]
     if tried and tried[0].correct.mean() < 0.5:
         tune(cascade)
-
-
-def refine(cascade: Cascade) -> None:
-    """Tune the sharpness again for long runs, which do best with a sharper surrogate than short ones."""
-    worst, level, (best, *others) = cascade.worst, cascade.level, cascade.routes
-    rows = worst.some(worst.survivors(NEAR), level.tuning_samples)
-    if not len(rows) or best.sharpened(FINE_FACTOR) == best:
-        return
-    trials = _Trials(cascade, "tuning the sharpness", rows, LONG_RUN * level.tuning_steps)
-    trials.merit(best)
-    trials.walk(best._replace(detach_reset=cascade.model.may_detach_resets()), FINE_FACTOR)
-    cascade.use_routes(trials.close()[0], *others)
-
-
-def use_sparse_routes(cascade: Cascade) -> None:
-    """Under l0 a trial costs as much as the attack, so both adaptive gradients are simply used in turn."""
-    if cascade.findings.layers.swapped:
-        cascade.use_routes(cascade.routes[0]._replace(gradient=PDSG()), cascade.routes[0])
-    if cascade.draws:
-        cascade.note(f"Gradients were averaged over {cascade.draws} draws. Under l0, more were not tried.")
 
 
 def _find_sharpness(trials: _Trials, first: Route) -> None:

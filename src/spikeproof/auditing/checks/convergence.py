@@ -5,8 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from spikeproof.auditing.cascade.levels import RACE, main_attack
-from spikeproof.auditing.cascade.state import Cascade
+from spikeproof.auditing.cascade.levels import RACE
+from spikeproof.auditing.cascade.probes import ruled_out
+from spikeproof.auditing.cascade.state import MAIN_ATTACKS, Cascade
 from spikeproof.auditing.checks.verdicts import make_check, negligible
 from spikeproof.records.audit import Check
 
@@ -21,7 +22,7 @@ def check_gradients(cascade: Cascade) -> Check:
     """Zero or non-finite gradients, counted at every step of every attack."""
     findings, worst = cascade.findings, cascade.worst
     dead = torch.full_like(worst.clean.correct, torch.inf)
-    for spec, outcome in cascade.history:
+    for spec, outcome in cascade.outcomes:
         if spec.follows_own_gradients:
             dead[outcome.rows] = dead[outcome.rows].minimum(outcome.dead_share)
     rows = worst.sure_survivors()
@@ -41,12 +42,28 @@ def check_gradients(cascade: Cascade) -> Check:
     )
 
 
+def check_far_survivors(cascade: Cascade) -> Check:
+    """The long runs take only the survivors that look near to falling, and a few others to test that judgement."""
+    name, trials = "far-survivors", cascade.far_trials
+    if not trials:
+        return Check(name=name, passed=True, detail="No survivor looked too far from falling for a long run.")
+    far, tried, fell, _ = max(reversed(trials), key=lambda trial: trial.fell)
+    detail = (
+        f"A long run also took {tried} of the {far} survivors that looked far from falling, and broke {fell}."
+    )
+    if not fell:
+        return Check(name=name, passed=True, detail=detail + ruled_out(tried, far))
+    escalation = (
+        f"Gave the run to all the others too, and it broke {sum(trial.more for trial in trials)} more."
+    )
+    return Check(name=name, passed=False, detail=detail, escalation=escalation, resolved=True)
+
+
 def check_convergence(cascade: Cascade) -> Check:
     """Give more steps to the survivors whose loss was still rising, until few more of them fall."""
     lines: list[str] = []
     for steps in MORE_STEPS:
-        spec = cascade.search(steps) if cascade.level.frugal else cascade.climb(steps, relative_step=0.5)
-        spec = replace(spec, start="worst", remark="for a rising loss")
+        spec = replace(cascade.search(steps), start="worst", remark="for a rising loss")
         rising = _rising(cascade)
         fell = cascade.run(spec, rising, "escalation" if lines else "probe").fell
         lines.append(
@@ -56,7 +73,7 @@ def check_convergence(cascade: Cascade) -> Check:
             break
     if len(lines) == 1:
         return Check(name="convergence", passed=True, detail=lines[0])
-    remedy = "Run the thorough level, or add --attacks 'sa-pgd(steps=5000)'."
+    remedy = f"Run the thorough level, or add --attacks '{MAIN_ATTACKS[cascade.threat.norm]}(steps=5000)'."
     escalation = " ".join(lines[1:])
     return Check(
         name="convergence",
@@ -70,7 +87,7 @@ def check_convergence(cascade: Cascade) -> Check:
 
 def check_named_attacks(cascade: Cascade) -> Check:
     """Attacks that the user chose never stand for an audit. A short, strong one hints at what they missed."""
-    rows, spec = cascade.worst.sure_survivors(HINT_SAMPLES), cascade.short_attack(30)
+    rows, spec = cascade.worst.sure_survivors(HINT_SAMPLES), cascade.climb(30)
     fell = cascade.run_aside(spec, rows, cascade.threat).fell
     detail = f"Only the named attacks count. Of {len(rows)} of their survivors, {spec.label} broke {fell}."
     return make_check(
@@ -91,11 +108,11 @@ def _rising(cascade: Cascade) -> Tensor:
     worst = cascade.worst
     gain, continued = torch.zeros_like(worst.danger), torch.zeros_like(worst.danger, dtype=torch.bool)
     widest_fall = 0.0
-    for spec, outcome in cascade.history:
+    for spec, outcome in cascade.outcomes:
         if spec.start == "worst":
             gain[outcome.rows], continued[outcome.rows] = outcome.danger - outcome.danger_before, True
             widest_fall = max([widest_fall, *(-outcome.danger_before[outcome.correct == 0]).tolist()])
-        elif spec.name in (RACE, main_attack(cascade.threat)) and not (
+        elif spec.name in (RACE, MAIN_ATTACKS[cascade.threat.norm]) and not (
             spec.source or spec.settings.get("toward")
         ):
             gain[outcome.rows] = outcome.late_gain

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from spikeproof.attacks.route import Method, Route
 from spikeproof.attacks.spec import AttackSpec, built_in
-from spikeproof.auditing.cascade.levels import main_attack
-from spikeproof.auditing.cascade.state import Cascade
+from spikeproof.auditing.cascade.state import MAIN_ATTACKS, Cascade
 from spikeproof.auditing.checks.verdicts import AT_CHANCE
 
 ESTIMATED_STEPS, ESTIMATED_RIVALS = 20, 3
@@ -42,9 +41,9 @@ def _run(cascade: Cascade, specs: list[AttackSpec]) -> int:
 def _without_gradients(cascade: Cascade) -> tuple[list[AttackSpec], list[AttackSpec]]:
     estimate, queries = Route(Method.ESTIMATE), cascade.level.fallback_queries
     if cascade.threat.norm == "l0":
-        return [built_in("sda", estimate, queries=queries), built_in("random", queries=queries)], []
+        return [built_in("sda", estimate, queries=queries), built_in("evolve", queries=queries)], []
     untargeted, *targeted = (
-        built_in(main_attack(cascade.threat), estimate, steps=ESTIMATED_STEPS, toward=rank)
+        built_in(MAIN_ATTACKS[cascade.threat.norm], estimate, steps=ESTIMATED_STEPS, toward=rank)
         for rank in range(min(cascade.findings.classes - 1, ESTIMATED_RIVALS + 1))
     )
     transfer = [replace(built_in("mi-fgsm"), source=source) for source in cascade.sources]

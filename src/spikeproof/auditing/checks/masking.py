@@ -2,31 +2,32 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from spikeproof.attacks.spec import AttackSpec, built_in
-from spikeproof.attacks.threat import Threat
+from spikeproof.attacks.threat import COUNTED, Threat
+from spikeproof.auditing.cascade.levels import EVOLVE, MAIN
+from spikeproof.auditing.cascade.probes import ruled_out, samples_to_rule_out
 from spikeproof.auditing.cascade.state import Cascade
 from spikeproof.auditing.checks.verdicts import make_check, negligible, notable
 from spikeproof.auditing.running.runner import Outcome
 from spikeproof.records.audit import Check
 
 BUDGET_SAMPLES, BUDGET_STEPS, BUDGET_FACTOR = 8, 10, 4
-RANDOM_QUERIES = 50
-# A survivor falls by chance now and then where the loss is rough, as it is with spikes.
-NEAR = 0.3
+RANDOM_QUERIES, SPARSE_POPULATION = 50, 8
 # Queries outdo the gradients on a sample if they add these shares of the gradients' gain and of its clean margin.
 OF_THE_GAIN, OF_THE_MARGIN = 0.25, 0.05
-# A frugal level goes on from these first queries only if they get this share of the gradients' gain.
+# A probe goes on from these first queries only if they get this share of the gradients' gain.
 FIRST_QUERIES, PACE = 200, 0.8
 MASKED = "Gradients mislead on this model. Remove the step that hides them, or attack it with --source."
 
 
 def check_single_step(cascade: Cascade) -> Check:
     """(1) One step must not do better than many."""
-    (_, single), *others = cascade.history
+    (_, single), *others = cascade.outcomes
     iterative = cascade.worst.clean.correct.clone()
     for spec, outcome in others:
         if spec.follows_own_gradients:
@@ -34,7 +35,7 @@ def check_single_step(cascade: Cascade) -> Check:
     # The cascade skipped the samples that one step broke, so the iterative attacks have yet to show it.
     unproven = (iterative - cascade.alone(single) > 0.5).nonzero()[:, 0]
     if len(unproven):
-        again = cascade.run(replace(cascade.climb(30), title="sa-pgd where fgsm won"), unproven, "probe")
+        again = cascade.run(replace(cascade.climb(30), remark="where fgsm won"), unproven, "probe")
         iterative = iterative.minimum(cascade.alone(again))
     one, many = float(cascade.alone(single).sum()), float(iterative.sum())
     detail = f"FGSM leaves {one:.0f} samples and the iterative attacks leave {many:.0f}."
@@ -43,51 +44,53 @@ def check_single_step(cascade: Cascade) -> Check:
 
 def check_black_box(cascade: Cascade) -> Check:
     """(2) Queries and transfer must not break much that the gradient attacks left, nor come much nearer to it."""
-    transferred = sum(outcome.fell for spec, outcome in cascade.history if spec.source)
+    transferred = sum(outcome.fell for spec, outcome in cascade.outcomes if spec.source)
+    name, title = ("evolve", "Evolution") if cascade.threat.norm == "l0" else ("square", "Square")
+    settings = {"population": SPARSE_POPULATION} if name == "evolve" else {}
     cut = 4 if cascade.findings.randomized else 1
-    first, queries = FIRST_QUERIES // cut, cascade.level.probe_queries // cut
-    fell, detail, before = 0, "", cascade.worst.danger.clone()
-    if cascade.level.frugal and queries > first:
-        fell, detail = _probe(cascade, built_in("square", queries=first), "Square")
-    if not detail or fell or _keeps_pace(*_gains(cascade, before)):
-        more, said = _probe(cascade, built_in("square", queries=queries), "Square")
-        fell, detail = fell + more, f"{detail} {said}".strip()
-    if any(spec.source for spec, _ in cascade.history):
-        detail += f" Transfer broke {transferred}."
-    nearer, probed = (0, 0) if cascade.findings.randomized else _outdone(*_gains(cascade, before))
-    if outdone := nearer > max(1, probed / 2):
-        detail += f" Square came clearly nearer than the gradient attacks to breaking {nearer} of {probed}."
-    return make_check("black-box", fell + transferred <= notable(cascade) and not outdone, detail, MASKED)
+    first, most = FIRST_QUERIES // cut, cascade.level.probe_queries // cut
+    # The search's own queries go on while they break samples, so only their last run bears on the verdict.
+    searched = [outcome.fell for spec, outcome in cascade.outcomes if spec.name == EVOLVE]
+    fell, lines, before = sum(searched[-1:]), [], cascade.worst.danger.clone()
+    for queries in sorted({min(first, most), most}):
+        probe, more, said = _probe(cascade, built_in(name, queries=queries, **settings), title)
+        clean = cascade.worst.clean.danger[probe.rows]
+        earlier, queried = before[probe.rows] - clean, probe.danger - clean
+        fell, lines = fell + more, [*lines, said]
+        # More queries would only repeat a longer search by queries.
+        if searched or not (more or _keeps_pace(earlier, queried)):
+            break
+    if searched:
+        lines.append(f"The last evolutionary search broke {searched[-1]}.")
+    if any(spec.source for spec, _ in cascade.outcomes):
+        lines.append(f"Transfer broke {transferred}.")
+    nearer = 0 if cascade.findings.randomized else _outdone(clean, earlier, queried)
+    if outdone := nearer > max(1, len(clean) / 2):
+        lines.append(
+            f"{title} came clearly nearer than the gradient attacks to breaking {nearer} of {len(clean)}."
+        )
+    passed = fell + transferred <= notable(cascade) and not outdone
+    return make_check("black-box", passed, " ".join(lines), MASKED)
 
 
-def _gains(cascade: Cascade, before: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For the samples of Square's last probe: the clean danger, and what the attacks `before` and Square added."""
-    probes = [
-        entry.outcome for entry in cascade.entries if (entry.spec.name, entry.role) == ("square", "probe")
-    ]
-    if not probes:
-        return before[:0], before[:0], before[:0]
-    clean = cascade.worst.clean.danger[probes[-1].rows]
-    return clean, before[probes[-1].rows] - clean, probes[-1].danger - clean
+def _keeps_pace(earlier: Tensor, queried: Tensor) -> bool:
+    """Whether more queries might outdo the gradients' gains: they are close on most samples, or ahead on a tenth."""
+    close, ahead = int((queried >= PACE * earlier).sum()), int((queried > earlier).sum())
+    return close > len(queried) / 2 or ahead > max(1, len(queried) / 10)
 
 
-def _keeps_pace(_: Tensor, earlier: Tensor, square: Tensor) -> bool:
-    """Whether more queries might outdo the gradients: Square is close on most samples, or ahead on two."""
-    return int((square >= PACE * earlier).sum()) > len(square) / 2 or int((square > earlier).sum()) > 1
-
-
-def _outdone(clean: Tensor, earlier: Tensor, square: Tensor) -> tuple[int, int]:
-    """On how many of the samples that it probed Square raised the loss clearly above the earlier attacks'.
+def _outdone(clean: Tensor, earlier: Tensor, queried: Tensor) -> int:
+    """On how many samples the queries raised the loss clearly above the earlier attacks'.
 
     Queries are too weak to break most of what a misleading gradient leaves, but their loss gives it away.
     """
     needed = (OF_THE_GAIN * earlier).maximum(OF_THE_MARGIN * clean.abs())
-    return int((square - earlier > needed).sum()), len(square)
+    return int((queried - earlier > needed).sum())
 
 
 def check_random_sampling(cascade: Cascade) -> Check:
     """(5) Random inputs must not break what the gradient attacks left."""
-    fell, detail = _probe(cascade, built_in("random", queries=RANDOM_QUERIES), "Random sampling")
+    _, fell, detail = _probe(cascade, built_in("random", queries=RANDOM_QUERIES), "Random sampling")
     return make_check("random-sampling", fell <= negligible(cascade), detail, MASKED)
 
 
@@ -95,7 +98,7 @@ def check_larger_budget(cascade: Cascade) -> Check:
     """(3) The same attack must get further with a larger ε."""
     threat = cascade.threat
     larger = replace(threat, eps=max(BUDGET_FACTOR * threat.eps, _whole_range(cascade, threat.norm).eps / 16))
-    spec = cascade.short_attack(BUDGET_STEPS)
+    spec = cascade.climb(BUDGET_STEPS)
     small, large = (_trial(cascade, spec, budget) for budget in (threat, larger))
     passed = (
         large.correct.sum() < small.correct.sum().clamp_min(0.5) or large.danger.sum() > small.danger.sum()
@@ -110,10 +113,12 @@ def check_larger_budget(cascade: Cascade) -> Check:
 def check_unbounded(cascade: Cascade) -> Check:
     """(4) With the whole input range to move in, the attack must break every sample."""
     threat = _whole_range(cascade, "linf")
-    outcome = _trial(cascade, cascade.climb(BUDGET_STEPS, threat), threat)
+    attack = "sa-pgd" if cascade.threat.norm in COUNTED else MAIN
+    climb = partial(cascade.own_attack, attack, cascade.routes[0])
+    outcome = _trial(cascade, climb(steps=BUDGET_STEPS), threat)
     left = outcome.rows[outcome.correct > 0.5]
     for toward in range(min(cascade.findings.classes, 4)):
-        again = _trial(cascade, cascade.climb(50, threat, toward=toward), threat, left)
+        again = _trial(cascade, climb(steps=50, toward=toward), threat, left)
         left = left[again.correct > 0.5]
     broken = len(outcome.rows) - len(left)
     detail = f"With no bound but the input range, the attack breaks {broken} of {len(outcome.rows)} samples."
@@ -121,20 +126,17 @@ def check_unbounded(cascade: Cascade) -> Check:
     return make_check("unbounded", not len(left), detail, remedy)
 
 
-def _probe(cascade: Cascade, spec: AttackSpec, title: str) -> tuple[int, str]:
-    """Attack a few survivors; if any fall, those near to falling; and if many do, the rest."""
-    worst, spec = cascade.worst, replace(spec, default_draws=2)
-    tried = worst.sure_survivors(cascade.level.probe_samples)
-    fell = first = cascade.run(spec, tried, "probe").fell
-    if first and not cascade.findings.randomized:
-        rows = worst.survivors(NEAR)
-        rows = rows[~torch.isin(rows, tried)]
-        fell, tried = fell + cascade.run(spec, rows, "escalation").fell, torch.cat([tried, rows])
-    if first > 1 or fell > negligible(cascade):
-        rows = worst.sure_survivors()
-        rows = rows[~torch.isin(rows, tried)]
-        fell, tried = fell + cascade.run(spec, rows, "escalation").fell, torch.cat([tried, rows])
-    return fell, f"{title}, with {spec.settings['queries']} queries, broke {fell} of {len(tried)} survivors."
+def _probe(cascade: Cascade, spec: AttackSpec, title: str) -> tuple[Outcome, int, str]:
+    """Attack some survivors, and if any falls, the rest. Gives the first outcome, and the number that fell in all."""
+    worst, spec, level = cascade.worst, replace(spec, default_draws=2), cascade.level
+    everyone = worst.sure_survivors()
+    tried = worst.some(everyone, samples_to_rule_out(level.probe_share))
+    first = cascade.run(spec, tried, "probe")
+    said = f"{title}, with {spec.settings['queries']} queries, broke"
+    if not first.fell:
+        return first, 0, f"{said} 0 of {len(tried)} survivors.{ruled_out(len(tried), len(everyone))}"
+    fell = first.fell + cascade.run(spec, everyone[~torch.isin(everyone, tried)], "escalation").fell
+    return first, fell, f"{said} {fell} of {len(everyone)} survivors."
 
 
 def _trial(cascade: Cascade, spec: AttackSpec, threat: Threat, rows: Tensor | None = None) -> Outcome:
@@ -143,8 +145,7 @@ def _trial(cascade: Cascade, spec: AttackSpec, threat: Threat, rows: Tensor | No
     if rows is None:
         rows = worst.sure_survivors(BUDGET_SAMPLES)
         rows = rows if len(rows) else worst.some((worst.clean.correct > 0.5).nonzero()[:, 0], BUDGET_SAMPLES)
-    spec = spec if threat.norm == "l0" else replace(spec, start="clean")
-    return cascade.run_aside(spec, rows, threat)
+    return cascade.run_aside(replace(spec, start="clean"), rows, threat)
 
 
 def _whole_range(cascade: Cascade, norm: str) -> Threat:

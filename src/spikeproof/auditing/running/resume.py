@@ -30,7 +30,7 @@ SAVING_SHARE = 0.02
 
 def attack_key(spec: AttackSpec, threat: Threat, counts: bool, rows: Tensor) -> str:
     route, draws = [str(part) for part in spec.route], spec.draws or spec.default_draws
-    return digest((spec.label, route, spec.source, spec.protocol, draws, threat, counts), rows)
+    return digest((spec.label, spec.stream, route, spec.source, spec.protocol, draws, threat, counts), rows)
 
 
 def scoring_key(of: Threat | str, rows: Tensor) -> str:

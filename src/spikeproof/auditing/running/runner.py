@@ -37,6 +37,7 @@ class Outcome(NamedTuple):
     rejected: Tensor
     dead_share: Tensor
     late_gain: Tensor
+    exhausted: Tensor  # Every allowed input was tried, in vain.
     linf: Tensor
     l2: Tensor
     l0: Tensor
@@ -63,7 +64,8 @@ class Runner:
     def __init__(self, worker: Worker, journal: Journal, pace: Pace) -> None:
         self.worker, self._journal, self._pace, started = worker, journal, pace, time.perf_counter()
         x, randomized = worker.samples.x, bool(worker.draws.attack)
-        self.worst = WorstCase(x, self.score(x, "clean"), randomized, worker.seed, journal.resumed)
+        quantum = worker.interior.counts.quantum if worker.interior.counts else 0.0
+        self.worst = WorstCase(x, self.score(x, "clean"), randomized, worker.seed, journal.resumed, quantum)
         pace.begin_attacks(time.perf_counter() - started)
         self.save()
 

@@ -1,8 +1,9 @@
 """One piece of an audit's work: an attack on some samples, judged on the model as deployed."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from spikeproof import seeds
 from spikeproof.adapters.adapter import Adapter
+from spikeproof.attacks.catalog import ATTACKS
+from spikeproof.attacks.interior import Interior, InteriorTarget
 from spikeproof.attacks.spec import TARGETS, AttackSpec
 from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import ROUNDING, Threat
@@ -31,6 +34,7 @@ class Piece(NamedTuple):
     rejected: Tensor
     dead_share: Tensor
     late_gain: Tensor
+    exhausted: Tensor
     linf: Tensor
     l2: Tensor
     l0: Tensor
@@ -59,6 +63,9 @@ class Worker:
     draws: Draws
     seed: int
     batch_size: int
+    itself: Adapter  # `model` without its faster copies and captured passes.
+    interior: Interior
+    crowd: int  # The batch size for populations.
 
     def score(self, x: Tensor, rows: Tensor) -> Score:
         """Score one batch on draws that no attack and no choice between attacks has seen."""
@@ -81,12 +88,15 @@ class Worker:
         """`worst` holds every sample's worst input."""
         started = time.perf_counter()
         x, y = self.batch(self.samples.x, rows)
-        network = self.sources[spec.source][0] if spec.source else self.model
-        streams = [seeds.derive(self.seed, spec.label, index) for index in self.samples.places[rows].tolist()]
+        network, kind = self._reach(spec)
+        name = spec.name if spec.name in ATTACKS else ""
+        streams = [
+            seeds.derive(self.seed, name, spec.stream, index) for index in self.samples.places[rows].tolist()
+        ]
         access, cut = self.access(spec), False
         if pace:
             access = replace(access, before_pass=pace.before_pass, keeps_fooling=pace.limited)
-        target = TARGETS.get(spec.route.gradient, Target)(network, x, y, threat, access, streams)
+        target = kind(network, x, y, threat, access, streams)
         start = [x.clone()] if spec.start else []
         if spec.start == "worst" and worst is not None:
             start = [_within(threat, worst[rows].to(x), x)]
@@ -116,10 +126,20 @@ class Worker:
         linf, l2, l0 = (Threat(norm, 0).size(x_adv - x).cpu() for norm in ("linf", "l2", "l0"))
         return Piece(
             *(judged.correct, judged.danger, known, rejected.cpu()),
-            *(target.trace.dead_share().cpu(), target.trace.late_gain().cpu()),
+            *(target.trace.dead_share().cpu(), target.trace.late_gain().cpu(), target.trace.exhausted.cpu()),
             *(linf, l2, l0, forward, backward, seconds),
             x=x_adv.cpu(),
             cut=cut,
+        )
+
+    def _reach(self, spec: AttackSpec) -> tuple[Adapter, Callable[..., Target]]:
+        """The network that an attack calls, and the kind of target that it calls it through."""
+        if spec.untouched:
+            return self.itself.repaired(None), Target
+        if spec.inside:
+            return self.itself, partial(InteriorTarget, self.interior, spec.recodes)
+        return self.sources[spec.source][0] if spec.source else self.model, TARGETS.get(
+            spec.route.gradient, Target
         )
 
     def access(self, spec: AttackSpec) -> Access:
@@ -130,7 +150,7 @@ class Worker:
             draws=(draws if spec.protocol == "averaged" else 1) * randomized,
             held=spec.held and randomized,
             transfer=bool(spec.source or self.model.unsquash),
-            batch_size=self.batch_size,
+            batch_size=spec.batch_size or self.batch_size,
             approximate=spec.approximate,
         )
 

@@ -24,9 +24,16 @@ class WorstCase:
     """
 
     def __init__(
-        self, x: Tensor, clean: Score, randomized: bool, seed: int, resumed: WorstInputs | None
+        self,
+        x: Tensor,
+        clean: Score,
+        randomized: bool,
+        seed: int,
+        resumed: WorstInputs | None,
+        quantum: float = 0.0,
     ) -> None:
-        self.clean, self._randomized = clean, randomized
+        """`quantum` is the step by which logits move, if they are counts."""
+        self.clean, self._randomized, self._quantum = clean, randomized, quantum
         self.correct = clean.correct.clone()
         # A randomized model's clean input would be kept for a few unlucky draws, so it does not compete.
         self.danger = torch.full_like(clean.danger, -torch.inf) if randomized else clean.danger.clone()
@@ -57,7 +64,8 @@ class WorstCase:
         )
         taken = (now - clean).clamp_min(0)
         typical = taken[now < 0].median().nan_to_num(0.0)
-        return rows[-now <= near * taken.clamp_min(typical)]
+        # A count does not show how near it is to its next step.
+        return rows[-now - self._quantum <= near * taken.clamp_min(typical.clamp_min(self._quantum))]
 
     def sure_survivors(self, count: int | None = None) -> Tensor:
         """Survivors that are right on most draws."""

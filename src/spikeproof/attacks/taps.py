@@ -1,0 +1,83 @@
+"""Watching what a model's weights take and give in one pass, whatever the model was built with."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+# For each function that applies weights, the number of its output's last axes that hold one step's neurons.
+NEURON_AXES = {"linear": 1, "matmul": 1, "__matmul__": 1, "mm": 1, "conv1d": 2, "conv2d": 3, "conv3d": 4}
+
+
+class Tap(NamedTuple):
+    """One use of a layer's weights. Layers are numbered in the order of their first use."""
+
+    layer: int
+    inputs: Tensor
+    currents: Tensor
+    neurons: int
+    fan_in: int
+
+
+class _Enough(BaseException):
+    """Ends a pass. This is no `Exception`, so that the model cannot swallow it."""
+
+
+class _Tapping(TorchFunctionMode):
+    def __init__(self, cut: bool, first_calls: int | None, given: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.taps: list[Tap] = []
+        self._cut, self._left, self._given = cut, first_calls, iter(given)
+        self._layers: dict[
+            int, tuple[int, Tensor]
+        ] = {}  # The weights are kept, so that no address comes twice.
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        axes = NEURON_AXES.get(getattr(func, "__name__", ""))
+        if not (axes and len(args) > 1 and all(map(_is_plain, args[:2])) and args[1].ndim == axes + 1):
+            return func(*args, **(kwargs or {}))
+        inputs, weight, *others = args
+        layer, _ = self._layers.setdefault(weight.data_ptr(), (len(self._layers), weight))
+        if layer == 0:
+            inputs = inputs.detach().requires_grad_() if self._cut else next(self._given, inputs)
+        currents = func(inputs, weight, *others, **(kwargs or {}))
+        neurons, channels = currents.shape[-axes:].numel(), currents.shape[-axes]
+        self.taps.append(Tap(layer, inputs, currents, neurons, weight.numel() // max(channels, 1)))
+        if layer == 0 and self._left is not None:
+            self._left -= 1
+            if not self._left:
+                raise _Enough
+        return currents
+
+
+def _is_plain(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.layout == torch.strided
+
+
+@contextmanager
+def tapping(
+    cut: bool = False, first_calls: int | None = None, given: Sequence[Tensor] = ()
+) -> Iterator[list[Tap]]:
+    """The list that a pass within the block fills.
+
+    With `cut`, gradients end at the first layer's inputs. Those that are `given` take their place. The pass ends
+    after `first_calls` uses of that layer.
+    """
+    # Compiled code hides its operations. If the compiler has not been imported, there is none.
+    eager: Callable[..., Any] = torch.compiler.set_stance if "torch._dynamo" in sys.modules else nullcontext
+    with eager("force_eager"), _Tapping(cut, first_calls, given) as mode:
+        try:
+            yield mode.taps
+        except _Enough:
+            return
+
+
+def by_sample(tensor: Tensor, samples: int, outer: int) -> Tensor:
+    """[samples, ...], for a tensor in which axes of `outer` entries in all come before the samples'."""
+    return tensor.reshape(outer, samples, -1).transpose(0, 1).flatten(1)
