@@ -234,3 +234,12 @@ def test_a_processor_without_bfloat16_keeps_to_float32(monkeypatch):
     assert FasterForms(coarse=True).products.backward == torch.float32
     with torch.autocast("cpu"):
         assert faster_call(layer(), noise(64, 32, 8, 8)) is None
+
+
+@pytest.mark.parametrize("coarse", ["float32", "bfloat16"])
+def test_an_audit_records_what_its_searches_may_multiply_in(coarse, monkeypatch):
+    monkeypatch.setattr(processor, "multiplies_bfloat16", lambda: coarse == "bfloat16")
+    model, x = nn.Sequential(nn.Flatten(), nn.Linear(4, 2, bias=False)), noise(4, 1, 2, 2).sigmoid()
+    model[1].weight.data = torch.eye(2, 4)
+    result = spikeproof.audit(model, x, model(x).argmax(1), 0.5, level="quick")
+    assert (result.precision, result.gradient_precision) == ("float32", coarse) and "numba" in result.products

@@ -18,6 +18,7 @@ from spikeproof.auditing.schedule import LITERATURE
 from spikeproof.auditing.setup.case import Case
 from spikeproof.auditing.setup.preflight import Findings, attacked_ties
 from spikeproof.hashing import digest
+from spikeproof.nn.faster import coarse_type, products_name
 from spikeproof.ranks import from_every_rank, ranks
 from spikeproof.records.audit import (
     Adversarial,
@@ -70,6 +71,8 @@ def conclude(
         notes.append(f"{certificates.NONE} The time ran out before the proof.")
     autocast = torch.is_autocast_enabled(adapter.device.type)
     precision = torch.get_autocast_dtype(adapter.device.type) if autocast else runner.worker.model.dtype
+    products = products_name(adapter.device)
+    coarse = plan.level and precision == torch.float32 and products != "none"
     classes = case.subject.classes + [str(k) for k in range(len(case.subject.classes), findings.classes)]
     described = {
         "shape": tuple(samples.x.shape[1:]),
@@ -104,6 +107,8 @@ def conclude(
         kernel=adapter.kernel(),
         device=str(adapter.device),
         precision=str(precision).removeprefix("torch."),
+        gradient_precision=str(coarse_type() if coarse else precision).removeprefix("torch."),
+        products=products,
         batch_size=findings.batch_size,
         ranks=ranks(),
         sample_ids=samples.places.tolist(),

@@ -301,7 +301,11 @@ class AuditRecord(BaseModel):
     device: str = "cpu"
     """The device that it ran on."""
     precision: str = "float32"
-    """The precision that it ran in."""
+    """The precision of its scores and proofs."""
+    gradient_precision: str | None = None
+    """The lowest precision that its own searches may take a gradient in."""
+    products: str | None = None
+    """What multiplied in the layers that have a [faster form](../methods/neurons.md#faster-products)."""
     batch_size: int | None = None
     """The most samples in one pass, or null in a record that did not keep it."""
     ranks: int = 1

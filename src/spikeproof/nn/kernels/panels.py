@@ -32,7 +32,7 @@ JOB_TYPE = np.dtype([(name, np.int64) for name in ("out", "a", "b", *_STRIDES, *
 
 def with_constants(function: Callable) -> Callable:
     """As `inlined`, and an argument that is a constant stays one, for the intrinsics that build code from it."""
-    options = {"forceinline": True, "error_model": "numpy"}
+    options: Any = {"forceinline": True, "error_model": "numpy"}
     overload(function, options, strict=False, prefer_literal=True)(lambda *_: function)
     return function
 

@@ -186,6 +186,8 @@ def _facts(audit: AuditRecord) -> Facts:
         "Kernel": audit.kernel,
         "Device": audit.device + (f", {audit.ranks} processes" if audit.ranks > 1 else ""),
         "Precision": audit.precision,
+        "Precision of the searches' gradients": audit.gradient_precision,
+        "Faster products": audit.products,
         "Time": f"{audit.seconds:,.1f} s" if audit.seconds else None,
         "spikeproof": audit.version,
         "Split hash": subject.split_hash,

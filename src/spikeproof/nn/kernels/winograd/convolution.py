@@ -46,9 +46,9 @@ def gradients(
             launching.transform_filters(form.weight_transforms()[1], *lines)
 
     if _is_narrow(weight, form):
-        weights = _narrow_weights(weight, products, backward=True)
+        panels = _narrow_weights(weight, products, backward=True)
         add_to_weight(
-            launching.convolve_blocks_backward(upstream, weight.shape[1], images, of_images, weights)
+            launching.convolve_blocks_backward(upstream, weight.shape[1], images, of_images, panels)
         )
         return of_images, of_weight
     into, _, back_into, back_out_of = form.transforms()
