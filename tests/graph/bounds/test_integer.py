@@ -29,6 +29,8 @@ STEPS = 5
         Neuron(1.0, 30000, False, -500),
         Neuron(1.0, 16383, True, 0),
         Neuron(3001 / 4096, 9000, False, 3),
+        Neuron(3001 / 4096, 9000, timing="late"),
+        Neuron(0.5, 9000, True, reset_value=-2000),
     ],
 )
 def test_bounds_hold_the_spikes_with_saturation_and_without(neuron, kind):
@@ -41,12 +43,27 @@ def test_bounds_hold_the_spikes_with_saturation_and_without(neuron, kind):
     currents = values.diff(dim=0, prepend=0 * values[:1]) if kind == "sums" else values.expand(STEPS, -1, -1)
     layer = Fire(neuron._replace(integer=True, saturates=True), STEPS)
     bounds = bound(layer, EXACT, Interval(centre, radius, kind == "sums"))
-    saturating, wide = layer(currents), spike_train(currents, neuron)
+    saturating, wide = layer(currents), spike_train(currents, neuron._replace(integer=True))
     assert kind == "constant" or neuron.hard_reset or not torch.equal(saturating, wide)
-    for spikes in [saturating, wide][: 1 + (neuron.leak == 1)]:
+    for spikes in (saturating, wide):
         found = spikes.cumsum(0) if bounds.cumulative else spikes
         assert (bounds.lower <= found).all() and (found <= bounds.upper).all()
     assert (bounds.radius == 0).double().mean() > 0.3
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"hard_reset": True}, {"timing": "late"}, {"most_spikes": 3, "floor": -2}]
+)
+def test_counts_hold_where_truncation_is_as_large_as_the_threshold(settings):
+    generator = torch.Generator().manual_seed(0)
+    leak = torch.randint(0, 4096, (400,), generator=generator).double() / 4096
+    centre = torch.randint(-3, 6, (STEPS, 1, 400), generator=generator).double()
+    corners = torch.tensor(list(itertools.product([-1, 0, 1], repeat=STEPS))).T[..., None]
+    layer = Fire(Neuron(leak, 3, integer=True, **settings), STEPS)
+    bounds, counts = bound(layer, EXACT, Interval(centre, 1 + 0 * centre)), layer(centre + corners).cumsum(0)
+    assert bounds.lower.equal(counts.amin(1, keepdim=True)) and bounds.upper.equal(
+        counts.amax(1, keepdim=True)
+    )
 
 
 @pytest.mark.parametrize("neuron", [SOFT, HARD, {"tau": 3}])

@@ -1,11 +1,14 @@
 """A run's way to a NIR file and back into an audit, on the command line."""
 
+import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import spikeproof
+from spikeproof.graph.nir.network import load_nir
 from tests.graph.exchange.graphs import chain, full, integrate_and_fire, nir
 
 QUICKLY = ("--samples", 20, "--eps", 0.002, "--attacks", "fgsm", "--json")
@@ -30,7 +33,7 @@ def test_the_file_of_a_run_trained_with_bits_audits_as_that_run_does(cli):
     assert read["clean"] == whole["clean"] and read["robust"]["accuracy"] >= whole["certified"]["accuracy"]
     assert read["subject"]["settings"] == {"reading": "nir", "dt": "0.0001"}
     assert read["spiking_layers"]["swapped"] == 3
-    assert read["certified"] == whole["certified"]
+    assert read["certified"] == whole["certified"] and load_nir("net.nir").inputs == run.input
     diagnosed = cli("diagnose", "net.nir", "--data", "fashion-mini", "--samples", 10, "--json").json
     assert len(diagnosed["firing"]) == 3 and all(0 < layer["rate"] < 1 for layer in diagnosed["firing"])
     assert diagnosed["operations"]["acs"] > 0 < diagnosed["operations"]["macs"]
@@ -96,3 +99,43 @@ def test_a_refusal_names_the_keys_to_train_with(cli, settings, keys):
     with pytest.raises(spikeproof.InputError, match=keys):
         spikeproof.train("rounded", bits=8, **untrained)
     assert [path.name for path in Path().iterdir()] == ["run"]
+
+
+def test_a_foreign_file_is_certified_rounded_and_exported_again(cli, counter):
+    flags = *counter[1:4], "--steps", 12, "--reading", "sinabs"
+    assert cli(*counter, *flags[3:], "--json").json["certified"]["accuracy"] == 0.5
+    export = cli("export", *flags, "--set", "bits=8", "--out", "again.nir", "--json").json
+    assert export["bits"] == 8 and export["cost"]["accuracy"] == 1 and export["libraries"]["sinabs"] is None
+    assert cli("audit", "again.nir", *counter[2:], "--json").json["certified"]["accuracy"] == 0.5
+    assert cli("diagnose", *flags, "--json").json["operations"]["macs"] == 4
+
+
+USERS_MODEL = """
+import snntorch, torch
+from torch import nn
+
+def build():
+    print("building")
+    return nn.Sequential(nn.Linear(2, 2), snntorch.Leaky(0.9, init_hidden=True, output=True))
+"""
+
+
+def test_a_users_model_is_rounded_with_its_flags(cli, counter):
+    pytest.importorskip("snntorch")
+    Path("model.py").write_text(USERS_MODEL)
+    weights = runpy.run_path("model.py")["build"]().state_dict()
+    torch.save(weights | {"0.weight": torch.eye(2), "0.bias": torch.zeros(2)}, "weights.pt")
+    # Only with its mean does the second neuron fall silent, so that half of the samples are wrong.
+    flags = "model.py:build --weights weights.pt --data test.npz --loop audit --steps 6 --output 0 --mean 0,1"
+    for out in ("net.c", "net.nir"):
+        export = cli("export", *flags.split(), "--set", "bits=8", "--out", out, "--json").json
+        assert export["cost"] == {
+            "samples": 8,
+            "float_accuracy": 0.5,
+            "accuracy": 0.5,
+            "other_predictions": 0,
+        }
+        assert export["keeps_proof"] == (out == "net.c")
+    record = cli("audit", *flags.split(), "--set", "bits=8", *counter[4:], "--json").json
+    assert record["subject"]["bits"] == 8 and record["certified"]["accuracy"] == 0.5
+    assert "--set bits=8" in cli("export", *flags.split(), "--out", "float.c").err

@@ -9,6 +9,7 @@ There are three arguments, and a neuron gets all that hold for it:
 """
 
 from dataclasses import replace
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -54,9 +55,10 @@ def counts_rise(neuron: Neuron) -> bool:
     """Whether more current at every step never gives fewer spikes so far.
 
     A run that is d spikes ahead has a membrane that is at most d resets lower, so it can at most be drawn level.
+    Truncation and saturation keep that so, since they keep two membranes in order and no further apart.
     """
     at_once = neuron.hard_reset and neuron.timing == "at once" and neuron.most_spikes == 1
-    return _subtracts(neuron) or (at_once and _all(neuron.reset <= neuron.threshold))
+    return _subtracts(neuron._replace(integer=False)) or (at_once and _all(neuron.reset <= neuron.threshold))
 
 
 def may_saturate(neuron: Neuron) -> bool:
@@ -145,7 +147,7 @@ def spike_bounds(
             *(spike_counts(end, neuron, fire) for end in (free.lower, free.upper)), True
         )
     added = added.over(steps)
-    if counts_rise(neuron) and not neuron.integer and (counts is None or neuron.floor is not None):
+    if counts_rise(neuron) and (counts is None or (neuron.floor is not None and not neuron.integer)):
         counts = counts_of_two_runs(added, neuron, fire).within(counts)
     singles = replace(membrane_bounds(added, neuron, fire)[0], span=span)
     if counts is None:
@@ -155,9 +157,11 @@ def spike_bounds(
 
 def counts_of_two_runs(added: Interval, neuron: Neuron, fire: Firing = heaviside) -> Interval:
     bare = neuron._replace(gain=1.0, drift=0.0, synapse=None)
-    return Interval.between(
-        *(spike_train(end, bare, fire).cumsum(0) for end in (added.lower, added.upper)), True
+    kinds = [bare._replace(saturates=limited) for limited in {False, may_saturate(neuron)}]
+    fewest, most = (
+        [spike_train(end, kind, fire).cumsum(0) for kind in kinds] for end in (added.lower, added.upper)
     )
+    return Interval.between(reduce(torch.minimum, fewest), reduce(torch.maximum, most), True)
 
 
 def spike_counts(free: Tensor, neuron: Neuron, fire: Firing = heaviside) -> Tensor:

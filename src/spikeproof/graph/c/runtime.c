@@ -102,26 +102,36 @@ static int64_t carried_by(const struct neuron *neuron, int32_t i, int64_t membra
     return neuron->has_floor ? larger(membrane, at(&neuron->floor, i)) : membrane;
 }
 
-static value outputs[VALUES];
-static struct {
+struct state {
     value carried, spikes;
-} states[NEURON_COUNT];
+};
+
+/* One step of neuron i. It gives the membrane, and leaves the spikes in the state. */
+static int64_t step_neuron(const struct neuron *neuron, int32_t i, int32_t t, struct state *state, int64_t current,
+                           int saturates)
+{
+    const int64_t carried = t ? state->carried : at(&neuron->initial, i);
+    int64_t membrane = charged(neuron, i, carried, current);
+    if (saturates)
+        membrane = larger(LOWEST, smaller(membrane, HIGHEST));
+    if (neuron->timing == LATE && t)
+        membrane = after_reset(neuron, i, membrane, state->spikes);
+    state->spikes = (value)spikes_of(neuron, membrane, bar_after(neuron, i, carried));
+    state->carried = (value)carried_by(neuron, i, membrane, state->spikes);
+    return membrane;
+}
+
+static value outputs[VALUES];
+static struct state states[NEURON_COUNT];
 
 static void step_neurons(const struct layer *layer, int32_t t)
 {
     const struct neuron *neuron = layer->neuron;
     for (int32_t i = 0; i < layer->size; i++) {
-        const int32_t own = neuron->first + i;
-        const int64_t carried = t ? states[own].carried : at(&neuron->initial, i);
-        int64_t membrane = charged(neuron, i, carried, outputs[layers[layer->source].first + i]);
-        if (neuron->saturates)
-            membrane = larger(LOWEST, smaller(membrane, HIGHEST));
-        if (neuron->timing == LATE && t)
-            membrane = after_reset(neuron, i, membrane, states[own].spikes);
-        const int64_t spikes = spikes_of(neuron, membrane, bar_after(neuron, i, carried));
-        states[own].carried = (value)carried_by(neuron, i, membrane, spikes);
-        states[own].spikes = (value)spikes;
-        outputs[layer->first + i] = (value)(neuron->puts_out_membrane ? membrane : spikes);
+        struct state *state = &states[neuron->first + i];
+        const value current = outputs[layers[layer->source].first + i];
+        const int64_t membrane = step_neuron(neuron, i, t, state, current, neuron->saturates);
+        outputs[layer->first + i] = neuron->puts_out_membrane ? (value)membrane : state->spikes;
     }
 }
 
@@ -172,9 +182,15 @@ static value step_low[VALUES], step_high[VALUES], sum_low[VALUES], sum_high[VALU
 static struct range steps_added[ONLY_COUNTS ? 1 : VALUES]; /* a second bound on the sums */
 static uint8_t has_own_sums[LAYERS];                      /* They are tighter than its steps add up to. */
 
-static struct counting {
-    struct range count, lift;
-    int64_t gained, lost;
+static union {
+    struct charging {
+        struct range count, lift;
+        int64_t gained, lost;
+    } by_charge;
+    struct running {
+        struct state low, high;
+        value fewest, most;
+    } by_runs[2];
 } countings[NEURON_COUNT];
 
 static struct stepping {
@@ -218,16 +234,16 @@ static void record(int32_t place, int32_t t, struct range step, const struct ran
 
 /* The spikes so far of a neuron that loses no charge. They never fall when the charge so far rises, so the two
  * ends of the charge bound them. Saturation may have added `gained` or taken `lost`, and a floor added `lift`. */
-static struct range bound_count(const struct neuron *neuron, int32_t i, int32_t t, struct range charge)
+static struct range count_by_charge(const struct neuron *neuron, int32_t i, int32_t t, struct range charge)
 {
-    struct counting *c = &countings[neuron->first + i];
+    struct charging *c = &countings[neuron->first + i].by_charge;
     const int64_t reset = at(&neuron->reset, i), threshold = at(&neuron->threshold, i);
     int64_t low = charge.low + at(&neuron->initial, i), high = charge.high + at(&neuron->initial, i);
     if (!t) {
         c->count = c->lift = between(0, 0);
         c->gained = c->lost = 0;
     }
-    if (neuron->counts_may_saturate) {
+    if (neuron->charge_may_saturate) {
         const int64_t gained = LOWEST - (low - c->lost - reset * c->count.high);
         c->lost = larger(c->lost, high + c->gained + c->lift.high - reset * c->count.low - HIGHEST);
         c->gained = larger(c->gained, gained);
@@ -241,6 +257,21 @@ static struct range bound_count(const struct neuron *neuron, int32_t i, int32_t 
         c->lift.high = larger(c->lift.high, at(&neuron->floor, i) - (low - reset * c->count.high));
     }
     return c->count;
+}
+
+/* The same where more current at every step never gives fewer spikes so far, so that two plain runs bound them. */
+static struct range count_by_runs(const struct neuron *neuron, int32_t i, int32_t t, struct range current)
+{
+    struct range count = between(INT64_MAX, 0);
+    for (int saturates = 0; saturates <= neuron->may_saturate; saturates++) {
+        struct running *run = &countings[neuron->first + i].by_runs[saturates];
+        step_neuron(neuron, i, t, &run->low, current.low, saturates);
+        step_neuron(neuron, i, t, &run->high, current.high, saturates);
+        run->fewest = (t ? run->fewest : 0) + run->low.spikes;
+        run->most = (t ? run->most : 0) + run->high.spikes;
+        count = between(smaller(count.low, run->fewest), larger(count.high, run->most));
+    }
+    return count;
 }
 
 /* One step of any neuron. The last membrane is cut into the parts that fired differently: those with the fewest
@@ -285,14 +316,17 @@ static void bound_neurons(const struct layer *layer, int32_t t)
     for (int32_t i = 0; i < layer->size; i++) {
         const int32_t source = layers[layer->source].first + i;
         struct range step = between(0, neuron->most_spikes), count = step;
-        if (neuron->counts)
-            count = bound_count(neuron, i, t, sum_of(source));
+        const struct range current = between(step_low[source], step_high[source]);
+        if (neuron->counted == BY_CHARGE)
+            count = count_by_charge(neuron, i, t, sum_of(source));
+        if (neuron->counted == BY_RUNS)
+            count = count_by_runs(neuron, i, t, current);
         if (!ONLY_COUNTS) {
-            const struct stepping *s = bound_step(neuron, i, t, between(step_low[source], step_high[source]));
+            const struct stepping *s = bound_step(neuron, i, t, current);
             step = neuron->puts_out_membrane ? s->membrane : s->spikes;
             count = common(count, s->count);
         }
-        record(layer->first + i, t, step, neuron->counts ? &count : 0);
+        record(layer->first + i, t, step, neuron->counted == BY_STEPS ? 0 : &count);
     }
 }
 
@@ -301,7 +335,7 @@ static void bound_layer(int32_t number, int32_t t)
     static value new_low[WIDEST], new_high[WIDEST];
     const struct layer *layer = &layers[number];
     if (layer->kind == NEURONS) {
-        has_own_sums[number] = layer->neuron->counts;
+        has_own_sums[number] = layer->neuron->counted != BY_STEPS;
         bound_neurons(layer, t);
         return;
     }

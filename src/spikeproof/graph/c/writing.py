@@ -147,7 +147,7 @@ class _Tables:
             for key, value in numbers.items()
             if value is not None
         }
-        counts = neurons.counts_spikes(neuron) and not membrane
+        counted = "BY_CHARGE" if neurons.counts_spikes(neuron) else neurons.counts_rise(neuron) and "BY_RUNS"
         fields |= {
             "most_spikes": int(min(neuron.most_spikes, MOST_COUNT)),
             "timing": neuron.timing.upper().replace(" ", "_"),
@@ -155,9 +155,9 @@ class _Tables:
             "has_floor": neuron.floor is not None,
             "saturates": neuron.saturates,
             "puts_out_membrane": membrane,
-            "counts": counts,
+            "counted": not membrane and counted,
             "may_saturate": neurons.may_saturate(neuron),
-            "counts_may_saturate": counts and neurons.counts_may_saturate(neuron, constant),
+            "charge_may_saturate": counted == "BY_CHARGE" and neurons.counts_may_saturate(neuron, constant),
             "first": self.neurons,
         }
         self.neurons += math.prod(node.shape)
