@@ -84,9 +84,9 @@ def _rounded(opened: Opened, driven: Driven, bits: int) -> tuple[Opened, Driven]
     called, device, spec = driven.module(), driven.adapter.device, driven.spec
     x = first_samples(driven.dataset, 3).to(device)
     whole = integer_network(called, spec.shape, bits, InputRange.of(spec), x).to(device)
-    return replace(opened, model=whole, unrounded=called), Driven(
-        adapter_for(whole), driven.dataset, NO_FLAGS
-    )
+    label = opened.label if opened.run else f"{opened.label}, bits={bits}"
+    rounded = replace(opened, model=whole, unrounded=called, label=label)
+    return rounded, Driven(adapter_for(whole), driven.dataset, NO_FLAGS)
 
 
 def _with_stored(driving: Driving, run: Run) -> Driving:

@@ -88,7 +88,7 @@ def starting_model(
     model, sample = model.to(device), sample[:INSPECTED_SAMPLES].to(device)
     called = model if recipe.model in MODELS else as_trained(model, request, defenses, sample)
     if recipe.bits:  # The rounding may begin late in the run, and a refusal must not wait for it.
-        WeightRounding(called, recipe.bits).find_weights(sample[:3])
+        WeightRounding(called, recipe.bits, dataset.spec).find_weights(sample[:3])
     return Start(model, called)
 
 

@@ -44,7 +44,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self.recipe = self.request.recipe
-        self.update = Updater(self.recipe, self.called, self.defenses)
+        self.update = Updater(self.recipe, self.called, self.defenses, self.request.dataset.spec)
         self.state = TrainingState(self.model, self.update.optimizers)
         self.checkpoint = self.folder / files.CHECKPOINT
 

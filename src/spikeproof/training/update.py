@@ -17,6 +17,7 @@ from spikeproof.graph.integer.fine_tuning import ROUNDING_START, WeightRounding
 from spikeproof.models.classifier import Classifier
 from spikeproof.nn.kernels import processor
 from spikeproof.ranks import average_buffers, ranks
+from spikeproof.records.input import InputSpec
 from spikeproof.runs.recipe import Recipe
 from spikeproof.training.captured import CapturedSteps, can_capture, is_steady
 from spikeproof.training.optimizers import all_optimizers
@@ -30,7 +31,9 @@ def precision_on(recipe: Recipe, device: torch.device) -> str:
 
 
 class Updater:
-    def __init__(self, recipe: Recipe, model: nn.Module, defenses: list[Defense]) -> None:
+    def __init__(
+        self, recipe: Recipe, model: nn.Module, defenses: list[Defense], spec: InputSpec | None = None
+    ) -> None:
         self.recipe, self.model, self.defenses = recipe, model, defenses
         self.optimizers = all_optimizers(recipe, model, defenses)
         if precision_on(recipe, next(model.parameters()).device) != recipe.precision:
@@ -42,7 +45,7 @@ class Updater:
             if can_capture(recipe, model, defenses) and not recipe.bits
             else None
         )
-        self._rounding = WeightRounding(model, recipe.bits) if recipe.bits else None
+        self._rounding = WeightRounding(model, recipe.bits, spec) if recipe.bits else None
         if ranks() > 1:
             # A defense may leave parameters out of a pass, during a warm-up or in a second update,
             # and a user's model may have some that it never uses.

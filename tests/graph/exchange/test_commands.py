@@ -1,5 +1,6 @@
 """A run's way to a NIR file and back into an audit, on the command line."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -84,19 +85,19 @@ def test_a_reading_needs_a_nir_file(cli):
 
 
 @pytest.mark.parametrize(
-    ("settings", "keys"),
+    ("settings", "reason"),
     [
-        ({"defense": "dither,at"}, "--defense at."),
-        ({"encoder": "rate", "defense": "dlif"}, "--set encoder=direct --defense none."),
-        ({"model": "convnet"}, "--model spiking-convnet."),
+        ({"defense": "dither,at"}, r"\(DitheredLIF\) is a neuron with dynamics of its own"),
+        ({"encoder": "rate", "defense": "dlif"}, r"\(RateEncoder\) is random"),
+        ({"model": "convnet"}, "is a ReLU.* Use a spiking model"),
     ],
 )
-def test_a_refusal_names_the_keys_to_train_with(cli, settings, keys):
+def test_a_refusal_names_the_layer(cli, settings, reason):
     untrained = settings | {"epochs": 0, "width": 1 / 16, "train_samples": 40, "gtc_batches": 1}
     spikeproof.train("run", **untrained)
     for flags in ((), ("--set", "bits=8")):
-        assert cli("export", "run", "--out", "net.nir", *flags).err.strip().endswith(keys)
-    with pytest.raises(spikeproof.InputError, match=keys):
+        assert re.search(reason, cli("export", "run", "--out", "net.nir", *flags).err)
+    with pytest.raises(spikeproof.InputError, match=reason):
         spikeproof.train("rounded", bits=8, **untrained)
     assert [path.name for path in Path().iterdir()] == ["run"]
 

@@ -16,6 +16,7 @@ from spikeproof.graph import Graph, NotUnderstood, layers, walk
 from spikeproof.graph.integer.network import usual_range
 from spikeproof.graph.integer.rounding import InputRange, Rounding
 from spikeproof.nn.modes import batch_norms
+from spikeproof.records.input import InputSpec
 
 # A run that starts from no weights trains in float for this share of its steps.
 ROUNDING_START = 0.75
@@ -24,8 +25,8 @@ ROUNDING_START = 0.75
 class WeightRounding:
     """Call `begin` before each update and the object after it, with a batch and a `memory` that lasts."""
 
-    def __init__(self, model: nn.Module, bits: int, inputs: InputRange | None = None) -> None:
-        self.model, self.bits, self.inputs = model, bits, inputs
+    def __init__(self, model: nn.Module, bits: int, spec: InputSpec | None = None) -> None:
+        self.model, self.bits, self.inputs = model, bits, spec and InputRange.of(spec)
         self.graph: Graph | None = None
         self.weights: dict[str, tuple[str, Tensor]] = {}
 

@@ -19,7 +19,7 @@ from spikeproof.records.input import InputSpec
 # Below this, biases and initial membranes would be too coarse, so the neurons take their sum times a power of
 # two. From 8 bits on that is put off, since many chips have no such gain.
 LEAST_THRESHOLD, LEAST_THRESHOLD_FROM_8_BITS = 64, 16
-# A membrane of 16 bits has room for eight thresholds. Under a constant current it needs only two.
+# A membrane of 16 bits has room for eight thresholds. A plain one under a constant current needs only two.
 MOST_THRESHOLD, MOST_THRESHOLD_IF_CONSTANT = 1 << 12, HIGHEST // 2
 # Where that would leave the largest weight fewer levels than this, the membrane is as wide as it needs to be.
 LEAST_LEVELS = 32
@@ -127,8 +127,10 @@ class Rounding:
         if isinstance(node.layer, layers.Integrate):
             return largest / peak, 1, True
         least = LEAST_THRESHOLD if largest < 127 else LEAST_THRESHOLD_FROM_8_BITS
-        most = MOST_THRESHOLD_IF_CONSTANT if self.nodes[node.inputs[0]].steps == 1 else MOST_THRESHOLD
         fires = isinstance(node.layer, layers.Fire)
+        plain = fires and node.layer.settings()["neuron"]._replace(strict=False, timing="at once").plain
+        constant = plain and self.nodes[node.inputs[0]].steps == 1
+        most = MOST_THRESHOLD_IF_CONSTANT if constant else MOST_THRESHOLD
         if wide := fires and most * peak / threshold < min((largest + 1) / 2, LEAST_LEVELS):
             least, most = MOST_THRESHOLD_IF_CONSTANT + 1, MOST_WIDE_THRESHOLD
         gain = 1
