@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from functools import partial
 from typing import Any, Unpack
 
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor, nn
 
 from spikeproof import seeds
 from spikeproof.adapters.driving import first_samples
-from spikeproof.attacks.losses import margin
-from spikeproof.attacks.pgd import training_step
+from spikeproof.attacks.losses import cross_entropy
+from spikeproof.attacks.pgd import ascend, training_step
 from spikeproof.attacks.route import Route
 from spikeproof.attacks.spec import TARGETS, parse_attack
 from spikeproof.attacks.target import Access, Target
@@ -21,8 +22,8 @@ from spikeproof.hardening.batches import driven_for, labels_for, one_threat
 from spikeproof.nn.gradients import ARCTAN
 from spikeproof.records.flags import Flags
 
-INSPECTED_SAMPLES, TUNING_SAMPLES = 16, 32
-CALLS_BETWEEN_TUNINGS = 100
+INSPECTED_SAMPLES, TUNING_SAMPLES = 16, 64
+CALLS_BETWEEN_TUNINGS = 200
 FIRST_GRADIENT, FACTOR, MOST_MOVES = ARCTAN(6.0), 2.5, 6
 
 
@@ -30,7 +31,7 @@ class Adversary:
     """Attacks `model` as its weights change. It inspects the model once, on the batch `x`.
 
     `attack` is any that `--attacks` takes. Unless it names a spike gradient, the best of the model's own and an
-    arctan of any sharpness is found by trial, and again every 100 calls. `flags` are those of `audit`.
+    arctan of any sharpness is found by trial, and again every 200 calls. `flags` are those of `audit`.
     """
 
     def __init__(
@@ -50,9 +51,8 @@ class Adversary:
             raise InputError(
                 f"Adversary needs an attack on the model itself that keeps to ε, and {attack} is none."
             )
-        if spec.name == "pgd" and not spec.settings.keys() & {"step_size", "relative_step"}:
-            step = training_step(spec.settings.get("steps", 10))
-            spec = replace(spec, settings={**spec.settings, "relative_step": step})
+        if spec.name == "pgd" and spec.settings.keys() <= {"steps"}:
+            spec = replace(spec, attack=replace(spec.attack, function=_with_falling_steps))
         adapter = self._driven.adapter
         few = first_samples(self._driven.dataset, TUNING_SAMPLES).to(adapter.device)
         with self._driven.prepared():
@@ -117,7 +117,7 @@ class Adversary:
             if route not in merits:
                 found = self._attacked(x, y, threat, route)
                 with self._adapter.resumed(self._seed), torch.no_grad():
-                    merits[route] = float(margin(self._adapter.forward(found).float(), y).mean())
+                    merits[route] = float(cross_entropy(self._adapter.forward(found).float(), y).mean())
             return merits[route]
 
         for _ in range(MOST_MOVES):
@@ -127,3 +127,14 @@ class Adversary:
                 break
         cut = self._arctan._replace(detach_reset=True)
         self._route = max((self._arctan, cut, self._arctan._replace(gradient=None)), key=merit)
+
+
+def _with_falling_steps(target: Target, x: Tensor, y: Tensor, threat: Threat, *, steps: int = 10) -> Tensor:
+    """PGD from a random start. Within a few steps it gets further if they shrink toward the end."""
+    found = threat.random_start(x)
+    for left in range(steps, 0, -1):
+        size = min(training_step(1), 2 * training_step(steps) * left / steps) * threat.eps
+        found = ascend(
+            lambda at: target.gradient(at, partial(cross_entropy, y=y)).gradient, found, x, threat, 1, size
+        )
+    return found
