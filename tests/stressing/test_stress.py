@@ -121,10 +121,11 @@ def test_a_condition_is_a_column_of_a_study(cli):
     Path("mine.toml").write_text(
         'data = ["pixels.npz"]\naudit = { eps = 0.05, level = "" }\n'
         'rows = [{ name = "A", target = "pixel.py:build" }]\n'
-        'columns = ["FGSM", { name = "Noise", condition = "gaussian-noise=0.1" }]'
+        'columns = ["FGSM", { name = "Noise", condition = "gaussian-noise=0.1" },'
+        '{ name = "M", condition = "mismatch" }]'
     )
     (cell,) = cli("study", "mine.toml", "--out", "out", "--json").json["tables"][0]["rows"][0]["outcomes"]
-    assert cell["measured"]["columns"] == pytest.approx([1, 0.841], abs=0.05)
+    assert cell["measured"]["columns"] == pytest.approx([1, 0.841, None], abs=0.05)
     (stored,) = Path("out").glob("audits/*/stress-*/stress.json")
     written = stored.stat().st_mtime_ns
     assert cli("study", "mine.toml", "--out", "out").status == 0 and stored.stat().st_mtime_ns == written

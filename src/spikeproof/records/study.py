@@ -19,8 +19,10 @@ Scale = Literal["small", "medium", "paper"]
 class Measured(BaseModel):
     """What one model scored."""
 
-    columns: list[float]
-    """The accuracy for each column of the study."""
+    columns: list[float | None]
+    """The accuracy for each column of the study. None where its condition had to be left out."""
+    left_out: dict[str, str] = {}
+    """Those conditions, each with the reason."""
     clean: Accuracy
     """The accuracy without an attack."""
     audited: Accuracy

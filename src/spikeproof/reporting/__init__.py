@@ -2,7 +2,8 @@
 
 A report is made in two steps, so that each finding is worded once and reaches every format:
 
-1. `audits/`, `diagnosis/` and `study.py` turn one kind of record into a `Document`. Its parts (tables, plots,
-   pictures and notices) are defined in `document/`, and hold plain text.
-2. `formats/` writes a document as HTML, Markdown, LaTeX or CSV. Only that step escapes text.
+1. `audits/`, `stress/`, `diagnosis/` and `study.py` turn one kind of record into a `Document`. Its parts
+   (tables, plots, pictures and notices) are defined in `document/`, and hold plain text.
+2. `formats/` writes a document as HTML, Markdown, LaTeX or CSV, and a figure as PDF or SVG.
+   Only that step escapes text.
 """

@@ -101,7 +101,7 @@ def scales_table(records: Sequence[StudyRecord], data: str, compact: bool = True
     for record, row in ((record, row) for record, table in parts for row in table.rows):
         places = [record.columns.index(name) if name in record.columns else None for name in names]
         if found := _measured(row):
-            figures = [None if n is None else over_seeds([m.columns[n] for m in found]) for n in places]
+            figures = [None if n is None else _column(found, n) for n in places]
             ours.setdefault(row.name, []).append(
                 [record.scale, *figures, *(cell(row) for cell in closing.values())]
             )
@@ -154,7 +154,7 @@ def _cells(record: StudyRecord, row: RowRecord) -> Iterator[Cell]:
         if record.source:
             published = row.published[number] if row.published else None
             yield NOT_AVAILABLE if published is None else f"{100 * published:.2f}"
-        yield over_seeds([measured.columns[number] for measured in found])
+        yield _column(found, number)
 
 
 def _closing_columns(
@@ -174,6 +174,10 @@ def _closing_columns(
     if "spikes" in plots or not compact or any(m.certified and m.certified.accuracy for m in found):
         columns["Spikes per image"] = lambda row: None if (count := _spikes(row)) is None else round(count)
     return {**columns, "Status": partial(_status, max(map(_most_seeds, records)))}
+
+
+def _column(found: list[Measured], number: int) -> Percent | None:
+    return over_seeds([score for measured in found if (score := measured.columns[number]) is not None])
 
 
 def _clipped(name: str, row: RowRecord) -> Percent | None:
@@ -221,6 +225,8 @@ def _conditions(record: StudyRecord, found: list[Measured]) -> Iterator[str]:
     yield f"Audited: the worst case per sample; {spread}."
     if record.by_chance:
         yield f"{'; '.join(record.by_chance)}. {BY_CHANCE}"
+    for name, reason in dict.fromkeys(item for measured in found for item in measured.left_out.items()):
+        yield f"A row without {name}: {reason}"
     if models := dict.fromkeys(measured.model for measured in found if measured.model):
         yield f"{'Ours' if record.source else 'Models'}: {'; '.join(models)}."
 
@@ -263,19 +269,20 @@ def _document(record: StudyRecord, pictures: bool) -> Document:
 
 
 def _lines(
-    table: TableRecord, x: Callable[[RowRecord], float | None], y: Callable[[Measured], float]
+    table: TableRecord, x: Callable[[RowRecord], float | None], y: Callable[[Measured], float | None]
 ) -> list[Series]:
     points: dict[str, list[tuple[float, float]]] = {}
     for row in table.rows:
-        if (found := _measured(row)) and (place := x(row)) is not None:
-            points.setdefault(row.series, []).append((place, 100 * mean(map(y, found))))
+        scores = [score for score in map(y, _measured(row)) if score is not None]
+        if scores and (place := x(row)) is not None:
+            points.setdefault(row.series, []).append((place, 100 * mean(scores)))
     return [
         Series(name, [x for x, _ in sorted(at)], [y for _, y in sorted(at)]) for name, at in points.items()
     ]
 
 
 def _accuracy_plots(record: StudyRecord, table: TableRecord) -> list[Plot]:
-    scores: dict[str, Callable[[Measured], float]] = {
+    scores: dict[str, Callable[[Measured], float | None]] = {
         column: lambda measured, number=number: measured.columns[number]  # type: ignore[misc]
         for number, column in enumerate(record.columns)
     }

@@ -50,7 +50,7 @@ def measure(
         chips = Chips(adapter, few)
         reasons = {name: CONDITIONS[name].misfit(driven.spec) or chips.obstacle(name) for name in plan}
         left_out = {name: reason for name, reason in reasons.items() if reason}
-        for name in left_out.keys() & options.named.keys():
+        for name in (name for name in options.named if name in left_out and options.insist):
             raise InputError(f"{name} cannot be measured here. {left_out[name]}")
         logits = predictions.all_logits(adapter, x, options.batch_size)
         bench = _Bench(chips, Sensor.of(driven.spec, x), samples, options)

@@ -21,6 +21,7 @@ class Requirement(NamedTuple):
 
 class StressOptions(Settings):
     conditions: str | list[str] = Field(default_factory=list)
+    insist: bool = True  # A named condition that cannot be measured is an error, and is not just left out.
     samples: int = Field(1000, ge=1, lt=1 << 63)
     repeats: int = Field(1, ge=1, le=1000)
     seed: int = Field(0, ge=0)

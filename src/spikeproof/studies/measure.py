@@ -23,7 +23,7 @@ from spikeproof.records.audit import AUDIT, AuditRecord, is_audit, read_audit
 from spikeproof.records.folders import HoldsOtherWork
 from spikeproof.records.run import is_run, parse_record
 from spikeproof.records.settings import flattened
-from spikeproof.records.stress import STRESS, is_stress, read_stress
+from spikeproof.records.stress import STRESS, StressRecord, is_stress, read_stress
 from spikeproof.records.study import FORMAT, Measured
 from spikeproof.records.text import read_text
 from spikeproof.runs.assembly import make_defenses
@@ -31,7 +31,7 @@ from spikeproof.runs.recipe import for_inference
 from spikeproof.runs.run import Run
 from spikeproof.stressing.api import stress_options, stress_target
 from spikeproof.studies.clipping import clipped_accuracies
-from spikeproof.studies.definition import StudyDefinition
+from spikeproof.studies.definition import ColumnDefinition, StudyDefinition
 from spikeproof.studies.folder import StudyFolder
 from spikeproof.studies.grid import StudyCell
 from spikeproof.training.api import train_request
@@ -100,28 +100,23 @@ def _audit(target: str | Path, folder: Path, options: dict[str, Any], deadline: 
 
 def _stressed(
     study: StudyDefinition, target: str | Path, audit: Path, options: Mapping[str, Any], deadline: float
-) -> dict[str, float]:
-    """The accuracy under each column's condition, on the audit's samples. It is kept until the audit is made anew."""
-    columns = {c.condition: parse_condition(c.condition) for c in study.columns if c.condition}
+) -> StressRecord | None:
+    """The stress test of the columns' conditions, on the audit's samples. It is kept until the audit is made anew."""
+    columns = sorted({column.condition for column in study.columns if column.condition})
     if not columns:
-        return {}
-    folder = audit / f"stress-{digest(sorted(columns))[:8]}"
+        return None
+    folder = audit / f"stress-{digest(columns)[:8]}"
     if not (is_stress(folder) and (folder / STRESS).stat().st_mtime >= (audit / AUDIT).stat().st_mtime):
         if time.monotonic() >= deadline:
             raise OutOfTime
         chosen = stress_options(
-            conditions=[*columns], **{k: options.get(k) for k in ("samples", "seed", "batch_size")}
+            conditions=columns, insist=False, **{k: options.get(k) for k in ("samples", "seed", "batch_size")}
         )
         opening = {
             k: v for k, v in options.items() if k not in (*AuditOptions.model_fields, *ONLY_FOR_AUDITS)
         }
         stress_target(target, folder, chosen, overwrite=True, **opening)
-    sweeps = read_stress(folder).conditions
-    return {
-        column: point.accuracy
-        for column, (name, (strength,)) in columns.items()
-        if (point := sweeps[name].at(strength))
-    }
+    return read_stress(folder)
 
 
 def is_audited(folder: Path) -> bool:
@@ -144,18 +139,24 @@ def check_audit(cell: StudyCell, home: StudyFolder) -> None:
         )
 
 
-def _scores(study: StudyDefinition, result: AuditResult, stressed: Mapping[str, float]) -> Measured:
+def _scores(study: StudyDefinition, result: AuditResult, stressed: StressRecord | None) -> Measured:
     record = result.record
     named = {
         attack.name: attack.accuracy
         for attack in (*record.attacks, *record.unbounded)
         if attack.role == "named" and attack.accuracy is not None
     }
+
+    def score(column: ColumnDefinition) -> float | None:
+        if not (column.condition and stressed):
+            return named[column.attack] if column.attack else record.clean.accuracy
+        name, (strength,) = parse_condition(column.condition)
+        point = stressed.conditions[name].at(strength) if name in stressed.conditions else None
+        return point.accuracy if point else None
+
     return Measured(
-        columns=[
-            named[c.attack] if c.attack else stressed[c.condition] if c.condition else record.clean.accuracy
-            for c in study.columns
-        ],
+        columns=[score(column) for column in study.columns],
+        left_out=stressed.left_out if stressed else {},
         clean=record.clean,
         audited=record.robust,
         certified=record.certified,
