@@ -1,3 +1,4 @@
+import pytest
 import torch
 from torch import nn
 
@@ -23,3 +24,15 @@ def test_each_sample_keeps_the_smallest_eps_that_broke_it():
         4: None,
     }
     assert (result.median_breaking_eps, sum(result.correct)) == (0.2, 1)
+
+
+class Noisy(Bright):
+    def forward(self, x):
+        return super().forward(x) + 0.05 * torch.randn(len(x), 2)
+
+
+def test_a_randomized_models_samples_add_up_to_its_figure():
+    x = torch.linspace(0.5, 0.9, 8).view(8, 1, 1, 1).expand(8, 1, 2, 2)
+    result = spikeproof.audit(Noisy(), x, torch.ones(8).long(), eps=[0.1, 0.2], attacks="fgsm", draws=2)
+    assert any(0 < share < 1 for share in result.correct)
+    assert sum(result.correct) / 8 == pytest.approx(result.robust.accuracy)

@@ -1,6 +1,7 @@
 """The curves, sentences and sections of stress tests."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import mean
 
 from spikeproof.reporting.audits.curves import ACCURACY
@@ -15,7 +16,7 @@ from spikeproof.reporting.stress import tables
 def verdict(tests: Sequence[StressEntry]) -> str:
     methods, columns = tables.by_method(tests), tables.chosen_columns(tests)
     if len(methods) > 1:
-        return f"How {len(methods)} models fare under noise and faults."
+        return f"{len(methods)} models are set side by side under noise and faults, and are not ranked."
     ((label, seeds),) = methods.items()
     kept = {c: mean(p.accuracy for p in points) for c in columns if (points := tables.points_at(seeds, *c))}
     if not kept:
@@ -66,6 +67,7 @@ def sections(tests: Sequence[StressEntry], columns: Sequence[tables.Column], pic
             line_plot(p.title, p.series, p.x_label, p.y_label, y_range=(0, 100), x_ticks=p.x_ticks)
             for p in panels(tests)
         ]
+        plots = plots if len(tests) > 1 else [replace(plot, legend=()) for plot in plots]
         blocks += [Plots(plots), f"{BANDS} Only the marked points were measured."]
     points = [tables.points_table(test.label, test.record) for test in tests]
     return [Section("Noise and faults", blocks), Section("Every strength", points, folded=len(tests) > 1)]
