@@ -113,6 +113,12 @@ def test_training_has_every_condition():
     assert {name.replace("_", "-") for name in Conditions.model_fields} == set(CONDITIONS)
 
 
+def test_events_need_no_eps_to_train_under_noise(tmp_path):
+    x, y = torch.poisson(torch.full((4, 2, 2, 8, 8), 0.5), seeds.generator(0)), torch.arange(4) % 2
+    data = {"x_train": x, "y_train": y, "x_test": x + 1, "y_test": y}
+    assert spikeproof.train(tmp_path, data=data, defense="conditions", epochs=1, width=0.0625).finished
+
+
 def test_each_kind_of_condition_reaches_training(tmp_path):
     def trained(name, **settings):
         return tiny.weights(tiny.train(tmp_path / name, epochs=1, defense="conditions", conditions=settings))

@@ -87,6 +87,8 @@ class Traits(Settings):
     # Whether its passes launch the same kernels for every batch and draw only from the step's generator or the
     # global one, so that a CUDA graph can replay them. Each class says so itself: a subclass does not inherit it.
     replayable_steps: ClassVar[bool] = False
+    # Whether its `craft`, if it has one, needs the recipe's ε.
+    crafts_attacks: ClassVar[bool] = True
 
     def steady_from(self) -> float:
         """The fraction of the run after which its passes no longer depend on how far the run has come."""

@@ -45,6 +45,7 @@ class Conditions(Defense):
     stuck_neurons: Share = 0.0
     """Likewise."""
 
+    crafts_attacks: ClassVar[bool] = False
     conflicts: ClassVar[dict[str, str]] = {"hire": "its own updates would pass the faults by"}
 
     def craft(self, step: Step) -> Tensor:

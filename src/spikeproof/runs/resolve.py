@@ -237,7 +237,8 @@ def _with_default_eps(request: Request, defenses: Mapping[str, Defense]) -> Requ
 
     def needs_eps(defense: Defense) -> bool:
         kind = type(defense)
-        attacks = kind.check_threat is not Defense.check_threat or kind.craft is not Defense.craft
+        crafts = kind.craft is not Defense.craft and kind.crafts_attacks
+        attacks = crafts or kind.check_threat is not Defense.check_threat
         return attacks and not defense.own_budgets()
 
     if (recipe.norm, dataset.spec.units) == ("linf", "events") and not any(map(needs_eps, defenses.values())):
