@@ -41,6 +41,7 @@ def test_a_run_folder_holds_what_the_manual_says(cli, npz, tmp_path):
     assert printed["accuracy"] == line["accuracy"]
     assert (printed["train_samples"], printed["validation_samples"]) == (21, 3)
     assert snapshot(tmp_path / "run").keys() - {".lock"} == {
+        "trained-on.safetensors",
         "recipe.toml",
         "run.json",
         "model.safetensors",
@@ -162,7 +163,7 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_weights(tmp_pat
         (["--model", "convnet", "--set", "model.width=0.5"], "as in width = 0.5"),
         (["--set", "data.size=16"], "as in dataset.size"),
         (["--defense", "at", "--set", "defense.steps=3"], "as in at.steps"),
-        (["--set", "norm=l2"], "Under l2 set eps"),
+        (["--set", "norm=l2"], "Under l2 give eps"),
         (["--set", "epochs"], "KEY=VALUE"),
         (["--set", "stod.patch=2"], "not among the defenses"),
         (["--set", "accumulate=8"], "Raise batch_size"),

@@ -2,10 +2,10 @@
 
 import zipfile
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
 
 from spikeproof.errors import InputError
 from spikeproof.records.input import InputSpec
@@ -44,6 +44,11 @@ class ThreatRecord(BaseModel):
     """That of each channel, if they differ. `eps` is then the largest, and a curve keeps their proportions."""
     asynchronous: bool = False
     """Whether events ran one by one, in an order within each frame that the attacker chose."""
+
+    @model_serializer(mode="wrap")
+    def _without_unused_keys(self, usual: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A plain threat is its norm and its ε, which programs compare as a whole."""
+        return {key: value for key, value in usual(self).items() if value or key == "eps"}
 
 
 class ActivityRecord(BaseModel):
