@@ -12,10 +12,12 @@ from spikeproof.attacks.threat import Threat
 from spikeproof.graph import NotUnderstood, layers, walk
 from spikeproof.graph.bounds.arithmetic import EXACT, FLOAT32
 from spikeproof.graph.bounds.interval import Interval
+from spikeproof.graph.bounds.proof import prove
 from spikeproof.graph.bounds.rules import bound
 from spikeproof.graph.bounds.training import training_margins
 from spikeproof.graph.tracing.leaves import leaf_of
 from spikeproof.nn.step import neuron_step
+from tests.devices.stand_in import stand_in
 from tests.graph.bounds.networks import bounds, grid, margins, retimings
 
 snn = pytest.importorskip("snntorch")
@@ -287,3 +289,17 @@ def test_another_version_of_a_neuron_is_found_out_though_the_samples_never_fire(
 def test_a_loop_that_is_no_plain_one_is_refused(step, gather, reason):
     with pytest.raises(NotUnderstood, match=reason):
         walk(Looped(step, gather), torch.rand(3, 3, generator=torch.Generator().manual_seed(0)))
+
+
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+def test_a_model_on_another_device_is_proved_on_the_cpu_and_trained_where_it_lies(kind):
+    model, x = Net(NEURONS["leaky-learnt"]), torch.rand(12, 3, generator=torch.Generator().manual_seed(0))
+    y, threat = model(x).argmax(1), Threat("linf", 0.01)
+    expected = prove(model, x, y, threat)
+    with stand_in(kind) as rules:
+        model, x, y = Net(NEURONS["leaky-learnt"]).to(kind), x.to(kind), y.to(kind)
+        found, graph = prove(model, x, y, threat), walk(model, x)
+        for rates in (False, True):
+            training_margins(graph.current(), x, y, threat, rates).lowest.sum().backward()
+    assert not rules.broken and expected.note is None and "proved on the CPU" in found.note
+    assert torch.equal(found.certified, expected.certified) and found.certified.any()

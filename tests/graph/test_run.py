@@ -33,7 +33,10 @@ def test_each_setting_of_a_neuron_gives_the_spikes_worked_out_by_hand(neuron, cu
 
 def chain(*steps_and_layers):
     nodes = [Node("input", layers.Input(True), (), 6, (3,))]
-    nodes += [Node("", layer, inputs, 6, (3,)) for layer, inputs in steps_and_layers]
+    nodes += [
+        Node("", layer, inputs, 1 if isinstance(layer, layers.Total) else 6, (3,))
+        for layer, inputs in steps_and_layers
+    ]
     return Graph(tuple(nodes))
 
 
@@ -88,3 +91,16 @@ def test_a_graph_network_holds_its_tensors_as_buffers():
     x = frames().double()
     assert walk(network, x).nodes[1].layer.neuron.threshold.dtype == torch.float64
     torch.testing.assert_close(network.step_logits(x).mean(0), network(x))
+
+
+def test_a_graph_network_within_another_model_gives_its_nodes():
+    inner = GraphNetwork(chain((layers.Fire(Neuron(0.5), 6), (0,)), (layers.Total(6, mean=True), (1,))))
+    model, x = torch.nn.Sequential(torch.nn.Hardtanh(0.2, 0.7), inner, torch.nn.Linear(3, 2)), frames()
+    graph = walk(model, x)
+    assert [type(node.layer) for node in graph.nodes[1:]] == [
+        layers.Clip,
+        layers.Fire,
+        layers.Total,
+        layers.Linear,
+    ]
+    torch.testing.assert_close(graph(x), model(x))

@@ -16,6 +16,7 @@ from spikeproof.errors import InputError
 from spikeproof.graph import Graph, NotUnderstood, walk
 from spikeproof.graph.bounds.inputs import require_bounded
 from spikeproof.graph.bounds.margins import Margins
+from spikeproof.graph.bounds.sharpening import can_sharpen, sharpen
 from spikeproof.graph.bounds.training import training_margins
 from spikeproof.nn.modes import batch_norms
 from spikeproof.records.settings import LARGEST, Number
@@ -25,7 +26,7 @@ class IntervalTraining(SparseWeights):
     """Trains on the worst logits that the bounds allow within ε, so that the network can be certified.
 
     It takes the place of the forward pass. The bounds are tight for neurons with no leak and a soft reset,
-    which it makes the default, and far looser for others.
+    which it makes the default. Others need `sharpen`.
     """
 
     relative_eps: Number = Field(1.0, ge=0, le=LARGEST)
@@ -35,6 +36,10 @@ class IntervalTraining(SparseWeights):
     rates: float = Field(0.0, ge=0, le=1)
     """The first fraction of a run on images, in which firing rates stand in for spikes. A batch then costs one
     time step. Event frames are always bounded as spikes, since their timing matters.
+    """
+    sharpen: Number = Field(0.0, ge=0, le=LARGEST)
+    """For neurons with a leak or a hard reset, on images. Above 1, the whole run takes one time step, and after it
+    the hidden currents grow by this factor, so that a neuron fires at every step or never. It needs a bias before each.
     """
     leniency: float = Field(0.0, ge=0, le=1)
     """The loss is (1 − pᵠ) / q for this q and the worst-case probability p (Zhang and Sabuncu, 2018). At 0 it is
@@ -48,6 +53,7 @@ class IntervalTraining(SparseWeights):
     """Whether the hidden layers' small weights take small steps. The bounds then narrow in fewer epochs."""
 
     _walked: tuple[nn.Module, Graph] | None = PrivateAttr(None)
+    _sharpens: bool = PrivateAttr(False)
 
     recipe_defaults: ClassVar[dict[str, Any]] = {
         "neuron": {"tau": "none", "initial": 0.5},
@@ -76,10 +82,17 @@ class IntervalTraining(SparseWeights):
     def update(self, step: Step, descend: Descend) -> None:
         ramp = min(1.0, step.progress / self.warmup) ** 1.5 if self.warmup else 1.0
         walked = self._graph(step.model, step.x)
-        rates = step.progress < self.rates and walked.nodes[0].steps == 1
+        # Between epochs the model is sharp, so that what is validated and stored is what the run is making.
+        if self._sharpens and step.progress and _begins_an_epoch(step):
+            sharpen(walked.current(), 1 / self.sharpen)
+        rates = self._sharpens or (step.progress < self.rates and walked.nodes[0].steps == 1)
         given = {field.name: getattr(step, field.name) for field in fields(Step)}
         given["threat"] = replace(step.threat, eps=step.threat.eps * self.relative_eps * ramp)
-        descend(_BoundedStep(**given, walked=walked, rates=rates, settings=self))
+        descend(_BoundedStep(**given, walked=walked, rates=rates, sharp=self._sharpens, settings=self))
+
+    def after_update(self, step: Step) -> None:
+        if self._sharpens and _begins_an_epoch(step, ahead=1):
+            sharpen(self._graph(step.model, step.x).current(), self.sharpen)
 
     def _graph(self, model: nn.Module, x: Tensor) -> Graph:
         if self._walked is None or self._walked[0] is not model:
@@ -87,7 +100,12 @@ class IntervalTraining(SparseWeights):
                 self._walked = model, walk(model, x)
             except NotUnderstood as reason:
                 raise InputError(f"ibp needs bounds for every layer. {reason} Use another model.") from None
+            self._sharpens = self.sharpen > 1 and can_sharpen(self._walked[1])
         return self._walked[1]
+
+
+def _begins_an_epoch(step: Step, ahead: int = 0) -> bool:
+    return (round(step.progress * step.count) + ahead) % (step.count // step.epochs) == 0
 
 
 @dataclass(kw_only=True)
@@ -96,6 +114,7 @@ class _BoundedStep(Step):
 
     walked: Graph
     rates: bool
+    sharp: bool
     settings: IntervalTraining
 
     @cached_property
@@ -112,4 +131,4 @@ class _BoundedStep(Step):
 
     def _margins_on(self, x: Tensor) -> Margins:
         fixed = not any(norm.training for norm in batch_norms(self.model))
-        return training_margins(self.walked.current(), x, self.y, self.threat, self.rates, fixed)
+        return training_margins(self.walked.current(), x, self.y, self.threat, self.rates, fixed, self.sharp)

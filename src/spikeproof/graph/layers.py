@@ -446,6 +446,13 @@ class Graph:
         """The graph for the model's present weights, differentiable with respect to them."""
         return self.map(self.recompute)
 
+    def after(self, number: int) -> list[Layer]:
+        """The later layers that the output of node `number` reaches."""
+        reached = [number]
+        for later, node in enumerate(self.nodes):
+            reached += [later] if set(reached) & set(node.inputs) else []
+        return [self.nodes[later].layer for later in reached[1:]]
+
     def readers(self, number: int) -> list[int]:
         """The nodes that take the output of node `number`."""
         return [place for place, node in enumerate(self.nodes) if number in node.inputs]

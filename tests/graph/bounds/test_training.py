@@ -11,9 +11,12 @@ from spikeproof.defenses.ibp import IntervalTraining
 from spikeproof.graph import walk
 from spikeproof.graph.bounds.arithmetic import EXACT
 from spikeproof.graph.bounds.proportional import with_proportional_steps
+from spikeproof.graph.bounds.sharpening import can_sharpen, sharpen
 from spikeproof.graph.bounds.training import training_margins
+from spikeproof.nn import LIF
 from spikeproof.nn.backend import reference_kernels
 from spikeproof.nn.kernels import counts
+from spikeproof.nn.modes import batch_norms
 from tests.graph.bounds.networks import NEURONS, Stack, bounds
 from tests.training import tiny
 
@@ -121,3 +124,41 @@ def test_under_autocast_the_bounds_are_near_those_in_float32(rates):
         coarse = training_margins(graph.current(), x, y, THREAT, rates).lowest
     assert 0 < (coarse - fine).norm() < 0.1 * fine.norm()
     assert all(slope.any() for slope in torch.autograd.grad(coarse.sum(), [*model.layers.stem.parameters()]))
+
+
+@pytest.mark.parametrize("neuron", ["leaky", "leaky-hard"])
+def test_sharpening_makes_the_bounds_of_one_step_come_true(neuron):
+    model, x, y = setting("spiking-compact", (), neuron)
+    for _ in range(30):
+        model(x)
+    graph, found = walk(model, x), []
+    for path in (contextlib.nullcontext, reference_kernels):
+        with path():
+            found.append(
+                training_margins(graph, x, y, THREAT, True, fixed_statistics=True, sharp=True).lowest
+            )
+    assert can_sharpen(graph) and found[0].std(0).all()
+    sharpen(graph.current(), 1e5)
+    torch.testing.assert_close(found, [bounds(model.eval(), x, y, THREAT, EXACT).float()] * 2)
+
+
+def test_only_currents_with_a_weight_and_a_bias_of_their_own_are_sharpened():
+    def graph(first, neuron="leaky", steps=2):
+        later = LIF(**NEURONS[neuron]), torch.nn.Linear(3, 3), LIF(), torch.nn.Linear(3, 2)
+        return walk(Stack(first, *later, steps=steps), torch.rand(2, 3) if steps else torch.rand(2, 2, 3))
+
+    assert can_sharpen(graph(torch.nn.Linear(3, 3)))
+    assert not can_sharpen(graph(torch.nn.Linear(3, 3, bias=False)))
+    assert not can_sharpen(graph(torch.nn.Linear(3, 3), "counting"))
+    assert not can_sharpen(graph(torch.nn.Linear(3, 3), steps=None))
+
+
+def test_a_run_is_sharp_between_its_epochs_and_at_its_end():
+    model, x, y = setting("spiking-compact", (), "leaky")
+    defense, weight, sizes = IntervalTraining(sharpen=8), batch_norms(model)[0].weight, []
+    for number in range(4):
+        step = Step(model, x, x, y, THREAT, torch.Generator(), progress=number / 4, count=4, epochs=2)
+        defense.update(step, lambda bounded: sizes.append(float(weight.detach().norm()) * bounded.rates))
+        defense.after_update(step)
+        sizes.append(float(weight.detach().norm()))
+    assert [size / sizes[0] for size in sizes] == [1, 1, 1, 8] * 2

@@ -9,5 +9,5 @@ class leads every other at the worst end of the last interval.
   and `head` those for the last layers.
 - `arithmetic` says how far float32 rounding can move a sum, and which settings of PyTorch keep to that.
 - `training` gives the bounds fast and differentiable, with the neurons of `firing`. `steady` lets one step stand
-  in for all, and `proportional` keeps the bounds narrow.
+  in for all, `sharpening` makes that come true, and `proportional` keeps the bounds narrow.
 """

@@ -16,10 +16,8 @@ from spikeproof.graph.bounds.rules import added_to, bound
 from spikeproof.nn.backend import kernel_takes
 from spikeproof.nn.kernels import counts
 from spikeproof.nn.rates import with_gradient_of
-from spikeproof.nn.step import Neuron, Number, is_number, spike_train
+from spikeproof.nn.step import Neuron, Number, heaviside, is_number, spike_train
 from spikeproof.nn.surrogates import Slope, rectangle, spike
-
-ENVELOPE = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +28,7 @@ class Firing:
     steps: int
     timed: bool  # Whether a later layer depends on when its spikes come, and not only on their number.
     last: bool  # Whether its spikes are the logits.
+    sharp: bool = False  # Whether its rate is 0 below the middle of its onset, and 1 from there on.
 
     def in_time(self, x: Interval, norm: layers.BatchNorm | None) -> Interval:
         """Bounds on the counts, or on single steps if the neuron loses charge and its timing matters."""
@@ -65,24 +64,29 @@ class Firing:
         The ramp of an output goes on past the band on the side of a wrong answer, which it could else never leave.
         """
         neuron, steps, most = self._simplest(x), self.steps, float(self.neuron.most_spikes)
-        first, last = steady.band(neuron, steps, x.centre)
+        first, last = (steady.onset if self.sharp else steady.band)(neuron, steps, x.centre)
         beyond = math.inf if self.last else 0.0
-        whole = self.timed and not neurons.counts_spikes(neuron) and ENVELOPE
         alike = all(tensor.numel() == 1 for tensor in steady.tensors_of(neuron))
         if alike and _fuses(neuron, x) and (most == 1 or not (neuron.synapse or neuron.hard_reset)):
-            edges = steady.edges(neuron, steps)
-            edges = torch.stack([edges[-1:], edges[:1]] if whole else [edges, edges])
-            fields = {"steps": 1, "edges": edges, "most": most, "below": beyond, "above": beyond}
+            edges = torch.tensor([0.5]) if self.sharp else steady.edges(neuron, steps)
+            fields = {
+                "steps": 1,
+                "edges": edges.expand(2, -1),
+                "most": most,
+                "below": beyond,
+                "above": beyond,
+            }
             return Interval(*_fused(x, norm, 1 / (last - first), -first / (last - first), 1.0, fields))
         x, ends = bound(norm, EXACT, x) if norm else x, []
-        for end, ramp, rounded in (
-            (x.lower, (-beyond, most), Tensor.floor),
-            (x.upper, (0, most + beyond), Tensor.ceil),
-        ):
+        for end, ramp in ((x.lower, (-beyond, most)), (x.upper, (0, most + beyond))):
+            share = (end - first) / (last - first)
             with torch.no_grad():
-                rate = spike_train(repeated(end, steps), neuron).mean(0, keepdim=True)
-            share = torch.nn.functional.hardtanh((end - first) / (last - first), *ramp)
-            ends.append(with_gradient_of(rounded(rate) if whole else rate, share))
+                rate = (
+                    heaviside(share - 0.5)
+                    if self.sharp
+                    else spike_train(repeated(end, steps), neuron).mean(0, True)
+                )
+            ends.append(with_gradient_of(rate, torch.nn.functional.hardtanh(share, *ramp)))
         return Interval.between(*ends)
 
     def _simplest(self, x: Interval) -> Neuron:

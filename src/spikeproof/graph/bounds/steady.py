@@ -26,6 +26,13 @@ def band(neuron: Neuron, steps: int, like: Tensor) -> tuple[Number, Number]:
     return _band(neuron, steps, like.new_zeros(torch.broadcast_shapes(*(t.shape for t in tensors))))
 
 
+def onset(neuron: Neuron, steps: int, like: Tensor) -> tuple[Number, Number]:
+    """The start of the band, a threshold wide at most. Behind a slow synapse the rest is beyond usual currents."""
+    first, last = band(neuron, steps, like)
+    width, limit = torch.as_tensor(last - first), torch.as_tensor(neuron.threshold)
+    return first, first + torch.where((limit > 0) & (limit < width), limit, width)
+
+
 def edges(neuron: Neuron, steps: int) -> Tensor:
     """For each count from 1 to `steps`, where it begins, as a share of the band. All neurons must be alike."""
     return _edges(neuron, steps) if tensors_of(neuron) else _fixed_edges(neuron, steps)

@@ -17,7 +17,8 @@ from spikeproof.graph.bounds.firing import Firing
 from spikeproof.graph.bounds.inputs import allowed_inputs
 from spikeproof.graph.bounds.interval import Interval
 from spikeproof.graph.bounds.margins import Margins, bound_margins
-from spikeproof.graph.bounds.rules import LINEAR, bound, rule
+from spikeproof.graph.bounds.rules import bound, rule
+from spikeproof.graph.bounds.sharpening import timing_matters
 from spikeproof.nn import faster
 from spikeproof.nn.kernels.layout import channels_last
 
@@ -53,13 +54,20 @@ class _FireInTraining(layers.Layer):
 
 
 def training_margins(
-    graph: Graph, x: Tensor, y: Tensor, threat: Threat, rates: bool = False, fixed_statistics: bool = False
+    graph: Graph,
+    x: Tensor,
+    y: Tensor,
+    threat: Threat,
+    rates: bool = False,
+    fixed_statistics: bool = False,
+    sharp: bool = False,
 ) -> Margins:
     """`bound_margins` for a training batch. It moves batch norm's running statistics, as a forward pass would.
 
     With `fixed_statistics`, batch norm uses those as they are.
     With `rates`, each neuron is replaced by its firing rate under a constant current. That costs one step in
-    place of T, and is no proof, since it ignores when the spikes come.
+    place of T, and is no proof, since it ignores when the spikes come. With `sharp` too, the neurons are as
+    `sharpening.sharpen` will leave them.
     """
     nodes = list(graph.nodes)
     for number, node in enumerate(graph.nodes):
@@ -74,21 +82,11 @@ def training_margins(
             before = nodes[source]
             if isinstance(before.layer, _BatchNormInTraining) and graph.readers(source) == [number]:
                 nodes[source], norm = replace(before, layer=layers.Reshape(before.shape)), before.layer.norm
-            later = _after(graph, number)
-            timed = not all(isinstance(layer, LINEAR | layers.Total | layers.Softmax) for layer in later)
-            last = not any(isinstance(layer, layers.Weighted) for layer in later)
-            firing = Firing(node.layer.neuron, node.layer.steps, timed, last)
+            timed = timing_matters(graph, number)
+            last = not any(isinstance(layer, layers.Weighted) for layer in graph.after(number))
+            firing = Firing(node.layer.neuron, node.layer.steps, timed, last, sharp and timed)
             nodes[number] = replace(node, layer=_FireInTraining(firing, rates, norm))
     return bound_margins(Graph(tuple(nodes)), allowed_inputs(graph, x, threat), y, EXACT)
-
-
-def _after(graph: Graph, number: int) -> list[layers.Layer]:
-    """The layers that the output of node `number` reaches."""
-    reached = {number}
-    for later, node in enumerate(graph.nodes):
-        if reached.intersection(node.inputs):
-            reached.add(later)
-    return [graph.nodes[later].layer for later in reached - {number}]
 
 
 def _mean_over_time(x: Interval) -> Interval:
