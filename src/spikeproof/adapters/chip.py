@@ -34,7 +34,7 @@ class ChipAdapter(Adapter):
         return "event by event"
 
 
-def on_chip(adapter: Adapter, x: Tensor, threat: Threat, batch_size: int, classes: int) -> ChipAdapter:
+def on_chip(adapter: Adapter, x: Tensor, threat: Threat, batch_size: int, classes: int | None) -> ChipAdapter:
     """The model that `adapter` drives, which is watched on the first of the samples x."""
     if threat.norm != "shift":
         raise InputError(

@@ -29,6 +29,7 @@ def audit(
     eps: Eps | None = None,
     *,
     norm: str | None = None,
+    asynchronous: bool = False,
     level: str | None = None,
     attacks: str | Sequence[str] | None = None,
     gradient: str | None = None,
@@ -55,7 +56,7 @@ def audit(
     """
     attacking = {"norm": norm, "level": level, "attacks": attacks, "gradient": gradient, "draws": draws}
     running = {"samples": samples, "seed": seed, "batch_size": batch_size, "minutes": minutes}
-    chosen, driving, reading = split_options({**attacking, **running, **flags})
+    chosen, driving, reading = split_options({**attacking, **running, **flags, "asynchronous": asynchronous})
     with torch.inference_mode(False):
         if isinstance(x, str | os.PathLike) and isinstance(model, nn.Module) and model in RUN_OF:
             settings = {

@@ -56,9 +56,9 @@ def audit_run(
     named = {"data": data, "weights": weights, "settings": settings, "code": code, "split": split}
     opened, driven = open_driven(target, **named, device=where, batch_size=chosen.batch_size, **options)
     run, adapter, dataset = opened.run, driven.adapter, driven.dataset
-    if run and own.get("norm") is None:
+    if run and own.get("norm") is None and not chosen.asynchronous:
         chosen.norm = run.recipe.norm
-    if run and eps is None and run.recipe.norm == chosen.norm:
+    if run and eps is None and run.recipe.norm == chosen.norm and not chosen.asynchronous:
         eps = run.eps
     subject = subject_of(opened, dataset, label)
     transfer_from = None if source is None else open_target(source, None, NO_FLAGS, {}, code)

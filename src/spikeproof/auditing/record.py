@@ -79,10 +79,17 @@ def conclude(
         "data_hash": digest(samples.x, samples.y),
         "classes": classes,
     }
+    # Trying every input certifies a sample, but does not bound its work.
+    unbounded_work = last.listed is not None and bool(last.listed.any())
     record = AuditRecord(
         samples=len(samples.y),
         threat=ThreatRecord.model_validate(
-            {"norm": last.threat.norm, "eps": last.threat.eps, "channel_eps": last.threat.channel_eps}
+            {
+                "norm": last.threat.norm,
+                "eps": last.threat.eps,
+                "channel_eps": last.threat.channel_eps,
+                "asynchronous": adapter.reorders,
+            }
         ),
         randomized=findings.randomized,
         trusted=not any(check.in_doubt for check in checks),
@@ -91,6 +98,7 @@ def conclude(
             key: getattr(curve[-1], key)
             for key in ("robust", "certified", "literature", "attacks", "protocols")
         },
+        activity=None if proved[-1] is None or unbounded_work else last.activity,
         checks=checks,
         complete=complete,
         ties=ties,

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from spikeproof.attacks.spec import AttackSpec, built_in
-from spikeproof.auditing.cascade import certificates, draws, listing, tuning
+from spikeproof.auditing.cascade import certificates, draws, listing, orders, tuning
 from spikeproof.auditing.cascade.levels import Stage
 from spikeproof.auditing.cascade.stages import run_stage
 from spikeproof.auditing.cascade.state import Cascade
@@ -28,11 +28,16 @@ def literature(plan: Plan) -> list[AttackSpec]:
 def schedule(plan: Plan, cascade: Cascade, earlier: Cascade | None) -> Iterator[Task]:
     """`earlier` is the cascade at the ε before."""
     level, randomized = cascade.level, cascade.findings.randomized
+    if cascade.model.reorders:
+        yield orders.reorder
     first: dict[Role, Sequence[AttackSpec]] = {"named": plan.named, "literature": literature(plan)}
     for role, specs in first.items():
         for spec in specs:
             yield partial(Cascade.run, spec=spec, rows=cascade.worst.everyone, role=role)
     yield partial(certificates.take_out_certified, earlier=earlier)
+    if cascade.model.reorders and not cascade.threat.eps:
+        yield _checking(orders.check_random_orders)
+        return
     if not plan.level:
         yield _checking(convergence.check_named_attacks)
         return
@@ -58,6 +63,8 @@ def schedule(plan: Plan, cascade: Cascade, earlier: Cascade | None) -> Iterator[
         yield _checking(masking.check_single_step)
     yield _checking(masking.check_black_box)
     yield fallback.fall_back
+    if cascade.model.reorders:
+        yield _checking(orders.check_random_orders)
 
 
 def _stages(stages: Sequence[Stage]) -> list[Task]:

@@ -48,6 +48,13 @@ def command(
         str | None,
         typer.Option(help="linf or l2; for events also l0 or shift. Default: the run's, else linf."),
     ] = None,
+    asynchronous: Annotated[
+        bool,
+        typer.Option(
+            "--asynchronous",
+            help="Run events one by one, in any order. --eps is then the frames of jitter, or 0.",
+        ),
+    ] = False,
     samples: Samples = 1000,
     level: Annotated[str | None, typer.Option(help="quick, standard (the default) or thorough.")] = None,
     require: Require = None,
@@ -101,6 +108,7 @@ def command(
             device=device,
             overwrite=overwrite,
             norm=norm,
+            asynchronous=asynchronous,
             level=level,
             attacks=attacks,
             gradient=gradient,

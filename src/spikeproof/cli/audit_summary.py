@@ -15,11 +15,14 @@ PROTOCOLS = {"known": "draw known", "redraw": "redraw", "fresh": "fresh draw per
 def summary(record: "AuditRecord") -> Iterator[str]:
     threat, layers = record.threat, record.spiking_layers
     eps = ":".join(f"{each:.4g}" for each in threat.channel_eps or [threat.eps])
-    yield f"{record.subject.model}: {record.samples} samples, {threat.norm} eps {eps}"
+    order = ", any order" * threat.asynchronous
+    yield f"{record.subject.model}: {record.samples} samples, {threat.norm} eps {eps}{order}"
     yield columns(list(_rows(record)))
     if record.certified:
         least, most = record.certified.accuracy, record.robust.accuracy
         yield f"On these samples: certified {least:.1%} <= true <= audited {most:.1%}."
+    if record.activity:
+        yield f"No allowed input of a certified sample causes more than {record.activity}."
     yield f"Spiking layers: {layers.found} found, {layers.swapped} reached."
     yield from record.notes
     for check in record.checks:

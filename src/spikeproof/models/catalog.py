@@ -56,7 +56,9 @@ MODELS = {
     "spiking-compact": Architecture(compact, spiking=True),
     "spiking-mlp": Architecture(perceptron, spiking=True, takes=("spikes", "features")),
     "spiking-conv1d": Architecture(signal_convnet, spiking=True, takes=("signal",)),
-    "spiking-speck": Architecture(speck, spiking=True, defaults={"neuron": SPECK_NEURON}, takes=("frames",)),
+    "spiking-speck": Architecture(
+        speck, spiking=True, defaults={"neuron": SPECK_NEURON}, takes=("frames", "spikes")
+    ),
     "spiking-vgg11": Architecture(vgg11, spiking=True, twin="vgg11"),
     "spiking-wrn16": Architecture(spiking_wrn16, spiking=True),
     "spiking-nf-resnet18": Architecture(nf_resnet18, spiking=True),

@@ -1,6 +1,7 @@
 """A network for SynSense's Speck: no bias, no normalization, and an output layer that spikes."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import nn
@@ -17,8 +18,11 @@ def speck(plan: Blueprint) -> dict[str, nn.Module]:
     """A strided convolution with 16 channels, a hidden layer of 64, and one output neuron for each class.
 
     The stride, and on large sensors sum pooling, bring the map down to 8×8. The hidden layer then fills one of
-    the chip's largest cores.
+    the chip's largest cores. Spike trains get a dense layer in place of the convolution.
     """
+    if len(plan.shape) < 3:
+        first = _dense(math.prod(plan.shape), plan.channels(64))
+        return _spiking(plan, [nn.Flatten(), first], [], first.out_features)
     inputs, *sides = plan.shape
     stride, pool = next(
         (stride, pool)
@@ -29,21 +33,27 @@ def speck(plan: Blueprint) -> dict[str, nn.Module]:
     kernel = max(3, stride + stride // 2)
     padding = max(0, math.ceil((kernel - stride - min(side % stride for side in sides)) / 2))
     mapped = [((side + 2 * padding - kernel) // stride + 1) // pool for side in sides]
-    channels, hidden = plan.channels(16), plan.channels(64)
-    conv = nn.Conv2d(inputs, channels, kernel, stride, padding, bias=False)
-    dense, head = (
-        nn.Linear(channels * math.prod(mapped), hidden, bias=False),
-        nn.Linear(hidden, plan.classes, bias=False),
-    )
-    for layer in (conv, dense, head):
-        nn.init.normal_(layer.weight, std=layer.weight[0].numel() ** -0.5)
-    with (
-        torch.no_grad()
-    ):  # Weights that tell ON from OFF make the charge swing with every move of the sensor.
-        conv.weight.copy_(conv.weight[:, :1].clone())
+    conv = nn.Conv2d(inputs, plan.channels(16), kernel, stride, padding, bias=False)
+    # Weights that tell ON from OFF would make the charge swing with every move of the sensor.
+    conv.weight.data.copy_(torch.randn_like(conv.weight[:, :1]) / math.sqrt(conv.weight[0].numel()))
     pooling = [nn.AvgPool2d(pool, divisor_override=1)] if pool > 1 else []
-    return {
-        "stem": nn.Sequential(PerStep(conv), plan.activation()),
-        "stage1": nn.Sequential(PerStep(*pooling, nn.Flatten(), dense), plan.activation()),
-        "head": nn.Sequential(PerStep(head), plan.activation()),
+    return _spiking(plan, [conv], pooling, conv.out_channels * math.prod(mapped))
+
+
+def _spiking(
+    plan: Blueprint, stem: Sequence[nn.Module], pooling: Sequence[nn.Module], size: int
+) -> dict[str, nn.Module]:
+    """`size` is the number of the stem's outputs, after `pooling`."""
+    hidden = plan.channels(64)
+    layers = {
+        "stem": stem,
+        "stage1": [*pooling, nn.Flatten(), _dense(size, hidden)],
+        "head": [_dense(hidden, plan.classes)],
     }
+    return {name: nn.Sequential(PerStep(*parts), plan.activation()) for name, parts in layers.items()}
+
+
+def _dense(inputs: int, outputs: int) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs, bias=False)
+    nn.init.normal_(layer.weight, std=inputs**-0.5)
+    return layer

@@ -28,6 +28,7 @@ CHECKS = {
     "random-sampling": CheckMeaning(
         "Random inputs break more than one point beyond the gradient attacks.", FALLS_BACK
     ),
+    "random-orders": CheckMeaning("Under `--asynchronous`, a random order breaks a survivor.", UNTRUSTED),
     "gradients": CheckMeaning(
         "Gradients are zero or not finite, at the clean inputs or at most steps of every attack.",
         "It passes gradients straight through rounding, `detach` and the like, or else falls back.",

@@ -31,6 +31,7 @@ def take_out_certified(cascade: Cascade, earlier: Cascade | None) -> None:
         lambda: _prove_first(cascade) if earlier is None else _prove(cascade, earlier.certified)
     )
     cascade.use_certificate(proof.certified)
+    cascade.activity = proof.activity
     if proof.certified is None:
         cascade.note(f"{NONE} {proof.reason}")
         return

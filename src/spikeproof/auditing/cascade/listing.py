@@ -15,7 +15,7 @@ EVERY_INPUT = AttackSpec("every allowed input", Attack(exhaust, tuple(COUNTED), 
 
 def try_every_input(cascade: Cascade) -> None:
     findings, threat, rows = cascade.findings, cascade.threat, cascade.worst.survivors()
-    if findings.randomized or threat.norm not in COUNTED:
+    if findings.randomized or cascade.model.reorders or threat.norm not in COUNTED:
         return
     rows = rows[
         few_enough(cascade.samples.x[rows], threat, cascade.level.listing_work / cascade.interior.work)

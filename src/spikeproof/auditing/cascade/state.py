@@ -20,7 +20,7 @@ from spikeproof.auditing.cascade.levels import BREED, EVOLVE, MAIN, RACE, Level
 from spikeproof.auditing.running.runner import CutShort, Outcome, Runner
 from spikeproof.auditing.running.scoring import mean
 from spikeproof.auditing.setup.preflight import Findings
-from spikeproof.records.audit import Accuracy, Check, DrawsPoint, Role
+from spikeproof.records.audit import Accuracy, ActivityRecord, Check, DrawsPoint, Role
 
 # What `MAIN` stands for. Each takes a start, `steps`, `relative_step`, `loss` and `toward`.
 MAIN_ATTACKS = {"linf": "sa-pgd", "l2": "sa-pgd", "l0": "swap", "shift": "retime"}
@@ -64,6 +64,7 @@ class Cascade:
         self.far_trials: list[FarTrial] = []
         self.interior, self.crowd = runner.worker.interior, runner.worker.crowd
         self.listed: Tensor | None = None  # [N]: every allowed input was tried, and was classified correctly.
+        self.activity: ActivityRecord | None = None  # Of the samples that bounds certified.
         self.use_certificate(None)
 
     @property

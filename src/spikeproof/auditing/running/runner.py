@@ -80,7 +80,9 @@ class Runner:
         """Score one input for each sample. The result is stored only if `of` says which inputs they are."""
         parts = torch.arange(len(x)).split(self.worker.batch_size)
         key = partial(scoring_key, of) if of else None
-        pieces = self._pieces(Score, "scoring", key, parts, partial(self.worker.score, x))
+        pieces = self._pieces(
+            Score, "scoring", key, parts, partial(self.worker.score, x, clean=of == "clean")
+        )
         return joined([piece for _, piece in pieces])
 
     def run(self, spec: AttackSpec, rows: Tensor, threat: Threat, counts: bool = True) -> Outcome:

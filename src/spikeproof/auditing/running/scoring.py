@@ -29,14 +29,16 @@ class Score(NamedTuple):
 
 
 @torch.no_grad()
-def score(model: Adapter, x: Tensor, y: Tensor, draws: int, seed: int, hasty: bool = False) -> Score:
+def score(
+    model: Adapter, x: Tensor, y: Tensor, draws: int, seed: int, hasty: bool = False, clean: bool = False
+) -> Score:
     """`draws` is 0 for a model without randomness, whose danger is its margin loss.
 
     With `hasty`, the first draws stand in for the others where they settle a sample's chance. That can miss a
-    rare error, so it serves only to choose between inputs.
+    rare error, so it serves only to choose between inputs. On `clean` inputs the attacker controls nothing else.
     """
     if not draws:
-        return _score_once(model, x, y)
+        return _score_once(model, x, y, clean)
     made = min(draws, FIRST_DRAWS) if hasty else draws
     first = _score_draws(model, x, y, range(made), seed)
     correct, margins, predictions = scores = [part[torch.arange(draws) % made] for part in first]
@@ -65,8 +67,8 @@ def _score_draws(model: Adapter, x: Tensor, y: Tensor, draws: range, seed: int) 
     return Score(*map(torch.stack, zip(*scores, strict=True)))
 
 
-def _score_once(model: Adapter, x: Tensor, y: Tensor) -> Score:
-    logits = model.deployed(x)
+def _score_once(model: Adapter, x: Tensor, y: Tensor, clean: bool = False) -> Score:
+    logits = model.deployed(x) if clean else model.attacked(x, y)
     prediction = logits.argmax(1)
     loss = margin((model.forward(x) if model.unsquash else logits).float(), y).nan_to_num(0.0)
     danger = torch.where(prediction == y, loss.clamp_max(-TINY), loss.clamp_min(TINY))

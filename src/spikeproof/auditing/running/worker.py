@@ -67,10 +67,10 @@ class Worker:
     interior: Interior
     crowd: int  # The batch size for populations.
 
-    def score(self, x: Tensor, rows: Tensor) -> Score:
+    def score(self, x: Tensor, rows: Tensor, clean: bool = False) -> Score:
         """Score one batch on draws that no attack and no choice between attacks has seen."""
         seed = seeds.derive(self.seed, "scoring", int(rows[0]))
-        return score(self.model, *self.batch(x, rows), self.draws.scoring, seed)
+        return score(self.model, *self.batch(x, rows), self.draws.scoring, seed, clean=clean)
 
     def judge(self, x: Tensor, y: Tensor, seed: int, hasty: bool = False) -> Score:
         """Score any number of inputs on the draws that choose between attacks."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from spikeproof.adapters.adapter import Adapter
+from spikeproof.adapters.chip import on_chip
 from spikeproof.adapters.driving import require_time_axis
 from spikeproof.attacks.catalog import Attack
 from spikeproof.attacks.route import read_gradient
@@ -95,13 +96,16 @@ def build_case(
 ) -> Case:
     """Choose the samples and plan the attacks. `supplied` holds a user's own inputs, and their places."""
     spec, samples = dataset.spec, choose_samples(dataset, options.samples, options.seed, options.batch_size)
-    plan = make_plan(options, eps, samples.x, spec)
+    plan = make_plan(options, 0 if eps is None and options.asynchronous else eps, samples.x, spec)
     if options.norm == "shift":
         require_time_axis(adapter, dataset, options.batch_size)
     if supplied is not None:
         total = len(dataset.test if dataset.left_out is None else dataset.left_out)
         plan = _with_supplied(plan, samples, *supplied, total)
     subject = described(subject, adapter, dataset)
+    if options.asynchronous:
+        adapter = on_chip(adapter, samples.x, plan.threats[0], options.batch_size, len(dataset.classes))
+        subject = subject.model_copy(update={"bits": 8})
     return Case(adapter, samples, plan, subject, spec, source, (*notes, *dataset.notes), run, dataset.leak)
 
 

@@ -16,6 +16,7 @@ class AuditOptions(Settings):
     """With `attacks` and no `level`, only those attacks run. With neither, the level is standard."""
 
     norm: str = "linf"
+    asynchronous: bool = False
     level: str | None = None
     attacks: str | list[str] = Field(default_factory=list)
     gradient: str | None = None
@@ -33,5 +34,7 @@ def split_options(options: Mapping[str, Any]) -> tuple[AuditOptions, Driving, Da
         raise unknown("audit option", key, known)
     given = {key: value for key, value in options.items() if value is not None}
     own = {key: given.pop(key) for key in AuditOptions.model_fields if key in given}
+    if own.get("asynchronous"):
+        own.setdefault("norm", "shift")
     reading, driving = split_flags(given)
     return validate(AuditOptions, own, "Audit options"), driving, reading

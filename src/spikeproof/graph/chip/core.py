@@ -62,6 +62,5 @@ class Core:
 
     def operations(self, counts: Tensor) -> Tensor:
         """[...]: how many membranes the events [..., *inputs] reach in all."""
-        return len(self.weight) * self.charge(counts, self.weight.new_ones(1, *self.weight.shape[1:])).sum(
-            (-3, -2, -1)
-        )
+        reached = self.charge(counts, counts.new_ones(1, *self.weight.shape[1:]))
+        return len(self.weight) * reached.flatten(-3).sum(-1)

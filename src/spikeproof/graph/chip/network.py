@@ -43,6 +43,15 @@ class ChipNetwork(nn.Module):
         samples = zip(_counts(x), y.tolist(), strict=True)
         return x.new_tensor(np.stack([worst_execution(self.running, *sample).outputs for sample in samples]))
 
+    def in_random_orders(self, sample: Tensor, count: int) -> Tensor:
+        """[count, classes] for one sample [T, ...]. In each core and frame, the addresses take turns at random."""
+        events, noise = Stream.of(_counts(sample[None])[0]), np.random.default_rng(0)
+        shapes = [(len(sample), math.prod(core.inputs)) for core in self.cores]
+        runs = (
+            execute(self.running, events, [noise.random(shape) for shape in shapes]) for _ in range(count)
+        )
+        return sample.new_tensor(np.stack([run.outputs for run in runs]))
+
 
 def _counts(x: Tensor) -> np.ndarray:
     return x.detach().round().clamp(min=0).flatten(2).cpu().numpy()
