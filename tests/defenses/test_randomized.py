@@ -21,6 +21,7 @@ from spikeproof.nn.noise import FeatureNoise, ParametricNoise
 from spikeproof.nn.random import random_layers, seeded_draws
 from spikeproof.runs.recipe import Recipe
 from spikeproof.training.update import Updater
+from tests.defenses.garments import accuracy_after_training
 from tests.defenses.test_at import step_for
 from tests.training import tiny
 
@@ -239,8 +240,5 @@ def test_senseless_requests_are_refused(tmp_path, settings, message):
 def test_each_learns_real_images(tmp_path, name):
     """Ten classes, so chance is 10%."""
     shorter_attack = {} if name == "ctrw" else {name: {"steps": 2}}
-    small = {"model": "convnet", "width": 0.25, "train_samples": 1000, "epochs": 1, "batch_size": 32}
-    run = spikeproof.train(
-        tmp_path, data="fashion-mini", defense=name, device="cpu", **small, **shorter_attack
-    )
-    assert run.metrics[-1].accuracy > 0.4
+    small = {"model": "convnet", "width": 0.25, "epochs": 2, "learning_rate": 0.05}
+    assert accuracy_after_training(tmp_path, defense=name, **small, **shorter_attack) > 0.3

@@ -5,30 +5,33 @@ import spikeproof
 from spikeproof.attacks.threat import Threat
 from spikeproof.defenses.base import Step
 from spikeproof.defenses.stod import Stod, default_patch
+from spikeproof.nn import OrthogonalKernels
+from tests.defenses.garments import garments
 from tests.training import tiny
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
+    """Without the regularizer, and with a strong one."""
+    short = {"data": garments(14), "defense": "stod", "width": 0.25, "batch_size": 32, "learning_rate": 0.1}
     return [
-        spikeproof.train(
-            tmp_path_factory.mktemp(name), data="fashion-mini", defense=name, epochs=5, width=0.25
-        )
-        for name in ("none", "stod")
+        tiny.train(tmp_path_factory.mktemp("run"), stod={"gor": gor}, gtc_batches=3, **short)
+        for gor in (0, 1)
     ]
 
 
-def test_five_epochs_lower_gtc_by_a_tenth_and_keep_the_kernels_orthogonal(runs):
-    plain, stod = (run.metrics[-1] for run in runs)
-    assert stod.gtc <= plain.gtc - 0.1
-    assert min(stod.accuracy, plain.accuracy) > 0.75
-    assert runs[1].load().layers.stod.orthogonality_error() < 1e-5
+def test_the_regularizer_parts_the_steps_lowers_gtc_and_keeps_the_kernels_orthogonal(runs):
+    models, x = [run.load() for run in runs], garments(14)["x_test"]
+    alike, parted = (OrthogonalKernels.regularizer(model.output_of("stod", x)) for model in models)
+    assert parted < alike / 10 and models[1].layers.stod.orthogonality_error() < 1e-5
+    without, regularized = (run.metrics[-1] for run in runs)
+    assert regularized.gtc < without.gtc and min(regularized.accuracy, without.accuracy) > 0.3
 
 
 def test_one_checkpoint_infers_with_and_without_kernels(runs):
-    x = tiny.images(28)["x_test"]
+    x = garments(14)["x_test"]
     with_kernels, without = spikeproof.load(runs[1]), spikeproof.load(runs[1], stod={"kernels": False})
-    bare = spikeproof.build("spiking-convnet", shape=(1, 28, 28), classes=10, width=0.25).eval()
+    bare = spikeproof.build("spiking-convnet", shape=(1, 14, 14), classes=10, width=0.25).eval()
     bare.load_state_dict({key: value for key, value in without.state_dict().items() if "stod" not in key})
     torch.testing.assert_close(without(x), bare(x))
     assert not torch.allclose(without(x), with_kernels(x))

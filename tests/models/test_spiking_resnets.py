@@ -12,7 +12,7 @@ from spikeproof.models.sew_resnet import SewBlock
 from spikeproof.models.spiking_wrn import MixedBlock
 from spikeproof.models.strided import StridedConv
 from spikeproof.nn import LIF
-from tests.defenses.garments import accuracy_after_training
+from tests.defenses.garments import DISTINCT, accuracy_after_training
 from tests.training.cases import ON_IMAGES
 
 RESIDUAL = ["spiking-wrn16", "spiking-nf-resnet18", "sew-resnet18"]
@@ -117,5 +117,15 @@ def test_stod_learns_kernels_on_every_spiking_model(name, shape, patch):
 
 @pytest.mark.parametrize("name", RESIDUAL)
 def test_it_learns_real_images(name, tmp_path):
-    small = {"width": 0.125, "steps": 2, "epochs": 2}
-    assert accuracy_after_training(tmp_path, 14, model=name, defense="stod", **small) > 0.25
+    """Chance is a third."""
+    small = {
+        "width": 0.125,
+        "steps": 2,
+        "epochs": 3,
+        "batch_size": 24,
+        "optimizer": "adamw",
+        "learning_rate": 0.01,
+    }
+    side, threshold = (8, 0.5) if name != "spiking-nf-resnet18" else (16, 1.0)
+    settings = {"model": name, "defense": "stod", "neuron": {"threshold": threshold}, **small}
+    assert accuracy_after_training(tmp_path, side, DISTINCT, **settings) > 0.6

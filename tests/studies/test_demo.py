@@ -1,6 +1,8 @@
+import numpy as np
 import pytest
 
 from spikeproof.studies import demo
+from tests.defenses.garments import DISTINCT, garments
 from tests.training import tiny
 
 
@@ -12,7 +14,12 @@ def _smaller(monkeypatch):
     monkeypatch.setattr(demo, "SAMPLES", 4)
 
 
-def test_the_demo_trains_audits_and_ends_with_a_proof(cli, tmp_path):
+def test_the_demo_trains_audits_and_ends_with_a_proof(cli, tmp_path, monkeypatch):
+    # On three classes that look unlike each other, a short hardening is sure to prove some samples.
+    np.savez(data := tmp_path / "garments.npz", **garments(8, DISTINCT))
+    for key, value in {"data": str(data), "eps": 0.03, "batch_size": 16, "width": 0.25}.items():
+        monkeypatch.setitem(demo.SHARED, key, value)
+    monkeypatch.setattr(demo, "SAMPLES", 6)
     audits = cli("demo", "--out", tmp_path, "--json").json["audits"]
     labels = ["Plain", "STOD", "Adversarial training", "Plain, hardened"]
     assert [audit["label"] for audit in audits] == labels
