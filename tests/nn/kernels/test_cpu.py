@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from spikeproof.nn import LIF
-from spikeproof.nn.kernels import cpu, sweeps, threads
+from spikeproof.nn.kernels import compiling, cpu, sweeps, threads
 from tests.nn.comparing import noise
 from tests.nn.test_blocks import block, everything, sequence
 
@@ -42,7 +42,7 @@ def test_compiles_where_no_cache_can_be_written(monkeypatch):
         raise PermissionError("read-only")
 
     monkeypatch.setattr(numba.core.caching._CacheLocator, "ensure_cache_path", refuse)
-    monkeypatch.setattr(cpu, "compiled", cpu.compiled.__wrapped__)
+    monkeypatch.setattr(compiling, "compiled", compiling.compiled.__wrapped__)
     out = torch.ones(3, 2)
     cpu.add_affine(out, torch.ones(3, 2), torch.tensor([2.0, 3.0]), torch.tensor([0.5, 0.0]))
     assert out.tolist() == [[3.5, 4.0]] * 3
@@ -51,12 +51,12 @@ def test_compiles_where_no_cache_can_be_written(monkeypatch):
 LATER_PROCESS = """
 import sys, torch
 from spikeproof.nn import LIF
-from spikeproof.nn.kernels import cpu, sweeps
+from spikeproof.nn.kernels import compiling, cpu, sweeps
 
 torch.set_num_threads(2)
 currents = torch.ones(2, 100_000)
 assert LIF()(currents).all() and torch.get_num_threads() == 2
-assert cpu.compiled(sweeps.forward, cpu._JOB_TYPES[torch.float32]).cache_hits == 1
+assert compiling.compiled(sweeps.forward, cpu._JOB_TYPES[torch.float32]).cache_hits == 1
 assert "torch._dynamo" not in sys.modules
 loader = torch.utils.data.DataLoader(
     [currents], None, num_workers=1, collate_fn=LIF(), multiprocessing_context="fork", timeout=60

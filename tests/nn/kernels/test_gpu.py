@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from spikeproof.nn import LIF, backend
-from spikeproof.nn.kernels import cpu
+from spikeproof.nn.kernels import compiling, cpu
 from spikeproof.nn.kernels.selfcheck import kernel_agrees
 from tests.nn.comparing import assert_blocks_match, assert_neurons_match, block, sequence
 
@@ -24,7 +24,7 @@ def compare_in_interpreter():
     assert kernel_agrees(torch.device("cpu"))
     assert_neurons_match("cpu")
     assert_blocks_match("cpu")
-    assert cpu.compiled.cache_info().misses == 0
+    assert compiling.compiled.cache_info().misses == 0
 
 
 def test_interpreted_kernels_match_the_reference():

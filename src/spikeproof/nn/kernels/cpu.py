@@ -1,6 +1,5 @@
 """The operators on a CPU: describing tensors to the sweeps."""
 
-import ctypes
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,11 +10,10 @@ from torch import Tensor
 
 from spikeproof.nn.kernels import count_sweeps, sweeps
 from spikeproof.nn.kernels.affine import scale_and_shift
-from spikeproof.nn.kernels.compiling import compiled
+from spikeproof.nn.kernels.compiling import launch
 from spikeproof.nn.kernels.dynamics import named
 from spikeproof.nn.kernels.lanes import WIDTH
 from spikeproof.nn.kernels.layout import dense_steps, output_shape
-from spikeproof.nn.kernels.threads import run_on_threads
 
 CHUNK = 32768  # neuron steps: the least work that is worth handing to a thread
 MOST_CHUNKS = 128
@@ -34,7 +32,7 @@ def _launch(sweep: Callable, x: Tensor, channels: int, steps: int = 1, **fields:
         windows = samples * math.ceil(height / 2) * math.ceil(width / 2)
         fields |= {"height": height, "width": width}
     chunks = max(1, min(MOST_CHUNKS, windows, size * steps // CHUNK))
-    sums, next_chunk = np.zeros((chunks, 2, channels * summing), np.float32), ctypes.c_int64(0)
+    sums = np.zeros((chunks, 2, channels * summing), np.float32)
     scratch = x.new_empty((2 * chunks * steps + 1) * sweeps.SCRATCH_PER_STEP, dtype=torch.uint8)
     fields |= {
         "x": x,
@@ -46,16 +44,12 @@ def _launch(sweep: Callable, x: Tensor, channels: int, steps: int = 1, **fields:
         "channels": channels,
         "windows": windows,
         "chunks": chunks,
-        "next_chunk": ctypes.addressof(next_chunk),
         "scratch": scratch.data_ptr() + -scratch.data_ptr() % sweeps.SCRATCH_PER_STEP,
         "sums": sums.ctypes.data if summing else None,
     }
     job_type = count_sweeps.JOB_TYPE if "radius" in fields else _JOB_TYPES[x.dtype]
-    values = (fields.get(name) for name in job_type.names or ())
-    job = np.array(tuple(v.data_ptr() if isinstance(v, Tensor) else v or 0 for v in values), job_type)
     # All threads or one: OpenMP ends the spare threads of a smaller team, and must start them again.
-    threads = torch.get_num_threads() if chunks > 1 else 1
-    run_on_threads(compiled(sweep, job_type).address, job.ctypes.data, threads)
+    launch(sweep, job_type, fields, torch.get_num_threads() if chunks > 1 else 1)
     return sums.sum(0, dtype=np.float64)
 
 

@@ -18,9 +18,8 @@ from spikeproof.adapters.foreign.copying.tracing import TracedPass
 from spikeproof.nn.adaptive import assg_scale
 from spikeproof.nn.faster import FasterForms, is_coarse
 from spikeproof.nn.gradients import ARCTAN, ASSG, GradientRun
-from spikeproof.nn.kernels.compiling import compiled
+from spikeproof.nn.kernels.compiling import launch
 from spikeproof.nn.kernels.cpu import CHUNK
-from spikeproof.nn.kernels.threads import run_on_threads
 
 ROWS = 1  # The buffer with the constants that differ from neuron to neuron.
 Memory = dict[Buffer, Tensor]
@@ -95,7 +94,7 @@ class Copy:
         tensors = (*self._constants, *map(memory.__getitem__, code.buffers))
         addresses = (ctypes.c_int64 * len(tensors))(*map(Tensor.data_ptr, tensors))
         length = len(code.instructions)
-        fields = code.instructions.ctypes.data, length, code.registers, ctypes.addressof(addresses), 0
+        fields = code.instructions.ctypes.data, length, code.registers, ctypes.addressof(addresses)
         _launch(sweeps.interpret, sweeps.SWEEP, samples, code.width, length, *fields)
 
 
@@ -192,10 +191,8 @@ def _slopes(run: GradientRun, key: Buffer, distances: Tensor) -> Tensor:
 
 def _launch(kernel: Callable, job_type: np.dtype, rows: int, width: int, work: int, *fields: Any) -> None:
     """`work` is about the number of operations on each element."""
-    ticket = ctypes.c_int64(0)
-    job = np.array((ctypes.addressof(ticket), rows, width, *fields), job_type)
-    threads = torch.get_num_threads() if rows * width * work > 16 * CHUNK else 1
-    run_on_threads(compiled(kernel, job_type).address, job.ctypes.data, threads)
+    named = dict(zip((job_type.names or ())[1:], (rows, width, *fields), strict=False))
+    launch(kernel, job_type, named, torch.get_num_threads() if rows * width * work > 16 * CHUNK else 1)
 
 
 def _buffers_of(call: LayerCall) -> list[Buffer]:

@@ -18,7 +18,7 @@ BLOCK = 512
 # Two buffers are special: registers are a thread's own, and scalars are repeated to fill a block.
 REGISTERS, SCALARS, OPERAND = -1, 0, 4
 INSTRUCTION = 1 + 3 * OPERAND  # A `Kind`, the result, and two operands.
-_SHARED = ("ticket", "samples", "width")
+_SHARED = ("next_chunk", "samples", "width")
 SWEEP = np.dtype(
     [(name, np.int64) for name in (*_SHARED, "code", "length", "registers", "buffers")]
     + [("element", np.float32)]
@@ -43,7 +43,7 @@ def interpret(job: Any) -> None:
     code = array_at(job.width, job.code)
     registers, blocks = np.empty(job.registers * BLOCK + 16, np.float32), -(-job.width // BLOCK)
     aligned = (np.int64(registers.ctypes.data) + 63) // 64 * 64
-    ticket = take_ticket(job.ticket)
+    ticket = take_ticket(job.next_chunk)
     while ticket < job.samples * blocks:
         sample, first = ticket // blocks, ticket % blocks * BLOCK
         count = min(BLOCK, job.width - first)
@@ -72,7 +72,7 @@ def interpret(job: Any) -> None:
             else:
                 for i in range(count):
                     out[i] = a[i]
-        ticket = take_ticket(job.ticket)
+        ticket = take_ticket(job.next_chunk)
     registers[0] = 0  # Numba frees an array after its last use by name.
 
 
@@ -81,7 +81,7 @@ def slopes(job: Any) -> None:
     rate, deviations, floor = np.float32(UPDATE_RATE), np.float32(DEVIATIONS), np.float32(FLOOR)
     half, one, quarter_turn = np.float32(0.5), np.float32(1), np.float32(math.pi / 2)
     setting, width = job.element, job.width
-    row = take_ticket(job.ticket)
+    row = take_ticket(job.next_chunk)
     while row < job.samples:
         at = 4 * row * width
         distance, out = array_at(setting, job.distances + at), array_at(setting, job.slopes + at)
@@ -100,4 +100,4 @@ def slopes(job: Any) -> None:
         for i in range(width):
             angle = quarter_turn * out[i] * distance[i]
             out[i] = half * out[i] / (one + angle * angle)
-        row = take_ticket(job.ticket)
+        row = take_ticket(job.next_chunk)

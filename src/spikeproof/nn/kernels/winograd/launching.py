@@ -1,6 +1,5 @@
 """Describing tensors to the numba kernels of Winograd's form. Positions are [positions, rows, channels]."""
 
-import ctypes
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,20 +9,13 @@ import torch
 from torch import Tensor
 
 from spikeproof.nn.kernels import panels
-from spikeproof.nn.kernels.compiling import compiled
-from spikeproof.nn.kernels.threads import run_on_threads
+from spikeproof.nn.kernels.compiling import launch
 from spikeproof.nn.kernels.winograd import blocks, sweeps
 from spikeproof.nn.kernels.winograd.forms import CHANNEL_GROUP, FOUR_BY_FOUR, Transform, WinogradForm
 
 
 def _launch(sweep: Callable, job_type: np.dtype, **fields: Any) -> None:
-    """A field that is left out is zero, and each whose name begins with next_ is a counter that threads share."""
-    names = job_type.names or ()
-    counters = {name: ctypes.c_int64(0) for name in names if name.startswith("next_")}
-    fields |= {name: ctypes.addressof(counter) for name, counter in counters.items()}
-    values = map(fields.get, names)
-    job = np.array(tuple(v.data_ptr() if isinstance(v, Tensor) else v or 0 for v in values), job_type)
-    run_on_threads(compiled(sweep, job_type).address, job.ctypes.data, torch.get_num_threads())
+    launch(sweep, job_type, fields, torch.get_num_threads())
 
 
 def _strides(tensor: Tensor, *names: str) -> dict[str, int]:
