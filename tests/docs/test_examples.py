@@ -96,6 +96,14 @@ def test_the_named_attacks_run(line, norm, eps, count):
     assert sum(attack.role == "named" for attack in result.attacks) == count
 
 
+def test_noise_and_faults(cli):
+    smaller = {"train": SMALLER["train"], "stress": "--samples 2"}
+    with pytest.raises(AssertionError):  # Two samples cannot meet the page's requirement.
+        run_commands("guides/stress.md", cli, smaller=smaller)
+    assert cli(*commands("guides/stress.md")[-1][1:]).status == 0
+    assert Path("stress/ci/stress.json").is_file() and Path("noise.pdf").is_file()
+
+
 def test_reports(cli):
     make_run(Path("runs/a"))
     for name in ("plain", "stod"):

@@ -15,6 +15,7 @@ from spikeproof.attacks.breed import FAMILY
 from spikeproof.attacks.catalog import ATTACKS
 from spikeproof.auditing.cascade.levels import LEVELS
 from spikeproof.auditing.cascade.probes import samples_to_rule_out
+from spikeproof.conditions.catalog import CONDITIONS
 from spikeproof.defenses.at import InnerAttack
 from spikeproof.defenses.catalog import DEFENSES
 from spikeproof.models.catalog import MODELS, build
@@ -26,6 +27,18 @@ from spikeproof.runs.recipe import RECIPES
 from spikeproof.studies.definition import STUDIES
 
 EXAMPLE_SHAPES = {"image": (3, 32, 32), "frames": (60, 2, 34, 34), "spikes": (100, 700), "signal": (3, 128)}
+
+
+def conditions() -> str:
+    rows = (
+        [
+            f"`{name}`",
+            each.unit,
+            ", ".join(f"**{s:g}**" if s == each.headline else f"{s:g}" for s in each.strengths),
+        ]
+        for name, each in CONDITIONS.items()
+    )
+    return table(["Condition", "Strength", "Default"], rows)
 
 
 def models() -> str:

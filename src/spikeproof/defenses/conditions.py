@@ -20,12 +20,10 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Conditions(Defense):
-    """Adds the conditions of `spikeproof stress`: to each sample at a strength from 0 up to the setting, and to each
-    batch as a new chip. With no setting, it adds `background` 2 or `gaussian_noise` 0.1, and `weight_noise` 0.1.
-    """
+    """Adds noise to each sample, and the faults of a new chip to each batch. See docs/guides/stress.md."""
 
     gaussian_noise: Share = 0.0
-    """See `stress`."""
+    """Its strength, as in `spikeproof stress`."""
     dropped_events: Share = 0.0
     """Likewise."""
     background: float = Field(0.0, ge=0, le=CONDITIONS["background"].strongest)

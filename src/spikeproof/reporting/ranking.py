@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from spikeproof.records.ranking import Difference, Ranking
-from spikeproof.reporting.document.tables import Points, Table, cell_text, uncertainty_text
+from spikeproof.reporting.document.tables import Cell, Points, Table, cell_text, uncertainty_text
 
 BOLD = "Bold: above every other trusted row that was audited alike, at p < 0.05."
 
@@ -42,7 +42,7 @@ def how_tested(ranking: Ranking) -> str:
 
 
 def differences_table(ranking: Ranking) -> Table:
-    rows = [
+    rows: list[list[Cell]] = [
         [each.first, each.second, _points(each), _p_text(each.p), _outcome(each)]
         for each in ranking.differences
     ]
