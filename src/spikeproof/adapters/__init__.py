@@ -44,7 +44,7 @@ def adapter_for(model: nn.Module, options: Driving | None = None, spec: InputSpe
     if built_in and not any(map(_needs_watching, model.modules())):
         return NirAdapter(model) if isinstance(model, NirNetwork) else Adapter(model)
     adapter = ForeignAdapter(model, options, spec.named_order if spec else None)
-    adapter.stock = built_in
+    adapter.built_in = built_in
     return adapter
 
 

@@ -30,8 +30,7 @@ class Adapter:
     """
 
     foreign = False
-    stock = True  # It is made of spikeproof's and PyTorch's modules, whatever has been hooked to them.
-    reorders = False  # One input has many executions, one for each order of its events.
+    built_in = True  # One with a hook on it is still built in, and is driven as a foreign one.
 
     def __init__(self, model: nn.Module) -> None:
         tensors = chain(model.parameters(), model.buffers(), [torch.zeros(0)])

@@ -149,7 +149,7 @@ def settle(
 def require_time_axis(adapter: Adapter, dataset: Dataset, batch_size: int = BATCH) -> None:
     """Refuse samples whose axis of time nobody has named, unless the model's neurons step along the first alone."""
     spec = dataset.spec
-    if spec.time_is_known or adapter.stock:
+    if spec.time_is_known or adapter.built_in:
         return
     steps = {spec.shape[0]} - set(spec.shape[1:])
     with Driven(adapter, dataset, Driving()).prepared(batch_size):

@@ -11,7 +11,7 @@ from spikeproof.attacks.losses import margin
 from spikeproof.attacks.shifts import shifted_at_random
 from spikeproof.attacks.sparse import count_range, keep_changes
 from spikeproof.attacks.target import Target
-from spikeproof.attacks.threat import ROUNDING, Threat, per_sample
+from spikeproof.attacks.threat import FLOAT_SLACK, Threat, per_sample
 from spikeproof.attacks.windows import pick
 
 CROSSED, GUESSED = (
@@ -71,7 +71,7 @@ def fittest(scores: Tensor, count: int) -> Tensor:
 
 
 def normal(uniform: Tensor) -> Tensor:
-    return math.sqrt(2) * (2 * uniform - 1).clamp(ROUNDING - 1, 1 - ROUNDING).erfinv()
+    return math.sqrt(2) * (2 * uniform - 1).clamp(FLOAT_SLACK - 1, 1 - FLOAT_SLACK).erfinv()
 
 
 def _fitness(target: Target, best: Best, members: Tensor, samples: Tensor, y: Tensor) -> Tensor:

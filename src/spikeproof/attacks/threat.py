@@ -20,7 +20,7 @@ THREATS = (*NORMS, "shift")
 COUNTED = {"l0": "changed entries", "shift": "the frames by which an event may move"}
 MAX_CURVE_POINTS = 64
 # Room for float32 rounding in x + δ, and far below one grey level.
-ROUNDING = 1e-6
+FLOAT_SLACK = 1e-6
 TINY = 1e-30
 # Its square, summed over any input, still fits in float32.
 HUGE = 1e12
@@ -138,7 +138,7 @@ class Threat:
         peak = (
             x.abs() if isinstance(reach, Tensor) else per_sample(x.flatten(1).abs().amax(1).clamp_min(1), x)
         )
-        return ROUNDING * (peak + 10 * reach) * (reach > 0)
+        return FLOAT_SLACK * (peak + 10 * reach) * (reach > 0)
 
     def project(self, x_adv: Tensor, x: Tensor) -> Tensor:
         """The allowed input nearest to `x_adv`; under shift, in cumulative counts."""
@@ -174,7 +174,7 @@ class Threat:
         if self.norm == "linf":
             return self.project(x + self.eps * self.shares(x) * centered, x)
         if self.norm == "l2":
-            return self.project(x + self.eps * self.steepest(centered.clamp_min(ROUNDING - 1).erfinv()), x)
+            return self.project(x + self.eps * self.steepest(centered.clamp_min(FLOAT_SLACK - 1).erfinv()), x)
         chosen = uniform.flatten(1).topk(min(int(self.eps), x[0].numel()), dim=1).indices
         flips = torch.zeros_like(x).flatten(1).scatter(1, chosen, 1).view(x.shape)
         return x + torch.where(x > self.limits(x)[0], -flips, flips)

@@ -12,6 +12,7 @@ from spikeproof.adapters.adapter import Adapter
 from spikeproof.auditing.cascade.certificates import put_to_the_test
 from spikeproof.auditing.cascade.levels import level_named
 from spikeproof.auditing.cascade.state import Cascade
+from spikeproof.auditing.checks.state import after_attacks
 from spikeproof.auditing.record import TIME_LIMIT, Ending, conclude
 from spikeproof.auditing.result import AuditResult, holds_finished
 from spikeproof.auditing.running.captured import with_captures
@@ -21,7 +22,6 @@ from spikeproof.auditing.running.scoring import mean
 from spikeproof.auditing.running.worker import Draws, Worker
 from spikeproof.auditing.schedule import Task, schedule
 from spikeproof.auditing.setup.case import Case
-from spikeproof.auditing.setup.history import after_attacks
 from spikeproof.auditing.setup.inspection import PREFLIGHT_SAMPLES, Sources, inspect_case
 from spikeproof.auditing.setup.looking_inside import crowd_for, interior_of, past_the_encoder
 from spikeproof.auditing.setup.preflight import Findings

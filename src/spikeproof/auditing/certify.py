@@ -10,7 +10,7 @@ from spikeproof.adapters.chip import on_chip
 from spikeproof.adapters.driving import BATCH, SAMPLES_TO_PREPARE, drive, require_time_axis
 from spikeproof.attacks.threat import Eps, threats_for
 from spikeproof.auditing.checks.predictions import all_logits, check_scale
-from spikeproof.auditing.setup.history import check_history
+from spikeproof.auditing.checks.state import check_state
 from spikeproof.auditing.setup.preflight import SCALE_SAMPLES
 from spikeproof.data.sampling import spread
 from spikeproof.errors import InputError
@@ -50,7 +50,7 @@ def certify(
         driven = replace(driven, adapter=on_chip(adapter, inputs, threat, BATCH, None))
     with driven.prepared():
         some = inputs[spread(len(inputs), SAMPLES_TO_PREPARE)].to(adapter.device)
-        if not (state := check_history(adapter, some, adapter.logits(some))[0]).passed:
+        if not (state := check_state(adapter, some, adapter.logits(some))[0]).passed:
             raise InputError(f"No certificate can be given. {state.detail} {state.remedy}")
         if spec.scaled and adapter.foreign:
             few = spread(len(inputs), SCALE_SAMPLES)

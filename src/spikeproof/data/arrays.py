@@ -27,7 +27,7 @@ FRAME_AXES = 5
 MAX_CHANNELS = 4
 PICTURE_CHANNELS = (1, 3, 4)
 # Undoing a normalization leaves errors near 1e-7, and resizing near 1e-6. A grey level is 4e-3.
-ROUNDING = 1e-5
+RANGE_SLACK = 1e-5
 # The brightest pixel of a set of 8-bit pictures lies above the first, and nearly always above the second.
 DARK, BRIGHT = 16, 249
 SAMPLES_TO_JUDGE_BY = 256
@@ -115,7 +115,7 @@ def checked_samples(array: Any, where: str, options: DataOptions) -> tuple[Tenso
     are_frames = x.ndim == FRAME_AXES and "T" in (given or "T")
     are_events = are_frames or (are_counts and "T" in (given or ""))
     bounds = options.bounds or (COUNTS if are_events else (0, 255 if fits_bytes else 1))
-    slack = 0 if is_whole else max(ROUNDING, torch.finfo(dtype).eps) * max(1, abs(low), abs(high))
+    slack = 0 if is_whole else max(RANGE_SLACK, torch.finfo(dtype).eps) * max(1, abs(low), abs(high))
     if low < bounds[0] - slack or high > bounds[1] + slack:
         raise InputError(f"{where} ranges from {low:.4g} to {high:.4g}, {_advice(x, low, high, options)}")
     stored = x.byte() if fits_bytes else x.float()
@@ -141,7 +141,7 @@ def form_of(
         return form._replace(range=options.bounds or COUNTS, units="events")
     if options.bounds:
         return form._replace(range=options.bounds)
-    if "T" in axes and any(values.high > 1 + ROUNDING for values in seen):
+    if "T" in axes and any(values.high > 1 + RANGE_SLACK for values in seen):
         raise InputError(f"{where} holds both counts and fractions. {GIVE_RANGE}")
     whole = [values for values in seen if not values.dtype.is_floating_point]
     high = max((values.high for values in whole), default=0)

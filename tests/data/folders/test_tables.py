@@ -80,6 +80,10 @@ def test_a_table_per_split_with_stems_numbers_and_no_header(tmp_path):
         (TABLE.replace(",cat,", ",,", 1), "line 2 has no label"),
         (TABLE.replace(",cat,", ",Cat,", 1), "'Cat' and 'cat'"),
         (TABLE.replace(",cat,", ",<b>cat</b>,", 1), "'<b>cat</b>' and 'cat'"),
+        (TABLE.replace(",cat,", ",cat.,", 1), r"'cat' and 'cat\.'"),
+        (TABLE.replace(",cat,", ",ｃａｔ,", 1), "'cat' and 'ｃａｔ'"),
+        ("", "labels none of the files"),
+        (with_columns("file,split", "{name},{split}"), "labels none of the files"),
         (TABLE.replace(",test", ",later", 1), "the split is 'later'"),
         (TABLE.replace("label,split", "a,b").replace(",t", ",x"), "2 columns that may be the labels"),
         (TABLE.replace(",cat,", ",?,"), r"line 2 has the label '\?'"),
@@ -100,7 +104,7 @@ def test_a_table_per_split_with_stems_numbers_and_no_header(tmp_path):
         (TABLE.replace(",cat,", ",#DIV/0!,", 1), "line 2 has no label"),
         (NUMBERED.replace(",0,", ",about 0,", 1), "'about 0'"),
     ],
-    ids=range(19),
+    ids=range(23),
 )
 def test_a_doubtful_label_table_is_refused(tmp_path, table, cause):
     with pytest.raises(InputError, match=cause):

@@ -15,7 +15,7 @@ from spikeproof.attacks.catalog import ATTACKS
 from spikeproof.attacks.interior import Interior, InteriorTarget
 from spikeproof.attacks.spec import TARGETS, AttackSpec
 from spikeproof.attacks.target import Access, Target
-from spikeproof.attacks.threat import ROUNDING, Threat
+from spikeproof.attacks.threat import FLOAT_SLACK, Threat
 from spikeproof.auditing.running.pace import AttackInterrupted, Pace
 from spikeproof.auditing.running.scoring import Score, score
 from spikeproof.auditing.setup.case import Samples
@@ -181,7 +181,7 @@ def _vet(spec: AttackSpec, proposal: object, x: Tensor, threat: Threat) -> tuple
         )
     x_adv = proposal.detach().to(x)
     in_range = threat.clip(x_adv)
-    x_adv = torch.where((in_range - x_adv).abs() <= ROUNDING, in_range, x_adv)
+    x_adv = torch.where((in_range - x_adv).abs() <= FLOAT_SLACK, in_range, x_adv)
     limits = threat if spec.attack.bounded else threat.whole_range()
     rejected = ~limits.contains(x_adv, x)
     x_adv[rejected] = x[rejected]

@@ -58,7 +58,7 @@ def inspect_case(case: Case, stack: ExitStack, batch_size: int | None) -> tuple[
         return repaired.with_copies(x) if findings.holdable else repaired, findings
 
     # A copy could not be driven as another library's model is, so only a built-in model gets a twin.
-    twin = relu_twin(case.adapter.model) if case.adapter.stock else None
+    twin = relu_twin(case.adapter.model) if case.adapter.built_in else None
     model, findings = inspected(case.adapter)
     others = {"source": case.source, "twin": None if twin is None else Adapter(twin)}
     sources = {name: inspected(adapter) for name, adapter in others.items() if adapter is not None}

@@ -25,7 +25,7 @@ from spikeproof.auditing.checks.predictions import (
     tie_notes,
     tied,
 )
-from spikeproof.auditing.setup.history import check_history
+from spikeproof.auditing.checks.state import check_state
 from spikeproof.data.sampling import spread
 from spikeproof.nn.gradients import ASSG
 from spikeproof.records.audit import Check, SpikingLayers, Ties
@@ -54,7 +54,7 @@ class Findings:
 def inspect_model(model: Adapter, x: Tensor, y: Tensor) -> Findings:
     """x, y: a few samples."""
     logits = model.logits(x)
-    state, repeatable = check_history(model, x, logits)
+    state, repeatable = check_state(model, x, logits)
     randomized = not repeatable or any(differ(logits, model.logits(x, seed)) for seed in (1, 2, 3))
     outputs, unsquash = _check_outputs(model, x, logits, repeatable)
     classes, layers = logits.shape[1], model.spiking_layers()

@@ -1,6 +1,7 @@
 """Labels from CSV files that name each sample, for files that are not sorted into class folders."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -16,7 +17,9 @@ BLANKS = ("", "na", "n/a", "#n/a", "nan", "null")
 NO_CLASS = re.compile(
     r"[?.\-–—_*]+|[-−]\d[\d.,]*|\d*[.,]\d+|unlabell?ed|missing|tbd|todo|<na>|\\n", re.IGNORECASE
 )
+DECORATION = re.compile(r"</?[a-z]+>|&nbsp;|^[*`]+(?=\w)|(?<=\w)(\*\*|[`.,;])$")
 SPLIT_WORDS = re.compile(r"split|partition|fold(?!er)|holdout|is_?(train|test|val)", re.IGNORECASE)
+LABEL_TABLE = re.compile(r"(^|/)(labels?|train)\.[ct]sv$", re.IGNORECASE)
 ROWS_TO_JUDGE_BY = 50
 
 Spellings = dict[str, list[str]]
@@ -36,6 +39,11 @@ def from_label_tables(
             for file, entry, where in _entries(Path(tree.path(table)), spellings, notes, guess):
                 if found.setdefault(file, entry) != entry:
                     raise InputError(f"{where} labels {file} a second time, and differently. Keep one row.")
+    if not found and (meant := [table for table in tree.sizes if LABEL_TABLE.search(table)]):
+        raise InputError(
+            f"{tree.path(meant[0])} labels none of the files, such as {files[0]}. It needs a column of their names "
+            "and a column label."
+        )
     if not found:
         return None
     named: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
@@ -67,7 +75,7 @@ def _classes(labels: Counter[str], origin: str, guess: bool) -> list[str]:
     for label in sorted(labels):
         if are_mostly_numbers and labels[label] == 1 and not label.isdecimal():
             raise InputError(f"{origin} has numbers for labels, but one row has {label!r}. Correct that row.")
-        bare = label if guess else re.sub(r"</?[a-z]+>|&nbsp;|^[*`]+(?=\w)|(?<=\w)(\*\*|`)$", "", label)
+        bare = label if guess else DECORATION.sub("", unicodedata.normalize("NFKC", label))
         twin = loosely.setdefault(" ".join(bare.casefold().split()), label)
         if twin != label and len(label) > 1:
             raise InputError(f"{origin} has the labels {twin!r} and {label!r}. Spell each class one way.")

@@ -31,6 +31,11 @@ def _loaded(path: Path) -> Iterator[Any]:
         check_limit(path.stat().st_size, MAX_ARRAY_BYTES, "bytes", path)
         try:
             yield np.load(file, allow_pickle=False)
+        except MemoryError:
+            raise InputError(
+                f"{path} declares an array that does not fit in memory, and the limit is {MAX_ARRAY_BYTES:,} bytes. "
+                "If the file is not damaged, make it smaller or split it."
+            ) from None
         except ValueError as error:
             if "Object arrays" not in str(error):
                 raise

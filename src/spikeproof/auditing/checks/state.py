@@ -13,7 +13,7 @@ ROOM = 4  # Logits may lie this many times further apart than noise moved them f
 REMEDY = "Reset the state at the start of forward(), or give the module that holds it a reset() method."
 
 
-def check_history(model: Adapter, x: Tensor, first: Tensor) -> tuple[Check, bool]:
+def check_state(model: Adapter, x: Tensor, first: Tensor) -> tuple[Check, bool]:
     """The check, and whether the same input and seed give the same logits. `first` are those of the first call."""
     model.logits(x.roll(1, 0).flip(-1))
     if differ(first, model.logits(x)):
