@@ -71,7 +71,7 @@ class Firing:
             edges = torch.tensor([0.5]) if self.sharp else steady.edges(neuron, steps)
             fields = {
                 "steps": 1,
-                "edges": edges.expand(2, -1),
+                "edges": edges,
                 "most": most,
                 "below": beyond,
                 "above": beyond,
@@ -87,7 +87,7 @@ class Firing:
                     else spike_train(repeated(end, steps), neuron).mean(0, True)
                 )
             ends.append(with_gradient_of(rate, torch.nn.functional.hardtanh(share, *ramp)))
-        return Interval.between(*ends)
+        return Interval.between(ends[0], ends[1])
 
     def _simplest(self, x: Interval) -> Neuron:
         """With plain numbers for tensors that are neither learnt nor differ by neuron, where reading them is free."""

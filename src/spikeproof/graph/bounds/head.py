@@ -106,7 +106,7 @@ def split_head(graph: Graph, sparse: bool) -> tuple[Graph, Head]:
     def is_factor(layer: layers.Affine) -> bool:
         return (
             not layer.tensors()
-            and layer.shift == 0
+            and bool(layer.shift == 0)
             and bool(1 / LARGEST < head.factor * layer.scale < LARGEST)
         )
 

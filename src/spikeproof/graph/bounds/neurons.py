@@ -90,7 +90,9 @@ def with_own_rounding(added: Interval, neuron: Neuron, steps: int, arithmetic: A
         neuron.reset if neuron.reset_value is not None else 0.0,
         neuron.floor,
     )
-    sizes = sizes + earlier(leaking_sums(sizes, neuron.leak)) + sum(abs(n) for n in levels if n is not None)
+    sizes = (
+        sizes + earlier(leaking_sums(sizes, neuron.leak)) + sum(magnitude(n) for n in levels if n is not None)
+    )
     slack = arithmetic.error(sizes, PLAIN_ROUNDINGS if neuron.plain else ROUNDINGS)
 
     def widened(x: Interval) -> Interval:
@@ -135,16 +137,16 @@ def spike_bounds(
     span, counts = (0.0, float(neuron.most_spikes)), None
     if counts_spikes(neuron):
         charge = added.running(steps)
-        ends = (end.round() if neuron.integer else end for end in (charge.lower, charge.upper))
-        counts = _counts_of_charge(
-            *(end + neuron.initial for end in ends), neuron, fire, len(added.centre) == 1
+        lower, upper = (
+            (end.round() if neuron.integer else end) + neuron.initial for end in (charge.lower, charge.upper)
         )
+        counts = _counts_of_charge(lower, upper, neuron, fire, len(added.centre) == 1)
         if counts_only:
             return replace(counts, span=span)
     elif _subtracts(neuron) and neuron.floor is None and not neuron.integer:
         free = free_membrane(added, neuron, steps).per_step()
         counts = Interval.between(
-            *(spike_counts(end, neuron, fire) for end in (free.lower, free.upper)), True
+            spike_counts(free.lower, neuron, fire), spike_counts(free.upper, neuron, fire), True
         )
     added = added.over(steps)
     if counts_rise(neuron) and (counts is None or (neuron.floor is not None and not neuron.integer)):
@@ -206,7 +208,8 @@ def _counts_of_charge(lower: Tensor, upper: Tensor, neuron: Neuron, fire: Firing
             least_lift = least_lift.maximum(neuron.floor - (greatest + gained - reset * fewest))
             most_lift = most_lift.maximum(neuron.floor - (least - lost - reset * most))
         counts.append(torch.stack([fewest, most]))
-    return Interval.between(*torch.stack(counts).unbind(1), True)
+    fewest, most = torch.stack(counts).unbind(1)
+    return Interval.between(fewest, most, True)
 
 
 def membrane_bounds(added: Interval, neuron: Neuron, fire: Firing = heaviside) -> tuple[Interval, Interval]:
@@ -256,6 +259,10 @@ def _spikes(neuron: Neuron, membrane: Tensor, fire: Firing) -> Tensor:
 def _subtracts(neuron: Neuron) -> bool:
     late_floor = neuron.timing == "late" and (neuron.floor is not None or neuron.integer)
     return neuron.most_spikes > 0 and not (neuron.hard_reset or neuron.timing == "withheld" or late_floor)
+
+
+def magnitude(number: Number) -> Number:
+    return number.abs() if isinstance(number, Tensor) else abs(number)
 
 
 def _all(holds: Tensor | bool) -> bool:

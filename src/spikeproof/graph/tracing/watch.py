@@ -297,7 +297,7 @@ class _Tracer(TorchFunctionMode):
         neuron, (before, after) = leaf.neuron(), leaf.around()
         self.paused = True
         state, sequence = leaf.state_before(given), leaf.as_steps(x)
-        views = [self._view(part) if isinstance(part, Tensor) else part for part in state]
+        views: Any = [self._view(part) if isinstance(part, Tensor) else part for part in state]
         goes_on = bool(views) and all(isinstance(view, View) for view in views)
         if not goes_on and (any(isinstance(v, View) for v in views) or not leaf.is_fresh(state, sequence[0])):
             raise NotUnderstood("starts from a state that is not fresh; reset the neurons before each pass")

@@ -28,7 +28,7 @@ def arguments_of(module: nn.Module, args: tuple, named: dict[str, Any]) -> list[
 
 def count_steps(model: nn.Module, x: Tensor, leaves: dict[nn.Module, Leaf]) -> dict[nn.Module, int]:
     """For how many steps each neuron that carries a state runs. A module may serve several layers or batches."""
-    steps, starts, left = Counter[nn.Module](), Counter[nn.Module](), {}
+    steps, starts, left = Counter[nn.Module](), Counter[nn.Module](), dict[nn.Module, list[Any]]()
 
     def enter(module: nn.Module, args: tuple, named: dict[str, Any]) -> None:
         leaf, (x, *given) = leaves[module], arguments_of(module, args, named)

@@ -177,11 +177,11 @@ def _bounds_backward(job: Job, chunk: int, tile: Tile, out_tile: Tile, channels:
 
 
 @inlined
-def _rate(job: Job, current: Lanes, first: int) -> Lanes:
+def _rate(job: Job, current: Lanes) -> Lanes:
     """The share of the `edges` that the current has reached. With several spikes a step, they repeat."""
     whole = full(0.0) if job.most == 1 else _spikes(job, current)
     count = full(0.0)
-    for level in range(first, first + job.levels):
+    for level in range(job.levels):
         count = count + if_at_least(
             current - whole, load(FLOAT, job.edges, level * WIDTH, _ONE_REGISTER), 1.0
         )
@@ -192,7 +192,7 @@ def _rate(job: Job, current: Lanes, first: int) -> Lanes:
 def _rates(job: Job, chunk: int, tile: Tile, out_tile: Tile, channels: Tile) -> None:
     scale, shift = load(FLOAT, job.scale, 0, channels), load(FLOAT, job.shift, 0, channels)
     low, high = _ends(job, 0, tile, scale, shift)
-    _put(job, 0, tile, _rate(job, low, 0), _rate(job, high, job.levels))
+    _put(job, 0, tile, _rate(job, low), _rate(job, high))
 
 
 @inlined

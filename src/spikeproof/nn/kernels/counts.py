@@ -15,7 +15,7 @@ def bound_spikes(
     """The centre and radius of the spikes, from those of the current [T, N, C, ...].
 
     `scale`, `shift` and `leak` have an entry for each channel. `fields` are those of `count_sweeps.JOB_TYPE`,
-    and with `edges` [2, levels] the result is the firing rate.
+    and with `edges` [levels] the result is the firing rate.
     """
     centre, radius = (tensor.movedim(2, -1).contiguous() for tensor in (centre, radius))
     centre, radius = _Bounds.apply(centre, radius, *(t.contiguous() for t in (scale, shift, leak)), fields)
@@ -30,8 +30,8 @@ def _launch(backward: bool, tensors: tuple[Tensor, ...], fields: dict[str, Any])
     sweeps = count_sweeps.IN_TIME
     if (edges := fields.get("edges")) is not None:
         table = edges.float().reshape(-1, 1).repeat(1, count_sweeps.WIDTH)
-        sweeps, fields = count_sweeps.ON_RATES, fields | {"edges": table, "levels": edges.shape[1]}
-    named = {"radius": radius, "scale": scale, "shift": shift, "leaks": leak}
+        sweeps, fields = count_sweeps.ON_RATES, fields | {"edges": table, "levels": len(edges)}
+    named: dict[str, Any] = {"radius": radius, "scale": scale, "shift": shift, "leaks": leak}
     return torch.from_numpy(cpu._launch(sweeps[backward], centre, len(scale), **named, **fields)).float()
 
 
