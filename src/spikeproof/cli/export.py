@@ -75,7 +75,7 @@ def command(
 
 
 def _summary(done: "Export", of_run: bool) -> str:
-    weights = f"{done.bits}-bit" if done.bits else "float"
+    weights = f"{done.bits}-bit" if done.bits else "whole" if "input_scale" in done.usage else "float"
     lines = [f"{done.file}: {done.nodes} nodes with {weights} weights.", str(done.cost)]
     if not (found := done.comparison):
         return "\n".join([*lines, "It needs only a C99 compiler. Its first comment says how to call it."])

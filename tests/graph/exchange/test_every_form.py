@@ -3,12 +3,10 @@
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 import torch
 
-import spikeproof
 from spikeproof.attacks.threat import Threat
 from spikeproof.errors import InputError
 from spikeproof.graph.bounds.proof import prove
@@ -17,23 +15,12 @@ from spikeproof.graph.folding import fold
 from spikeproof.graph.integer.network import integer_network
 from spikeproof.graph.nir.network import load_nir
 from tests.graph.exchange import built
+from tests.graph.exchange.compiling import STRICT, compiled
 from tests.graph.exchange.networks import SOFT, exported, images, lively
 
 NAMES = [*built.NEURONS, *built.LAYERS]
 NOT_IN_NIR = {"withheld": "holds a spike", "max pooling": "max pooling", "transposed": "moves entries"}
-DRIVER = Path(spikeproof.__file__).parents[2] / "examples" / "check_samples.c"
-STRICT = [
-    "-std=c99",
-    "-pedantic-errors",
-    "-Wall",
-    "-Wextra",
-    "-Wconversion",
-    "-Wshadow",
-    "-Wvla",
-    "-Wstrict-prototypes",
-    "-Werror",
-]
-needs_compiler = pytest.mark.skipif(not shutil.which("gcc") or not DRIVER.exists(), reason="needs gcc")
+needs_compiler = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 
 
 def rounded(name, frames, bits=8):
@@ -80,22 +67,6 @@ def test_a_nir_file_has_the_logits_and_the_certificate_of_its_network(tmp_path, 
 
 
 LEAKY = [name for name, neuron in built.NEURONS.items() if torch.as_tensor(neuron.leak).min() < 1]
-
-
-def compiled(folder, *flags):
-    subprocess.run(["gcc", *STRICT, *flags, "-I", folder, DRIVER, "-o", folder / "check"], check=True)
-    scale = float(re.search(r"Times (\S+), the logits", (folder / "net.c").read_text())[1])
-
-    def check(levels, y, norm, budget):
-        rows = torch.cat([y[:, None], levels.flatten(1).long()], 1).tolist()
-        text = "\n".join(" ".join(map(str, row)) for row in rows)
-        done = subprocess.run(
-            [folder / "check", norm, str(budget)], input=text, text=True, capture_output=True, check=True
-        )
-        table = torch.tensor([list(map(int, line.split())) for line in done.stdout.splitlines()])
-        return table[:, 0], table[:, 1].bool(), table[:, 2:].double() * scale
-
-    return check
 
 
 def assert_c_agrees(folder, whole, x, frames, *flags):

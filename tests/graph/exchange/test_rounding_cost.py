@@ -26,12 +26,11 @@ class Sensor(nn.Module):
         self.register_buffer("mean", (low + high) / 2)
         self.register_buffer("std", (high - low) / 8)
         self.conv, self.neurons = nn.Conv1d(2, 8, 31, padding=padding), LIF(tau=None, threshold=2.0)
-        self.head = nn.Linear(8 * (2 + 2 * padding), 4, bias=False)
+        self.pool, self.head = nn.AvgPool1d(2, 1), nn.Linear(8 * (1 + 2 * padding), 4, bias=False)
 
     def forward(self, x):
-        return self.head(
-            self.neurons(self.conv((x - self.mean) / self.std).flatten(1).expand(8, -1, -1))
-        ).mean(0)
+        currents = self.pool(self.conv((x - self.mean) / self.std)).flatten(1)
+        return self.head(self.neurons(currents.expand(8, -1, -1))).mean(0)
 
 
 @pytest.mark.parametrize("padding", [0, 1])

@@ -35,48 +35,44 @@ class Writing:
     """`file` has the nodes, `usage` what they cannot say, and `spiking` the names of those that fire, in order."""
 
     def __init__(self, graph: Graph) -> None:
-        self.nir, self.nodes, first = nir_package(), graph.nodes, graph.nodes[0]
+        self.nir, self.graph, first = nir_package(), graph, graph.nodes[0]
         self.file, self.spiking = FlatGraph({"input": self.nir.Input(np.array(first.shape))}), list[str]()
-        steps = max(node.steps for node in self.nodes)
-        self.usage: dict[str, Any] = {
-            "dt": DT,
-            "frames" if first.layer.settings()["frames"] else "steps": steps,
-        }
+        timing = "frames" if first.layer.settings()["frames"] else "steps"
+        self.usage: dict[str, Any] = {"dt": DT, timing: max(node.steps for node in graph.nodes)}
         self.ends = [["input"]]  # for each node, those of the file whose sum is its output
-        for node in self.nodes[1:]:
+        for node in graph.nodes[1:]:
             try:
                 self.ends.append(self._write(node, *(self.ends[number] for number in node.inputs)))
             except NotUnderstood as failure:
                 raise NotUnderstood(f"{node.name or 'The model'} {failure}.") from None
-        if isinstance(scale := self.usage.get("input_scale"), np.ndarray):
-            self.usage["input_scale"] = np.broadcast_to(scale, first.shape).flatten()
 
     def _write(self, node: Node, sources: list[str], others: list[str] | None = None) -> list[str]:
-        nir, taken = self.nir, self.nodes[node.inputs[0]].shape
-        if "output" in self.file.nodes and node is not self.nodes[-1]:
+        nir, source = self.nir, self.graph.nodes[node.inputs[0]]
+        taken = self._signal(source) or source.shape
+        if "output" in self.file.nodes and node is not self.graph.nodes[-1]:
             raise NotUnderstood(f"follows a maximum over the steps, with which a NIR graph must end. {USE_C}")
         match layer := node.layer:
-            case layers.Round():
-                self.usage["input_scale"] = (
-                    layer.scale.numpy() if isinstance(layer.scale, Tensor) else layer.scale
-                )
+            case layers.Round(scale=scale):
+                each = isinstance(scale, Tensor)
+                self.usage["input_scale"] = _each(scale, taken).flatten() if each else scale
                 return sources
-            case layers.Reshape() if node.shape == taken:
+            case layers.Reshape() if taken in (node.shape, self._signal(node)):
                 return sources
             case layers.Reshape(shape=(_,)):
                 # Libraries disagree on whether axis 0 is the batch, but not on the axes counted from the end.
                 return self._add(nir.Flatten(np.array(taken), start_dim=-len(taken)), sources)
-            case layers.Reshape() if len(self.file.nodes) == 1 and not any(
-                e == sources for e in self._later(node)
-            ):
+            case layers.Reshape() if len(self.file.nodes) == len(self.graph.readers(node.inputs[0])) == 1:
                 self.file.nodes["input"] = nir.Input(np.array(node.shape))
                 return sources
             case layers.Conv() | layers.Linear():
                 return self._weights(layer, taken, sources)
+            case layers.AveragePool() if len(taken) == 2:
+                ones = torch.ones(taken[0], 1, layer.kernel[1])
+                pool = layers.Conv(ones, None, layer.stride[1:], layer.padding[1:], (1,), taken[0])
+                return self._weights(pool, taken, sources)
             case layers.AveragePool():
-                return self._add(
-                    nir.SumPool2d(*map(np.array, (layer.kernel, layer.stride, layer.padding))), sources
-                )
+                sizes = map(np.array, (layer.kernel, layer.stride, layer.padding))
+                return self._add(nir.SumPool2d(*sizes), sources)
             case layers.Select() if (matrix := _of_channels(layer, taken)) is not None:
                 return self._weights(mixing(matrix, len(taken)), taken, sources)
             case layers.Delay():
@@ -102,10 +98,15 @@ class Writing:
                 raise NotUnderstood(f"is max pooling, which NIR lacks. {USE_C}, or pool by averaging")
         raise NotUnderstood(f"moves entries between positions, which NIR cannot. {USE_C}")
 
-    def _later(self, node: Node) -> list[list[str]]:
-        """The sources of the later nodes that read from before `node`."""
-        place = len(self.ends)
-        return [self.ends[n] for later in self.nodes[place + 1 :] for n in later.inputs if n < place]
+    def _signal(self, node: Node) -> tuple[int, ...] | None:
+        """The shape [C, L] of a signal that is one row of an image only to be pooled. NIR pools it by a convolution."""
+        source = self.graph.nodes[node.inputs[0]] if node.inputs else node
+        if isinstance(node.layer, layers.AveragePool):
+            return self._signal(source) and node.shape[::2]
+        readers = self.graph.readers(self.graph.nodes.index(node))
+        pooled = all(hasattr(self.graph.nodes[n].layer, "kernel") for n in readers)
+        is_row = len(source.shape) == 2 and node.shape == (source.shape[0], 1, source.shape[1])
+        return source.shape if is_row and pooled else None
 
     def _weights(
         self, layer: layers.Conv | layers.Linear, taken: tuple[int, ...], sources: list[str]
@@ -116,9 +117,8 @@ class Writing:
             return self._add(self.nir.Affine(weight.float().numpy(), bias), sources)
         # The nir package takes no groups, so the weights between them are written as zeros.
         apart = torch.eye(layer.groups).view(layer.groups, 1, layer.groups, *[1] * (weight.ndim - 1))
-        dense = (weight.float().unflatten(0, (layer.groups, -1, 1)) * apart).flatten(2, 3).flatten(
-            0, 1
-        ).numpy() + 0
+        blocks = weight.float().unflatten(0, (layer.groups, -1, 1)).where(apart > 0, 0.0)
+        dense = blocks.flatten(2, 3).flatten(0, 1).numpy()
         if len(taken) == 3:
             conv = self.nir.Conv2d(taken[1:], dense, layer.stride, layer.padding, layer.dilation, 1, bias)
         else:
