@@ -246,11 +246,8 @@ class _Folder:
             if by_channel(gain.expand(node.shape)) is None and everywhere(gain > 0):
                 # The positions of a channel share their weights, so their thresholds take the difference.
                 neuron = counted(neuron, gain.max() / gain)
-            neuron = (
-                centred(neuron)
-                if neuron.hard_reset or everywhere(neuron.reset == neuron.threshold)
-                else neuron
-            )
+            if neuron.hard_reset or everywhere(neuron.reset == neuron.threshold):
+                neuron = centred(neuron)
         first = neuron.synapse or neuron
         total = self._close(node, value.scaled(first.gain, first.drift))
         first = first._replace(gain=1.0, drift=0.0)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from spikeproof.errors import InputError
-from spikeproof.graph import Graph, Node, NotUnderstood, layers, walk
+from spikeproof.graph import Graph, NotUnderstood, layers, walk
 from spikeproof.graph.folding import summed
 from spikeproof.graph.integer.rounding import MOST_COUNT, MOST_GAIN, InputRange, Rounding
 from spikeproof.graph.membranes import as_tensor, everywhere, input_gain
@@ -96,17 +96,16 @@ def is_exact(graph: Graph, inputs: InputRange) -> bool:
 
 
 def sum_gains(graph: Graph) -> dict[int, int]:
-    """For each node of a sum, the power of two that makes its bias whole. It is the neurons' gain, if they have one."""
+    """For each node of a sum, the power of two that makes its bias whole. Neurons have it as their gain."""
     gains: dict[int, int] = {}
-    for end, node in enumerate((*graph.nodes, Node("", layers.Add(), (len(graph.nodes) - 1,), 1, ()))):
+    for end, node in enumerate(graph.nodes):
         if isinstance(node.layer, layers.NeuronLayer):
-            gains |= dict.fromkeys(
-                summed(graph.nodes, end), int(as_tensor(input_gain(node.layer.neuron)).max())
-            )
-        elif end == len(graph.nodes):
-            numbers, gain = summed((*graph.nodes, node), end), 1
-            biases = [tensor for n in numbers for tensor in graph.nodes[n].layer.tensors()]
-            while gain < MOST_GAIN and any((bias * gain % 1).any() for bias in biases):
+            gain = int(as_tensor(input_gain(node.layer.neuron)).max())
+            gains |= dict.fromkeys(summed(graph.nodes, end), gain)
+        elif isinstance(node.layer, layers.Readout):
+            numbers, gain = summed(graph.nodes, end), 1
+            tensors = [tensor for number in numbers for tensor in graph.nodes[number].layer.tensors()]
+            while gain < MOST_GAIN and any((tensor * gain % 1).any() for tensor in tensors):
                 gain *= 2
             gains |= dict.fromkeys(numbers, gain)
     return gains

@@ -160,13 +160,10 @@ def _as_integer_network(nodes: Sequence[Node], usage: Usage) -> list[Node] | Non
                 neuron = neuron._replace(threshold=as_tensor(neuron.threshold).floor() + 1, strict=False)
             layer = replace(layer, neuron=centred(neuron._replace(integer=True)))
         whole.append(replace(node, layer=layer, steps=usage.steps or usage.frames or 1))
-    counts = usage.input_scale == 1
-    inputs = (
-        InputRange.of(usage.inputs)
-        if usage.inputs
-        else InputRange(0, MOST_COUNT if counts else INPUT_LEVELS, True)
-    )
-    return whole if is_exact(Graph(tuple(whole)), inputs) else None
+    levels = InputRange(0, MOST_COUNT if usage.input_scale == 1 else INPUT_LEVELS, counts=True)
+    total = Node("output", layers.Total(1, mean=False), (len(whole) - 1,), 1, whole[-1].shape)
+    exact = is_exact(Graph((*whole, total)), InputRange.of(usage.inputs) if usage.inputs else levels)
+    return whole if exact else None
 
 
 def _fits(found: list[int], shape: tuple[int, ...]) -> bool:
