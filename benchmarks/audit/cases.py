@@ -1,12 +1,11 @@
-"""One whole audit of one network, by whichever spikeproof this Python has: `... cases WORK NAME`.
+"""What a whole `standard` audit finds and costs on image networks, and how much its seed matters.
 
-It prints what it found as JSON. A network that the work folder lacks is trained first. This file must
-import nothing that the first release lacks.
+    python -m benchmarks.audit.cases WORK [NETWORK...] [--seeds N]
+
+The networks are kept in WORK. Each replaces its own part of the record.
 """
 
-import json
-import sys
-import time
+import argparse
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -18,13 +17,16 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 import spikeproof
-from benchmarks.attacks.recipes import CIFAR, FASHION, NETWORKS
+from benchmarks import results
+from benchmarks.attacks.recipes import FASHION
+from benchmarks.audit.families import Task
+from benchmarks.audit.truth import audited, summary
 from spikeproof.data.sampling import balanced_indices
 from spikeproof.data.sources import load
 
+RECORD = "audit/cases"
 BRIEF = {**FASHION, "model": "spiking-convnet", "epochs": 2, "at": {"steps": 2}}
 RUNS = {
-    **NETWORKS,
     "hard-reset": {
         **FASHION,
         "model": "spiking-convnet",
@@ -113,7 +115,6 @@ def snntorch_mlp(work: Path) -> Driven:
 class Case(NamedTuple):
     build: Callable[[Path], Driven]
     samples: int
-    setting: dict = FASHION  # For its data and ε.
 
 
 CASES = {
@@ -123,35 +124,29 @@ CASES = {
     "snntorch": Case(snntorch_mlp, 256),
     "robust": Case(partial(run, "robust"), 64),
     "ctrw": Case(partial(run, "ctrw"), 128),
-    "fashion-lif": Case(partial(run, "fashion-lif"), 256),
-    "fashion-relu": Case(partial(run, "fashion-relu"), 200),
-    "fashion-converted": Case(partial(run, "fashion-converted"), 200),
-    "cifar-relu": Case(partial(run, "cifar-relu"), 200, CIFAR),
-    "cifar-converted": Case(partial(run, "cifar-converted"), 200, CIFAR),
 }
-TIMED = list(CASES)[:6]
 
 
-def measure(work: Path, name: str) -> dict:
+def measure(work: Path, name: str, seeds: int) -> dict:
     case = CASES[name]
-    (model, options), test = case.build(work), load(case.setting["data"]).test
+    (model, options), test = case.build(work), load(FASHION["data"]).test
     chosen = balanced_indices(test.labels, case.samples, 0)
-    x, y, eps = test.take(chosen), test.labels[chosen], case.setting["eps"]
+    task = Task(model, test.take(chosen), test.labels[chosen], {"eps": FASHION["eps"], **options})
     # Loads the kernels, which is no part of the audit's time.
-    spikeproof.audit(model, x[:2], y[:2], 0, attacks="fgsm", draws=1, **options)
-    started = time.process_time()
-    result = spikeproof.audit(model, x, y, eps, level="standard", **options)
-    seconds = time.process_time() - started
-    return {
-        "package": str(Path(spikeproof.__file__).parent),
-        "clean": result.clean.accuracy,
-        "audited": result.robust.accuracy,
-        "trusted": result.trusted,
-        "passes": sum(attack.forward + attack.backward for attack in result.attacks),
-        "seconds": round(seconds, 2),
-    }
+    spikeproof.audit(model, task.x[:2], task.y[:2], 0, level="quick", draws=1, **options)
+    return summary([audited(task, seed) for seed in range(seeds)])
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m benchmarks.audit.cases", description=__doc__)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("networks", nargs="*", help=f"any of {', '.join(CASES)}")
+    parser.add_argument("--seeds", type=int, default=3, help="audits of each network")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.networks) - set(CASES):
+        parser.error(f"There is no network {unknown.pop()}.")
     torch.set_num_threads(1)
-    print(json.dumps(measure(Path(sys.argv[1]), sys.argv[2])))
+    for network in arguments.networks or CASES:
+        entry = measure(arguments.work.resolve(), network, arguments.seeds)
+        print(network, entry, flush=True)
+        results.update(RECORD, {network: entry})

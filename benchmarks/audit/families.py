@@ -15,7 +15,7 @@ from spikeproof import seeds
 from spikeproof.nn import LIF
 
 CLASSES, SAMPLES, TRAINING_SAMPLES, UPDATES = 4, 60, 2000, 200
-TUNING_SEEDS, REPORTED_SEEDS = (0, 1), (100, 101)
+TUNING_SEEDS, REPORTED_SEEDS = (0,), (100,)
 
 
 @dataclass(frozen=True)

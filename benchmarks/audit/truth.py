@@ -1,9 +1,9 @@
 """`standard` against the exact robust accuracy of small networks.
 
-    python -m benchmarks.audit.truth WORK [FAMILY...] [--tuning]
+    python -m benchmarks.audit.truth WORK [FAMILY...] [--seeds N] [--tuning]
 
-The networks and their exact answers are kept in WORK. Each is audited under three seeds. With `--tuning` the
-networks are those that the search was tuned on, each is audited once, and nothing is recorded.
+The networks and their exact answers are kept in WORK. With `--tuning` the networks are those that the search was
+tuned on, and nothing is recorded.
 """
 
 import argparse
@@ -21,12 +21,15 @@ from benchmarks.audit.exact import withstands
 from benchmarks.audit.families import FAMILIES, REPORTED_SEEDS, TUNING_SEEDS, Task, draw
 from spikeproof.hashing import digest
 
-RECORD, AUDIT_SEEDS = "audit/truth", (0, 1, 2)
+RECORD = "audit/truth"
 
 
 class Audited(NamedTuple):
     standing: Tensor  # [N]: right on the clean input and on the worst one.
     certified: Tensor
+    clean: float
+    robust: float
+    randomized: bool
     trusted: bool
     passes: int
     seconds: float
@@ -41,21 +44,24 @@ def audited(task: Task, seed: int = 0, level: str = "standard") -> Audited:
     passes = sum(attack.forward + attack.backward for attack in result.attacks)
     return Audited(
         *(torch.from_numpy(each[order]) for each in (standing, found.certified)),
-        result.trusted,
+        *(result.clean.accuracy, result.robust.accuracy, result.randomized, result.trusted),
         passes,
         seconds,
     )
 
 
 def summary(audits: list[Audited]) -> dict:
-    """Counts of samples. `together` is what no audit broke."""
+    """In samples. `together` is what no audit broke, which means nothing for a randomized model."""
+    samples, together = len(audits[0].standing), torch.stack([audit.standing for audit in audits]).all(0)
     return {
-        "audited": [int(audit.standing.sum()) for audit in audits],
-        "together": int(torch.stack([audit.standing for audit in audits]).all(0).sum()),
+        "samples": samples,
+        "clean": round(audits[0].clean * samples, 1),
+        "audited": [round(audit.robust * samples, 1) for audit in audits],
+        "together": None if audits[0].randomized or len(audits) == 1 else int(together.sum()),
         "certified": int(audits[0].certified.sum()),
         "trusted": all(audit.trusted for audit in audits),
         "passes": audits[0].passes,
-        "seconds": round(min(audit.seconds for audit in audits), 1),
+        "seconds": round(audits[0].seconds, 1),
     }
 
 
@@ -72,19 +78,19 @@ def known(work: Path, family: str, seed: int) -> tuple[Task, Tensor]:
     return draw(design, seed, stored), exact
 
 
-def measure(task: Task, exact: Tensor, audit_seeds: tuple[int, ...]) -> dict:
-    audits = [audited(task, seed) for seed in audit_seeds]
+def measure(task: Task, exact: Tensor, seeds: int) -> dict:
+    audits = [audited(task, seed) for seed in range(seeds)]
     for audit in audits:
         assert not (exact & ~audit.standing).any(), "The audit broke a sample that was taken to be robust."
         assert not (audit.certified & ~exact).any(), "The audit certified a sample that can be broken."
-    clean = int((task.model(task.x).argmax(1) == task.y).sum())
-    return {"samples": len(exact), "clean": clean, "exact": int(exact.sum()), **summary(audits)}
+    return {"exact": int(exact.sum()), **summary(audits)}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.audit.truth", description=__doc__)
     parser.add_argument("work", type=Path)
     parser.add_argument("families", nargs="*", help=f"any of {', '.join(FAMILIES)}")
+    parser.add_argument("--seeds", type=int, default=3, help="audits of each network")
     parser.add_argument("--tuning", action="store_true")
     arguments = parser.parse_args()
     if unknown := set(arguments.families) - set(FAMILIES):
@@ -93,8 +99,7 @@ if __name__ == "__main__":
     for family in arguments.families or FAMILIES:
         entries = {}
         for seed in TUNING_SEEDS if arguments.tuning else REPORTED_SEEDS:
-            audit_seeds = AUDIT_SEEDS[:1] if arguments.tuning else AUDIT_SEEDS
-            entries[str(seed)] = measure(*known(arguments.work, family, seed), audit_seeds)
+            entries[str(seed)] = measure(*known(arguments.work, family, seed), arguments.seeds)
             print(family, seed, entries[str(seed)], flush=True)
         if not arguments.tuning:
             results.update(RECORD, {family: entries})
