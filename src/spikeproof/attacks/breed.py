@@ -13,7 +13,7 @@ from torch import Tensor
 from spikeproof.attacks.best import Best
 from spikeproof.attacks.climb import Iterate, Move
 from spikeproof.attacks.evolve import chosen, fittest
-from spikeproof.attacks.interior import EMPHASES, InteriorTarget
+from spikeproof.attacks.interior_target import EMPHASES, InteriorTarget
 from spikeproof.attacks.losses import targeted_margin
 from spikeproof.attacks.moves import move_for
 from spikeproof.attacks.race import NOTCH

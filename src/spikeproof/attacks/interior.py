@@ -1,8 +1,9 @@
-"""What the audit's search can use of a model's inside, and the target that gives it that.
+"""What the audit's search can use of a model's inside.
 
-Three things help where the logits and their gradient in the input say too little:
+Four things help where the logits and their gradient in the input say too little:
 
 - An encoder that turns each entry alone into spikes. The search then chooses among the spike trains in reach.
+- A small first layer of neurons under a steady current, whose spike trains a solver can choose.
 - The last layer's currents, where the logits are counts and so stay flat until a spike comes or goes.
 - A random emphasis on hidden neurons, which sends runs from one place after different sets of them.
 
@@ -11,15 +12,12 @@ All of it only guides the search. No score rests on it.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from spikeproof import seeds
 from spikeproof.attacks.taps import Tap, by_sample, tapping
-from spikeproof.attacks.target import Target
 
 # Work is counted in multiplications. These are the prices of a neuron's step and of an entry's bookkeeping.
 NEURON_WORK, ENTRY_WORK = 32, 100
@@ -27,7 +25,7 @@ NEURON_WORK, ENTRY_WORK = 32, 100
 UNSEEN_USES = 256
 NUDGE, MOSTLY = 1e-4, 0.95
 LEAST_CORRELATION = 0.5
-EMPHASES = 256  # Random numbers for each run. A larger network's neurons share them.
+MOST_DRIVEN, MOST_ENTRIES, MOST_RATES = 128, 256, 64
 
 Forward = Callable[[Tensor], Tensor]
 
@@ -57,13 +55,15 @@ class Interior:
     layouts: tuple[tuple[int, int] | None, ...] = ()
     encoder: Encoder | None = None
     counts: Counts | None = None
+    driven: int = (
+        0  # The first layer's neurons, if they are few, get a steady current and feed the second layer.
+    )
 
-    def codes(self, taps: list[Tap], samples: int) -> Tensor:
-        """[samples, ...]: all that the first layer took."""
-        assert self.layouts[0]
-        return torch.cat(
-            [by_sample(tap.inputs, samples, self.layouts[0][0]) for tap in taps if not tap.layer], 1
-        )
+    def inputs(self, taps: list[Tap], samples: int, layer: int = 0) -> Tensor:
+        """[samples, ...]: all that the layer took."""
+        layout = self.layouts[layer]
+        assert layout
+        return torch.cat([by_sample(tap.inputs, samples, layout[0]) for tap in taps if tap.layer == layer], 1)
 
     def currents(self, taps: list[Tap], layer: int, logits: Tensor) -> Tensor:
         """[N, K]: the layer's mean currents over the steps, and over the neurons that stand for one class."""
@@ -86,7 +86,8 @@ def look_inside(forward: Forward, x: Tensor, numbers: int, continuous: bool, ste
     if not steady:
         return found
     encoder = _find_encoder(forward, x, found) if continuous and found.layouts and found.layouts[0] else None
-    return replace(found, encoder=encoder, counts=_find_counts(logits, taps, found))
+    driven = _find_driven(x, taps, found) if continuous else 0
+    return replace(found, encoder=encoder, counts=_find_counts(logits, taps, found), driven=driven)
 
 
 @torch.no_grad()
@@ -145,7 +146,7 @@ def _find_encoder(forward: Forward, x: Tensor, found: Interior) -> Encoder | Non
     other, entries = x.roll(1, 0), x[0].numel()
     here = x.lerp(other, 0.37)
     logits, taps = _tapped(forward, here)
-    codes = found.codes(taps, len(x))
+    codes = found.inputs(taps, len(x))
     if codes.shape[1] % entries or codes.shape[1] == entries:
         return None
     first = [tap.inputs for tap in taps if not tap.layer]
@@ -154,19 +155,34 @@ def _find_encoder(forward: Forward, x: Tensor, found: Interior) -> Encoder | Non
             return None
     chosen = (torch.rand(x.shape, generator=seeds.generator("encoder")) < 0.5).to(x.device)
     nudged, moved = (
-        found.codes(_tapped(forward, inputs)[1], len(x)) != codes
+        found.inputs(_tapped(forward, inputs)[1], len(x)) != codes
         for inputs in (here.lerp(other, NUDGE), torch.where(chosen, other, here))
     )
     per_entry = codes.shape[1] // entries
     for after in (size for size in range(1, per_entry + 1) if per_entry % size == 0):
-        train, slipped, changed = (_by_entry(each, entries, after) for each in (codes, nudged, moved))
+        train, slipped, changed = (by_entry(each, entries, after) for each in (codes, nudged, moved))
         alone = changed.any() and not changed[~chosen.flatten(1)].any()
         if alone and slipped.sum() < (1 - MOSTLY) * changed.sum() and (train != train[..., :1]).any():
             return Encoder(len(first), after)
     return None
 
 
-def _by_entry(codes: Tensor, entries: int, after: int) -> Tensor:
+def _find_driven(x: Tensor, taps: list[Tap], found: Interior) -> int:
+    if len(found.layouts) < 2 or not (layout := found.layouts[0]) or not found.layouts[1]:
+        return 0
+    neurons, second = taps[0].neurons, next(tap for tap in taps if tap.layer == 1)
+    if neurons > MOST_DRIVEN or x[0].numel() > MOST_ENTRIES or second.inputs.shape[-1] != neurons:
+        return 0
+    currents = torch.cat([by_sample(tap.currents, len(x), layout[1]) for tap in taps if not tap.layer], 1)
+    steps = currents.view(len(x), -1, neurons)
+    return (
+        neurons
+        if steps.allclose(steps[:, :1], atol=1e-5) and len(second.inputs.unique()) <= MOST_RATES
+        else 0
+    )
+
+
+def by_entry(codes: Tensor, entries: int, after: int) -> Tensor:
     """[N, ...] -> [N, entries, values of each]."""
     return codes.view(len(codes), -1, entries, after).transpose(1, 2).flatten(2)
 
@@ -184,74 +200,3 @@ def _find_counts(logits: Tensor, taps: list[Tap], found: Interior) -> Counts | N
     return Counts(
         counts.quantum, last.layer, float(logits.std() / currents.std()), float(values[-1] - values[0])
     )
-
-
-class InteriorTarget(Target):
-    """Where logits are counts, the last currents are added to them, and the predicted class stays on top.
-
-    With `recodes`, a gradient is one in the encoder's spikes: [n, entries, values of each].
-    """
-
-    def __init__(self, interior: Interior, recodes: bool, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._interior, self.recodes = interior, recodes
-        self.lifted = bool(interior.counts and interior.counts.layer is not None)
-        self._emphasis: Tensor | None = None
-        self._taps: list[Tap] = []
-
-    def emphasize(self, factors: Tensor | None) -> None:
-        """From now on, each hidden neuron's share of a gradient is scaled by one of `factors` [n, EMPHASES]."""
-        self._emphasis = factors
-
-    @torch.no_grad()
-    def codes(self, x: Tensor) -> Tensor:
-        """[n, entries, values of each]: what the encoder makes of `x`."""
-        assert self._interior.encoder
-        with tapping(first_calls=self._interior.encoder.calls) as taps:
-            super()._forward(x, None)
-        return self._by_entry(taps, len(x))
-
-    def _forward(self, x: Tensor, rows: Tensor | None) -> Tensor:
-        with tapping(cut=self.recodes and x.requires_grad) as taps:
-            logits = super()._forward(x, rows)
-        interior, self._taps = self._interior, taps
-        for tap in taps if self._emphasis is not None else ():
-            hidden = tap.layer < len(interior.layouts) - 1
-            if hidden and tap.currents.requires_grad and (layout := interior.layouts[tap.layer]):
-                tap.currents.register_hook(partial(self._emphasized, tap.layer, tap.neurons, layout[1]))
-        counts = interior.counts
-        if not counts or counts.layer is None:
-            return logits
-        finer, answer = (
-            logits + counts.scale * interior.currents(taps, counts.layer, logits),
-            logits.argmax(1, True),
-        )
-        lead = (finer.amax(1, True) - finer.gather(1, answer)).detach()
-        return finer.scatter_add(1, answer, (lead + counts.quantum).clamp_min(counts.span))
-
-    def _differentiate(self, value: Tensor, x: Tensor) -> Tensor:
-        taps, self._taps = self._taps, []
-        if not self.recodes:
-            return super()._differentiate(value, x)
-        first = [tap for tap in taps if not tap.layer]
-        if not value.requires_grad:
-            return torch.zeros_like(self._by_entry(first, len(x)))
-        found = torch.autograd.grad(value.sum(), [tap.inputs for tap in first], materialize_grads=True)
-        return self._by_entry(
-            [tap._replace(inputs=each) for tap, each in zip(first, found, strict=True)], len(x)
-        )
-
-    def _by_entry(self, taps: list[Tap], samples: int) -> Tensor:
-        assert self._interior.encoder
-        codes = self._interior.codes(taps, samples).float()
-        return _by_entry(codes, self._x[0].numel(), self._interior.encoder.after)
-
-    def _emphasized(self, layer: int, neurons: int, outer: int, gradient: Tensor) -> Tensor:
-        assert self._emphasis is not None
-        samples = len(self._emphasis)
-        if gradient.numel() % (outer * samples * neurons):
-            return gradient
-        # Each layer reads the factors from another place on.
-        places = (torch.arange(neurons, device=gradient.device) + 97 * layer) % EMPHASES
-        factors = self._emphasis[:, None, places].to(gradient.dtype)
-        return (gradient.reshape(outer, samples, -1, neurons) * factors).view(gradient.shape)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from spikeproof.attacks.climb import Iterate, Move, settling
-from spikeproof.attacks.interior import InteriorTarget
+from spikeproof.attacks.interior_target import InteriorTarget
 from spikeproof.attacks.recode import recoding
 from spikeproof.attacks.retime import retiming
 from spikeproof.attacks.sa_pgd import first_step, stride

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spikeproof.attacks.climb import Iterate, Move, climb, settling
-from spikeproof.attacks.interior import InteriorTarget
+from spikeproof.attacks.interior_target import InteriorTarget
 from spikeproof.attacks.losses import LossName
 from spikeproof.attacks.threat import TINY, Threat
 

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -27,14 +28,23 @@ class _Enough(BaseException):
     """Ends a pass. This is no `Exception`, so that the model cannot swallow it."""
 
 
+@dataclass(frozen=True)
+class Meddling:
+    """What is done to a pass besides watching it."""
+
+    cut: int | None = None  # Gradients end at this layer's inputs.
+    given: Sequence[Tensor] = ()  # These take the place of the first layer's inputs.
+    change: Callable[[Tensor], Tensor] | None = None  # Is applied to the first layer's currents.
+    first_calls: int | None = None  # The pass ends after this many uses of the first layer.
+
+
 class _Tapping(TorchFunctionMode):
-    def __init__(self, cut: bool, first_calls: int | None, given: Sequence[Tensor]) -> None:
+    def __init__(self, meddling: Meddling) -> None:
         super().__init__()
         self.taps: list[Tap] = []
-        self._cut, self._left, self._given = cut, first_calls, iter(given)
-        self._layers: dict[
-            int, tuple[int, Tensor]
-        ] = {}  # The weights are kept, so that no address comes twice.
+        self._meddling, self._given, self._first_calls = meddling, iter(meddling.given), 0
+        # The weights are kept, so that no address comes twice.
+        self._layers: dict[int, tuple[int, Tensor]] = {}
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -44,15 +54,15 @@ class _Tapping(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         inputs, weight, *others = args
         layer, _ = self._layers.setdefault(weight.data_ptr(), (len(self._layers), weight))
-        if layer == 0:
-            inputs = inputs.detach().requires_grad_() if self._cut else next(self._given, inputs)
+        inputs = inputs if layer else next(self._given, inputs)
+        inputs = inputs.detach().requires_grad_() if layer == self._meddling.cut else inputs
         currents = func(inputs, weight, *others, **(kwargs or {}))
+        currents = self._meddling.change(currents) if self._meddling.change and not layer else currents
         neurons, channels = currents.shape[-axes:].numel(), currents.shape[-axes]
         self.taps.append(Tap(layer, inputs, currents, neurons, weight.numel() // max(channels, 1)))
-        if layer == 0 and self._left is not None:
-            self._left -= 1
-            if not self._left:
-                raise _Enough
+        self._first_calls += not layer
+        if self._first_calls == self._meddling.first_calls:
+            raise _Enough
         return currents
 
 
@@ -61,17 +71,11 @@ def _is_plain(value: object) -> bool:
 
 
 @contextmanager
-def tapping(
-    cut: bool = False, first_calls: int | None = None, given: Sequence[Tensor] = ()
-) -> Iterator[list[Tap]]:
-    """The list that a pass within the block fills.
-
-    With `cut`, gradients end at the first layer's inputs. Those that are `given` take their place. The pass ends
-    after `first_calls` uses of that layer.
-    """
+def tapping(**meddling: Any) -> Iterator[list[Tap]]:
+    """The list that a pass within the block fills. The keywords are those of `Meddling`."""
     # Compiled code hides its operations. If the compiler has not been imported, there is none.
     eager: Callable[..., Any] = torch.compiler.set_stance if "torch._dynamo" in sys.modules else nullcontext
-    with eager("force_eager"), _Tapping(cut, first_calls, given) as mode:
+    with eager("force_eager"), _Tapping(Meddling(**meddling)) as mode:
         try:
             yield mode.taps
         except _Enough:

@@ -25,7 +25,7 @@ class Tuned(Enum):
 
 BEST, SECOND, FIXED, SHARPER, SOFTER, SHARPEST = Tuned
 OWN = None
-MAIN, RACE, BREED, EVOLVE = "main", "race", "breed", "evolve"
+MAIN, RACE, BREED, EVOLVE, SOLVE = "main", "race", "breed", "evolve", "solve"
 # The settings that say how long a stage runs. With one of them at zero, the stage is left out.
 LENGTHS = ("steps", "rounds", "queries")
 # A model is small if a pass of one sample takes less work than this. Its calls then cost more than its samples.
@@ -42,7 +42,7 @@ class Stage:
     source: Source | None = None
     draws: int | None = None  # Per gradient, in place of the level's. A race's grow with the level's.
     # The kind of task that it is for. A discrete one is a choice among events, or among an encoder's spike trains.
-    only: Literal["spikeless", "large", "continuous", "discrete"] | None = None
+    only: Literal["spikeless", "large", "continuous", "discrete", "driven"] | None = None
     checked: bool = False  # A few of the survivors that are not near take part, to show that they need not.
     again: int = 0  # It runs up to this many more times, for as long as it breaks a sample.
 
@@ -92,6 +92,10 @@ def _breed(rounds: int, families: int, near: float | None, **more: Any) -> Stage
     return Stage(BREED, {"rounds": rounds, "families": families}, near, warm=True, **more)
 
 
+def _solve(rivals: int, near: float | None) -> Stage:
+    return Stage(SOLVE, {"rivals": rivals}, near, warm=True, only="driven")
+
+
 def _evolve(queries: int, near: float | None, **more: Any) -> Stage:
     return Stage(EVOLVE, {"queries": queries}, near, warm=True, again=2, **more)
 
@@ -127,6 +131,7 @@ def _level(budget: int) -> Level:
             _race(by(30, 40, 100), by(0.7, 0.8, None), by(2, 3, 9)),
             _transfer("source", by(20, 30, 100)),
             _breed(by(3, 4, 8), by(1, 4, 8), by(0.4, 1.0, None), checked=True),
+            *by((), (_solve(3, 0.6),), (_solve(9, None),)),
             _evolve(by(0, 2400, 20_000), by(0, 0.6, None), only="continuous"),
             _breed(by(0, 12, 30), by(0, 8, 16), by(0, 0.5, 1.0), only="continuous", again=2),
             _evolve(by(0, 6400, 40_000), by(0, 1.5, None), only="discrete", checked=True),

@@ -8,7 +8,7 @@ from spikeproof.attacks.breed import FAMILY, STEPS
 from spikeproof.attacks.route import Route
 from spikeproof.attacks.spec import AttackSpec
 from spikeproof.attacks.threat import COUNTED
-from spikeproof.auditing.cascade.levels import BREED, EVOLVE, RACE, SMALL, Stage, Tuned
+from spikeproof.auditing.cascade.levels import BREED, EVOLVE, RACE, SMALL, SOLVE, Stage, Tuned
 from spikeproof.auditing.cascade.probes import samples_to_rule_out
 from spikeproof.auditing.cascade.state import Cascade, FarTrial
 from spikeproof.auditing.cascade.tuning import FIRST_SURROGATE
@@ -44,7 +44,9 @@ def _spec_of(cascade: Cascade, stage: Stage) -> AttackSpec | None:
     route = Route(findings.routes[0].gradient) if stage.source else _route_of(cascade, stage)
     discrete = cascade.threat.norm in COUNTED or bool(interior.encoder)
     kinds = {None: True, "spikeless": not findings.layers.swapped, "large": interior.work >= SMALL}
-    suited = (kinds | {"discrete": discrete, "continuous": not discrete})[stage.only]
+    suited = (kinds | {"discrete": discrete, "continuous": not discrete, "driven": bool(interior.driven)})[
+        stage.only
+    ]
     if route is None or not suited or (stage.source and stage.source not in cascade.sources):
         return None
     # One stage keeps to the plain gradient, in case what was made of the model's inside misleads.
@@ -55,7 +57,8 @@ def _spec_of(cascade: Cascade, stage: Stage) -> AttackSpec | None:
     draws = stage.draws
     if draws and stage.attack == RACE:
         draws = max(draws, draws * cascade.draws // cascade.level.ladder[-1])
-    spec = replace(spec, source=stage.source, draws=draws)
+    crowd = cascade.crowd if stage.attack in (BREED, EVOLVE, SOLVE) else None
+    spec = replace(spec, source=stage.source, draws=draws, batch_size=crowd)
     spec = replace(spec, start="worst", remark="from the worst so far") if stage.warm else spec
     return _afforded(cascade, spec) if stage.attack in (BREED, EVOLVE) else spec
 
@@ -71,7 +74,7 @@ def _afforded(cascade: Cascade, spec: AttackSpec) -> AttackSpec | None:
     length = min(spec.settings[key], int(passes / each))
     if length < SHORTEST[key]:
         return None
-    return replace(spec, settings={**spec.settings, key: length}, batch_size=cascade.crowd)
+    return replace(spec, settings={**spec.settings, key: length})
 
 
 def _route_of(cascade: Cascade, stage: Stage) -> Route | None:

@@ -14,9 +14,10 @@ from spikeproof.attacks.catalog import ATTACKS, Attack
 from spikeproof.attacks.race import race
 from spikeproof.attacks.recode import recode
 from spikeproof.attacks.route import Route
+from spikeproof.attacks.solve import solve
 from spikeproof.attacks.spec import SOURCES, AttackSpec
 from spikeproof.attacks.threat import THREATS, Threat
-from spikeproof.auditing.cascade.levels import BREED, EVOLVE, MAIN, RACE, Level
+from spikeproof.auditing.cascade.levels import BREED, EVOLVE, MAIN, RACE, SOLVE, Level
 from spikeproof.auditing.running.runner import CutShort, Outcome, Runner
 from spikeproof.auditing.running.scoring import mean
 from spikeproof.auditing.setup.preflight import Findings
@@ -26,7 +27,12 @@ from spikeproof.records.audit import Accuracy, ActivityRecord, Check, DrawsPoint
 MAIN_ATTACKS = {"linf": "sa-pgd", "l2": "sa-pgd", "l0": "swap", "shift": "retime"}
 RECODE = "recode"
 # `--attacks` does not offer these.
-SEARCHES = {RACE: Attack(race, THREATS), BREED: Attack(breed, THREATS), RECODE: Attack(recode)}
+SEARCHES = {
+    RACE: Attack(race, THREATS),
+    BREED: Attack(breed, THREATS),
+    RECODE: Attack(recode),
+    SOLVE: Attack(solve, ("linf",), queries=True),
+}
 
 
 class FarTrial(NamedTuple):
@@ -93,7 +99,7 @@ class Cascade:
         """An attack of the audit's choosing. Unless `plain`, the searches use what is known of the model's inside."""
         recodes = bool(self.interior.encoder) and name in (MAIN, RACE, BREED) and not plain
         finer = bool(self.interior.counts) and name in (MAIN, RACE, EVOLVE) and not plain
-        inside = recodes or finer or name == BREED
+        inside = recodes or finer or name in (BREED, SOLVE)
         if name == MAIN:
             name = RECODE if recodes else MAIN_ATTACKS[self.threat.norm]
         attack = SEARCHES.get(name) or ATTACKS[name]

@@ -12,7 +12,8 @@ from torch import Tensor
 from spikeproof import seeds
 from spikeproof.adapters.adapter import Adapter
 from spikeproof.attacks.catalog import ATTACKS
-from spikeproof.attacks.interior import Interior, InteriorTarget
+from spikeproof.attacks.interior import Interior
+from spikeproof.attacks.interior_target import InteriorTarget
 from spikeproof.attacks.spec import TARGETS, AttackSpec
 from spikeproof.attacks.target import Access, Target
 from spikeproof.attacks.threat import FLOAT_SLACK, Threat
