@@ -31,6 +31,7 @@ class Adapter:
 
     foreign = False
     built_in = True  # One with a hook on it is still built in, and is driven as a foreign one.
+    reorders = False  # One input has many executions, one for each order of its events.
 
     def __init__(self, model: nn.Module) -> None:
         tensors = chain(model.parameters(), model.buffers(), [torch.zeros(0)])
