@@ -80,6 +80,13 @@ def test_a_recipe_may_depend_on_the_kind_of_data(tmp_path, recordings):
         resolve(mine, {})
 
 
+def test_certified_crops_recordings_only_if_they_are_pictures(recordings):
+    sound = np.array([(0, 1, 1), (10, 1, 1), (90, 5, 1)], [("t", int), ("x", int), ("p", int)])
+    sounds = [(sound, number % 2) for number in range(6)]
+    found = [resolve("certified", {"data": data, "norm": "shift", "eps": 1}) for data in (recordings, sounds)]
+    assert [(each.dataset.shape[0], each.recipe.augment.crop) for each in found] == [(32, 2), (32, 0)]
+
+
 def test_shift_is_about_frames_of_equal_length(cli, recordings):
     threat = {"data": recordings, "norm": "shift", "eps": 1}
     assert resolve(None, threat).dataset.spec.binning.by == "time"

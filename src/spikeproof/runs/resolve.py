@@ -111,7 +111,7 @@ def resolve(source: str | Path | None, flags: Mapping[str, Any], load: Loader = 
     hoped = merged(binning, written, cases.get("recordings", {}))
     request = _laid_over(source, hoped, flags, load, None)
     dataset = request.dataset
-    applying = [cases.get(dataset.spec.kind, {}), cases.get("recordings", {}) if dataset.spec.binning else {}]
+    applying = [cases.get("recordings", {}) if dataset.spec.binning else {}, cases.get(dataset.spec.kind, {})]
     fitted = merged(binning if dataset.spec.binning else {}, written, *applying)
     if _is_built_in(source) and not dataset.may_be_mirrored and flattened(fitted).get("augment.flip"):
         fitted = merged(fitted, {"augment.flip": False})
