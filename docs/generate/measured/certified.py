@@ -6,12 +6,7 @@ from benchmarks import results
 from docs.generate.markdown import paragraphs, percent, table
 from docs.generate.measured import robust, studies
 
-# What the recipe set out to reach, in percent.
-GOALS = {
-    "fashion-mini": {"certified": 76, "clean": 83},
-    "fashion-mnist": {"certified": 79.5},
-    "cifar10": {"certified": 32, "clean": 46},
-}
+DATA = ("fashion-mini", "fashion-mnist", "cifar10")
 
 
 def runs(data: str) -> list[dict]:
@@ -26,20 +21,19 @@ def proofs() -> str:
         [
             found[0]["data"],
             *(_over_seeds([run[key] for run in found]) for key in ("certified", "clean")),
-            "; ".join(_against(goal[key], [run[key] for run in found]) for key in goal),
             f"{mean(run['processor_minutes'] for run in found):.0f}",
             _flags(found[0]["settings"]),
         ]
-        for data, goal in GOALS.items()
+        for data in DATA
         if (found := runs(data))
     ]
-    return table(["Data", "Certified", "Clean", "Goals", "Training, processor-minutes", "Flags"], rows)
+    return table(["Data", "Certified", "Clean", "Training, processor-minutes", "Flags"], rows)
 
 
 def beside_robust() -> str:
     noisy = {part.data: part.rows[1] for part in studies.read("robust-recipe", "paper").tables}
     rows = []
-    for data in GOALS:
+    for data in DATA:
         if not (found := [run for run in runs(data) if "audit" in run]):
             continue
         shares = [
@@ -50,7 +44,7 @@ def beside_robust() -> str:
             shares = [percent(robust.over_seeds(row, key)) for key in ("clean", "audited")]
             spikes = mean(each.spikes for each in studies.measured(row))
             rows.append(["", "robust", *shares, "–", f"{spikes:,.0f}"])
-    attacked = [run["thorough"] for data in GOALS for run in runs(data) if "thorough" in run]
+    attacked = [run["thorough"] for data in DATA for run in runs(data) if "thorough" in run]
     broken, samples = (sum(each[key] for each in attacked) for key in ("broken", "samples"))
     return paragraphs(
         table(["Data", "Recipe", "Clean", "Audited", "Certified", "Spikes per image"], rows),
@@ -73,11 +67,6 @@ def cost() -> str:
 
 def _over_seeds(shares: list[float]) -> str:
     return percent(mean(shares)) + (f" ± {percent(stdev(shares))}" if len(shares) > 1 else "")
-
-
-def _against(goal: float, shares: list[float]) -> str:
-    short = round(goal - 100 * mean(shares), 1)
-    return f"{goal:g}, missed by {short:g}" if short > 0 else f"{goal:g}, met"
 
 
 def _flags(settings: dict) -> str:

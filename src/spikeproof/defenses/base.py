@@ -113,6 +113,10 @@ class Defense(Traits):
     # Defenses that this one makes no sense with, each with the reason.
     conflicts: ClassVar[Mapping[str, str]] = {}
 
+    def rules_out(self) -> dict[str, str]:
+        """Its `conflicts`, with any that follow from its settings."""
+        return self.conflicts
+
     def modify(self, model: nn.Module) -> None:
         """Change the fresh model in place, or raise InputError. Runs again whenever the run is loaded."""
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from pydantic import Field, PrivateAttr
 from torch import Tensor, nn
 
+from spikeproof import progress
 from spikeproof.attacks.threat import Threat
 from spikeproof.defenses.base import Descend, Preparation, Step
 from spikeproof.defenses.sparsity import SparseWeights
@@ -73,11 +74,19 @@ class IntervalTraining(SparseWeights):
         ),
     }
 
+    def rules_out(self) -> dict[str, str]:
+        stretched = {"ema": "it would average weights that ibp.sharpen has stretched with others"}
+        return self.conflicts | (stretched if self.sharpen > 1 else {})
+
     def check_threat(self, name: str, threat: Threat) -> None:
         require_bounded(threat)
 
     def prepare(self, model: nn.Module, preparation: Preparation) -> None:
         self._graph(model, next(preparation.batches())[0])
+        if self.sharpen > 1 and not self._sharpens:
+            progress.say(
+                "Nothing is sharpened: that is for leaky or hard-reset neurons on images, each with a bias."
+            )
 
     def update(self, step: Step, descend: Descend) -> None:
         ramp = min(1.0, step.progress / self.warmup) ** 1.5 if self.warmup else 1.0

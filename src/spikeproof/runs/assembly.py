@@ -35,8 +35,10 @@ def make_defenses(recipe: Recipe, code: UserCode) -> dict[str, Defense]:
         settings = recipe.defense_settings.get(table, {})
         defenses[table] = validate(defense_class(name, code), settings, f"Settings of {table}")
     for name, defense in defenses.items():
-        for other in defense.conflicts.keys() & defenses.keys():
-            raise InputError(f"{name} and {other} cannot be combined: {defense.conflicts[other]}. Drop one.")
+        for other in defense.rules_out().keys() & defenses.keys():
+            raise InputError(
+                f"{name} and {other} cannot be combined: {defense.rules_out()[other]}. Drop one."
+            )
     return defenses
 
 

@@ -73,6 +73,11 @@ def test_winograds_form_gives_the_bounds_of_the_direct_one():
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
 
 
+def test_a_sharpened_run_is_not_averaged(tmp_path):
+    with pytest.raises(spikeproof.InputError, match="ibp and ema cannot be combined"):
+        tiny.train(tmp_path, defense=["ibp", "ema"], ibp={"sharpen": 8})
+
+
 def test_a_model_without_bounds_is_refused(tmp_path):
     with pytest.raises(spikeproof.InputError, match=r"ibp needs bounds for every layer.*random at inference"):
         tiny.train(tmp_path, defense="ibp", encoder="rate")
