@@ -1,6 +1,6 @@
 """`harden` with its defaults on a plainly trained convnet in each library, and with a hand-made neuron.
 
-    python -m benchmarks.hardening.libraries WORK_FOLDER [NAME ...]
+    python -m benchmarks.hardening.libraries WORK_FOLDER [NAME ...] [--samples N]
 
 Writes results/hardening/libraries.json. Runs and audits are kept in the folder.
 """
@@ -27,8 +27,10 @@ def reference(name: str) -> str:
 
 def plain_weights(name: str, work: Path) -> Path:
     """The same samples are held out as in the hardening."""
+    # Norse's default neuron needs large currents.
+    plain = PLAIN | ({"learning_rate": 0.02} if name == "norse" else {})
     run = spikeproof.train(
-        work / name / "plain", data=DATA, model=reference(name), **PLAIN, **networks.FLAGS[name]
+        work / name / "plain", data=DATA, model=reference(name), **plain, **networks.FLAGS[name]
     )
     return run.folder / "model.safetensors"
 
@@ -49,13 +51,15 @@ def summary(result: Hardening, started: float) -> dict:
     }
 
 
-def measure(name: str, work: Path) -> dict:
+def measure(name: str, work: Path, samples: int | None) -> dict:
     weights, out = plain_weights(name, work), work / name / "hardened"
     if out.exists():
         raise SystemExit(f"{out} would be resumed, and its time not counted. Remove it.")
     started = time.process_time()
     return summary(
-        spikeproof.harden(reference(name), DATA, EPS, weights=weights, out=out, **networks.FLAGS[name]),
+        spikeproof.harden(
+            reference(name), DATA, EPS, weights=weights, out=out, samples=samples, **networks.FLAGS[name]
+        ),
         started,
     )
 
@@ -64,8 +68,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
     parser.add_argument("names", nargs="*", default=list(networks.FLAGS))
+    parser.add_argument("--samples", type=int, help="Of both audits.")
     arguments = parser.parse_args()
     tune_allocator()
     for name in arguments.names:
-        results.update("hardening/libraries", {name: (found := measure(name, arguments.work))})
+        results.update(
+            "hardening/libraries", {name: (found := measure(name, arguments.work, arguments.samples))}
+        )
         print(name, found, flush=True)

@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from spikeproof.adapters.driving import drive
 from spikeproof.attacks.threat import Threat
 from spikeproof.errors import InputError
 from spikeproof.hardening.method import choose
+from spikeproof.records.hardening import read_hardening
 from tests.adapters.hand_made import Stateful
 from tests.hardening import networks
 from tests.hardening.networks import BY_STEP, WithOurNeurons, hand_made, seeded
@@ -148,3 +150,13 @@ def test_a_mistake_is_named_before_anything_is_written(tmp_path, changes, messag
     with pytest.raises(InputError, match=message):
         harden(model, tmp_path / "out", **BY_STEP | changes)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_stored_record_opens():
+    outcome = read_hardening(Path(__file__).parent / "format-1").outcome
+    assert (outcome.method, outcome.before.robust.accuracy, outcome.after.robust.accuracy) == (
+        "adversarial",
+        0,
+        0.68,
+    )
+    assert "cost 4.7 points of clean accuracy" in outcome.sentences[0]

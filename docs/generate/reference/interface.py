@@ -9,7 +9,6 @@ import typer.main
 from pydantic import BaseModel
 
 from docs.generate.markdown import codes, paragraphs, prose, source_link, summary, table
-from docs.generate.pages import ROOT
 from spikeproof import nn
 from spikeproof.cli import app, status
 
@@ -74,10 +73,6 @@ def _offered(owner: type) -> dict[str, Any]:
         for name, member in vars(owner).items()
         if name in offered and inspect.isfunction(member) and member.__doc__
     }
-
-
-def example(path: str) -> str:
-    return f"```python\n{(ROOT / path).read_text(encoding='utf-8')}```"
 
 
 def _argument(parameter: Any) -> str:
