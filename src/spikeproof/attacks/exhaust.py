@@ -45,7 +45,7 @@ def is_complete(threat: Threat) -> bool:
 def _count_changes(x: Tensor, threat: Threat, limit: float) -> float:
     """Two values for one entry count as two changes here, so this errs high."""
     least, most = count_range(x, threat)
-    singles, total = int((most - least).double().sum()), 1
+    singles, total = int((most - least).cpu().double().sum()), 1
     for size in range(1, min(int(threat.eps), singles) + 1):
         if (total := total + math.comb(singles, size)) > limit:
             return math.inf

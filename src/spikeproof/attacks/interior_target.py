@@ -58,7 +58,7 @@ class InteriorTarget(Target):
 
         def raised(by: Tensor, currents: Tensor) -> Tensor:
             steps = currents.reshape(layout[1], len(by), -1, by.shape[1])
-            return (steps + by[:, None].to(currents)).view(currents.shape)
+            return (steps + by[:, None].to(currents.device).to(currents.dtype)).view(currents.shape)
 
         for part, by in zip(x.split(self.batch_size), extra.split(self.batch_size), strict=True):
             with tapping(change=partial(raised, by)) as taps:
@@ -118,6 +118,7 @@ class InteriorTarget(Target):
         if gradient.numel() % (outer * samples * neurons):
             return gradient
         # Each layer reads the factors from another place on.
-        places = (torch.arange(neurons, device=gradient.device) + 97 * layer) % EMPHASES
-        factors = self._emphasis[:, None, places].to(gradient.dtype)
+        places = (torch.arange(neurons) + 97 * layer) % EMPHASES
+        # On mps, an integer network computes on the CPU.
+        factors = self._emphasis[:, None, places].to(gradient.device).to(gradient.dtype)
         return (gradient.reshape(outer, samples, -1, neurons) * factors).view(gradient.shape)
