@@ -78,7 +78,7 @@ def test_what_a_chip_cannot_run_is_refused(network, options, message):
 
 def test_a_network_that_is_too_large_for_the_chip_is_refused_before_training(tmp_path):
     with pytest.raises(
-        spikeproof.InputError, match=r"does not fit on Speck\. layers\.stage1.* 262,144 weights"
+        spikeproof.InputError, match=r"does not fit on Speck\. layers\.stem.* 131,072 weights"
     ):
-        spikeproof.train(tmp_path, "speck", data=tiny.frames(16), width=2, validation=0.25)
+        spikeproof.train(tmp_path, "speck", data=tiny.frames(16), width=8, validation=0.25)
     assert not (tmp_path / "model.safetensors").exists()

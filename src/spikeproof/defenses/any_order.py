@@ -3,36 +3,38 @@
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
-import torch
 import torch.nn.functional as F
 from pydantic import Field, PrivateAttr
 from torch import Tensor, nn
 
 from spikeproof.attacks.threat import Threat
 from spikeproof.defenses.base import Defense, Descend, Preparation, Step
-from spikeproof.defenses.ibp import IntervalTraining
+from spikeproof.defenses.ibp import IntervalTraining, lenient_loss
 from spikeproof.errors import InputError
 from spikeproof.graph import Graph, NotUnderstood, layers, walk
 from spikeproof.graph.chip.limits import misfit
 from spikeproof.graph.chip.reading import cores_of
-from spikeproof.graph.chip.training import output_charges
+from spikeproof.graph.chip.training import least_leads
 from spikeproof.records.settings import LARGEST
 
 
 class AnyOrder(Defense):
     """Trains on the worst output spikes that any order of events allows, with ε frames of jitter.
 
-    It takes the place of the forward pass, and keeps every weight within its neuron's threshold.
+    It takes the place of the forward pass, and keeps every weight within its neuron's threshold. The last
+    layer only excites.
     """
 
-    warmup: float = Field(0.4, ge=0, le=1)
+    warmup: float = Field(0.5, ge=0, le=1)
     """The fraction of the run over which the disorder and the jitter grow from nothing."""
     coarse: float = Field(0.0, ge=0, le=1)
     """The first fraction of the run, in which `merge` frames are taken as one, to save time."""
-    merge: int = Field(4, ge=1, le=1024)
+    merge: int = Field(5, ge=1, le=1024)
     """How many frames those are."""
-    temperature: float = Field(12.0, gt=0, le=LARGEST)
+    temperature: float = Field(20.0, gt=0, le=LARGEST)
     """The number of output spikes that count as one unit of a logit."""
+    leniency: float = Field(0.3, ge=0, le=1)
+    """As in `ibp`: above 0, the loss spends less on samples that are far from a proof."""
     fit_chip: bool = True
     """Refuse a network that Speck's cores cannot hold."""
 
@@ -41,7 +43,7 @@ class AnyOrder(Defense):
     recipe_defaults: ClassVar[dict[str, Any]] = {
         "norm": "shift",
         "optimizer": "adamw",
-        "learning_rate": 0.008,
+        "learning_rate": 0.012,
         "weight_decay": 0.0,
     }
     conflicts: ClassVar[dict[str, str]] = {**IntervalTraining.conflicts, "ibp": "each has bounds of its own"}
@@ -66,9 +68,9 @@ class AnyOrder(Defense):
 
     def after_update(self, step: Step) -> None:
         graph = self._graph(step.model, step.x)
-        weights = (
-            node.layer.weight for node in graph.nodes if isinstance(node.layer, layers.Conv | layers.Linear)
-        )
+        weights = [node.layer.weight for node in graph.nodes if isinstance(node.layer, layers.Weighted)]
+        # The same is taken from every class, so no lead changes, and the last neurons' counts ignore the order.
+        weights[-1] -= weights[-1].amin(0)
         for weight, core in zip(weights, cores_of(graph), strict=True):
             size = weight.abs().max()
             limit = core.threshold * size / core.weight.abs().max()  # The core's weights may be scaled.
@@ -77,7 +79,8 @@ class AnyOrder(Defense):
     def _graph(self, model: nn.Module, x: Tensor) -> Graph:
         if self._walked is None or self._walked[0] is not model:
             try:
-                cores_of(graph := walk(model, x[:3], frames=True))
+                if not cores_of(graph := walk(model, x[:3], frames=True))[-1].dense:
+                    raise NotUnderstood("Its last layer must be a linear one.")
             except NotUnderstood as reason:
                 raise InputError(f"any-order needs a network that a chip can run. {reason}") from None
             self._walked = model, graph
@@ -90,7 +93,7 @@ class _DisorderedStep(Step):
     settings: AnyOrder
 
     def logits_on(self, x: Tensor) -> Tensor:
-        settings, y = self.settings, self.y[:, None]
+        settings = self.settings
         merge = min(settings.merge, x.shape[1]) if self.progress < settings.coarse else 1
         if merge > 1:
             # The groups begin anywhere, or the network would learn where they do.
@@ -101,14 +104,13 @@ class _DisorderedStep(Step):
                 .sum(2)
             )
         # Merged frames smooth over the bursts at which the bounds are widest, so they get more than their share.
-        slack = (min(1.0, self.progress / settings.warmup) if settings.warmup else 1.0) / merge**0.5
+        slack = (min(1.0, self.progress / settings.warmup) if settings.warmup else 1.0) / merge**0.75
         cores = cores_of(self.walked.current())
-        charges = output_charges(
-            cores, x.reshape(*x.shape[:2], *cores[0].inputs), slack, slack * self.threat.eps
+        events = x.reshape(*x.shape[:2], *cores[0].inputs)
+        return (
+            -least_leads(cores, events, self.y, slack, slack * self.threat.eps)[None].float()
+            / settings.temperature
         )
-        # A count may lie a whole spike below its charge.
-        worst = torch.scatter(charges.most, 1, y, charges.least.gather(1, y) - 1)
-        return worst[None].float() / settings.temperature
 
     def task_loss(self, logits: Tensor) -> Tensor:
-        return F.cross_entropy(logits[0], self.y)
+        return lenient_loss(logits[0], self.y, self.settings.leniency)

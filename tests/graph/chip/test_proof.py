@@ -9,7 +9,7 @@ from spikeproof.attacks.threat import Threat
 from spikeproof.graph import NotUnderstood
 from spikeproof.graph.chip.events import RunningCore, Stream
 from spikeproof.graph.chip.proof import count_bounds, keeps_class
-from spikeproof.graph.chip.training import output_charges
+from spikeproof.graph.chip.training import least_leads, total_bounds
 from tests.graph.chip.cores import (
     dense_core,
     every_outcome,
@@ -71,12 +71,15 @@ def test_random_orders_through_convolutions_lie_within_the_bounds(floor, largest
 
 def test_a_tie_is_no_proof():
     cores, y = [dense_core([[5, 0], [0, 5]], 5)], torch.tensor([0])
-    assert [keeps_class(bounds(cores, torch.tensor([[n, 2]]))[-1], y).item() for n in (2, 3)] == [False, True]
+    assert [keeps_class(cores[-1], *bounds(cores, torch.tensor([[n, 2]])), y).item() for n in (2, 3)] == [
+        False,
+        True,
+    ]
 
 
 def test_a_membrane_that_may_overflow_is_no_proof():
     cores, y = [dense_core([[127], [0]], 1)], torch.tensor([0])
-    assert [keeps_class(bounds(cores, torch.tensor([[n]]))[-1], y).item() for n in (200, 300)] == [
+    assert [keeps_class(cores[-1], *bounds(cores, torch.tensor([[n]])), y).item() for n in (200, 300)] == [
         True,
         False,
     ]
@@ -94,18 +97,44 @@ def test_training_sees_the_bounds_of_the_proof(jitter):
     cores = [replace(core, threshold=16) for core in random_convolutions(generator)]
     x = torch.poisson(torch.full((4, 6, 2, 7, 9), 0.5), generator)
     *_, proved = count_bounds(cores, x, jitter)
-    charges = output_charges(cores, x, 1, jitter)
-    assert proved.most.any() and charges.most.floor().clamp(min=0).double().equal(proved.most[-1].flatten(1))
-    assert (charges.least.floor() <= proved.fewest[-1].flatten(1)).all()
+    fewest, most = total_bounds(cores, x, 1, jitter)
+    assert most.any() and most.double().equal(proved.most[-1]) and fewest.double().equal(proved.fewest[-1])
 
 
-def test_the_gradient_of_one_core_agrees_with_differences():
-    generator = torch.Generator().manual_seed(0)
-    x = torch.poisson(torch.full((2, 5, 3, 1, 1), 2.0), generator).double()
-    weight = torch.randn(2, 3, 1, 1, generator=generator, dtype=torch.float64).requires_grad_()
+def test_the_gradient_of_a_count_is_that_of_the_highest_charge():
+    x = torch.tensor([[3.0, 0], [1, 1], [0, 5]]).view(1, 3, 2, 1, 1)
+    core = dense_core([[1, -1]], 2)
+    core.weight.requires_grad_()
+    (most,) = torch.autograd.grad(total_bounds([core], x, 1, 0)[1].sum(), core.weight)
+    (early,) = torch.autograd.grad(total_bounds([core], x, 0.5, 0)[1].sum(), core.weight)
+    assert (most.flatten().tolist(), early.flatten().tolist()) == ([2, 0], [2, 0.25])
 
-    def charges(weight):
-        core = dense_core([[0] * 3], 1.0)
-        return output_charges([replace(core, weight=weight)], x, 0.7, 1.2)[:2]
 
-    assert torch.autograd.gradcheck(charges, weight)
+def test_what_two_classes_have_in_common_cancels():
+    """The first neuron fires 0 to 4 times and excites both classes alike. The second gives class 0 one spike."""
+    cores = [dense_core([[5, -5, 0], [0, 0, 5]], 5), dense_core([[5, 5], [5, 0]], 5)]
+    counts, y = torch.tensor([[4.0, 4, 1]]), torch.tensor([0])
+    _, hidden, outputs = bounds(cores, counts)
+    assert outputs.fewest.flatten()[0] < outputs.most.flatten()[1] and keeps_class(
+        cores[-1], hidden, outputs, y
+    )
+    assert least_leads(cores, counts.view(1, 1, 3, 1, 1), y).tolist() == [[0, 1]]
+
+
+@pytest.mark.parametrize(("floor", "largest"), KINDS)
+def test_a_certified_class_leads_in_every_order(floor, largest):
+    generator, certified = torch.Generator().manual_seed(floor), 0
+    for trial in range(24):
+        first, last = random_dense([2, 3, 2], generator, floor, largest)
+        last = replace(last, weight=last.weight.relu()) if trial % 2 else last
+        last.weight[1] //= 1 + trial % 3
+        counts = torch.randint(0, 3, (2, 2), generator=generator)
+        hidden = every_outcome(first, tuple(map(tuple, counts.tolist())))
+        totals = torch.tensor([outcome for frames in hidden for outcome in every_outcome(last, frames)]).sum(
+            1
+        )
+        for y in range(2):
+            if keeps_class(last, *bounds([first, last], counts)[1:], torch.tensor([y])):
+                certified += 1
+                assert (totals[:, y] > totals[:, 1 - y]).all()
+    assert certified

@@ -46,10 +46,11 @@ def _certify(network: ChipNetwork, x: Tensor, y: Tensor, threat: Threat) -> tupl
     for core, spikes in zip(network.cores, bounds, strict=True):
         most, fewest = core.operations(counts.most), core.operations(counts.fewest)
         activity = activity.with_operations(torch.cat([most[-1:], most - earlier(fewest)]))
-        counts, activity = spikes, activity.with_spikes(spikes.most[-1])
-    for inputs in (x, points_around(x, threat)):
-        outputs = network(inputs)
+        inputs, counts, activity = counts, spikes, activity.with_spikes(spikes.most[-1])
+    certified = keeps_class(network.cores[-1], inputs, counts, y)
+    for allowed in (x, points_around(x, threat)):
+        outputs = network(allowed)
         outside = (outputs < counts.fewest[-1].flatten(1)) | (outputs > counts.most[-1].flatten(1))
-        if outside[counts.sound].any():
+        if outside[counts.sound].any() or (outputs.argmax(1) != y)[certified].any():
             raise NotUnderstood("The proof is void: run event by event, the network left its bounds.")
-    return keeps_class(counts, y), *activity
+    return certified, *activity

@@ -50,8 +50,7 @@ class Core:
 
     def charge(self, counts: Tensor, weight: Tensor) -> Tensor:
         """What events [..., *inputs] bring to each neuron through `weight`, which stands in for the core's own."""
-        images = counts.reshape(-1, *self.inputs)
-        images = F.avg_pool2d(images, self.pool, divisor_override=1) if self.pool > 1 else images
+        images = self._pool(counts)
         if self.dense:  # Channels come last in memory, and this order copies only the weights.
             charges = faster.linear(images.movedim(1, -1).flatten(1), weight.movedim(1, -1).flatten(1))[
                 ..., None, None
@@ -64,3 +63,17 @@ class Core:
         """[...]: how many membranes the events [..., *inputs] reach in all."""
         reached = self.charge(counts, counts.new_ones(1, *self.weight.shape[1:]))
         return len(self.weight) * reached.flatten(-3).sum(-1)
+
+    def least_leads(self, fewest: Tensor, most: Tensor, own: Tensor, others: Tensor) -> Tensor:
+        """[N, neurons] of a dense core: the least by which the charge through `own` [N, ...] passes that through
+        each row of `others`, for totals of events between `fewest` and `most` [N, *inputs].
+
+        The weights are subtracted first, so that what both have in common cancels.
+        """
+        differences = (own[:, None] - others).flatten(2)
+        fewest, most = (self._pool(counts).flatten(1)[..., None] for counts in (fewest, most))
+        return (differences @ fewest + differences.clamp(max=0) @ (most - fewest))[..., 0]
+
+    def _pool(self, counts: Tensor) -> Tensor:
+        images = counts.reshape(-1, *self.inputs)
+        return F.avg_pool2d(images, self.pool, divisor_override=1) if self.pool > 1 else images

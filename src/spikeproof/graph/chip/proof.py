@@ -40,10 +40,17 @@ def count_bounds(cores: Sequence[Core], frames: Tensor, jitter: int = 0) -> Iter
         yield (counts := _spikes(core, counts))
 
 
-def keeps_class(outputs: Counts, y: Tensor) -> Tensor:
-    """[N]: whether the neuron of the class `y` ends with more spikes than any other."""
-    own = outputs.fewest[-1].flatten(1).gather(1, y[:, None])[:, 0]
-    return outputs.sound & (own > outputs.most[-1].flatten(1).scatter(1, y[:, None], -1).amax(1))
+def keeps_class(last: Core, inputs: Counts, outputs: Counts, y: Tensor) -> Tensor:
+    """[N]: whether the neuron of the class `y` ends with more spikes than any other of the `last` core."""
+    beaten = outputs.fewest[-1].flatten(1).gather(1, y[:, None]) > outputs.most[-1].flatten(1)
+    if last.dense:
+        # No neuron fires more than its excitation alone pays for. Where none is inhibited, this loses nothing.
+        weight = last.weight.double()
+        leads = last.least_leads(
+            inputs.fewest[-1], inputs.most[-1], weight[y].clamp(max=last.threshold), weight.relu()
+        )
+        beaten |= leads.round() >= last.threshold
+    return outputs.sound & beaten.scatter(1, y[:, None], True).all(1)
 
 
 def _spikes(core: Core, inputs: Counts) -> Counts:

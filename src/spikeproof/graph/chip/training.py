@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,37 +12,35 @@ from spikeproof.graph.chip.core import Core
 from spikeproof.nn.kernels.layout import channels_last
 
 
-class OutputCharges(NamedTuple):
-    """Of the last core's neurons, in thresholds: [N, classes]. Their whole parts bound the spike counts."""
+def least_leads(
+    cores: Sequence[Core], frames: Tensor, y: Tensor, slack: float = 1.0, jitter: float = 0.0
+) -> Tensor:
+    """[N, classes]: the least lead of the class `y` in spikes, if the last core is dense and only excites.
 
-    least: Tensor  # at the end
-    most: Tensor  # at any time
-
-
-def output_charges(
-    cores: Sequence[Core], frames: Tensor, slack: float = 1.0, jitter: float = 0.0
-) -> OutputCharges:
-    """For event counts [N, T, C, H, W] whose inhibition may come `slack` frames late, and each event `jitter`.
-
+    `frames` are event counts [N, T, C, H, W]. Inhibition may come `slack` frames late, and each event `jitter`.
     The proof has a `slack` of 1. Fractions lie between their neighbours, so that training can raise both gradually.
     """
+    *hidden, last = cores
+    fewest, most = total_bounds(hidden, frames, slack, jitter) if hidden else (frames.sum(1),) * 2
+    weight = last.weight / last.threshold
+    return last.least_leads(fewest, most, weight.index_select(0, y), weight)
+
+
+def total_bounds(cores: Sequence[Core], frames: Tensor, slack: float, jitter: float) -> tuple[Tensor, Tensor]:
+    """The fewest and the most spikes of the last of these cores: [N, C, H, W]."""
     weights = [core.weight / core.threshold for core in cores]
     signed = [(weight.clamp(min=0), (-weight).relu()) for weight in weights]
     # The first charges are linear in the events, so they can be summed over time and moved in it afterwards.
     events = channels_last(frames.transpose(0, 1).flatten(0, 1)).unflatten(0, (-1, len(frames)))
     up, down = (_RunningSum.apply(cores[0].charge(events, weight)) for weight in signed[0])
-    least_up, most_up = _moved(up, jitter, whole_at_end=True), _moved(up, -jitter)
-    earlier_down, most_down = _moved(down, jitter + slack), _moved(down, -jitter)
+    fewest = _Counts.apply(_moved(up, jitter, whole_at_end=True) - _moved(down, -jitter))
+    most = _Counts.apply(_moved(up, -jitter) - _moved(down, jitter + slack))
     for core, (exciting, inhibiting) in zip(cores[1:], signed[1:], strict=True):
-        fewest, most = _Counts.apply(least_up - most_down), _Counts.apply(most_up - earlier_down)
-        least_up, most_up = core.charge(fewest, exciting), core.charge(most, exciting)
-        earlier_down, most_down = (
-            _moved(core.charge(fewest, inhibiting), slack),
-            core.charge(most, inhibiting),
+        fewest, most = (
+            _Counts.apply(core.charge(fewest, exciting) - core.charge(most, inhibiting)),
+            _Counts.apply(core.charge(most, exciting) - _moved(core.charge(fewest, inhibiting), slack)),
         )
-    return OutputCharges(
-        (least_up[-1] - most_down[-1]).flatten(1), (most_up - earlier_down).amax(0).flatten(1)
-    )
+    return fewest[-1], most[-1]
 
 
 def _moved(sums: Tensor, frames: float, whole_at_end: bool = False) -> Tensor:
