@@ -117,6 +117,11 @@ def _begins_an_epoch(step: Step, ahead: int = 0) -> bool:
     return (round(step.progress * step.count) + ahead) % (step.count // step.epochs) == 0
 
 
+def lenient_loss(logits: Tensor, y: Tensor, leniency: float) -> Tensor:
+    losses = F.cross_entropy(logits, y, reduction="none")
+    return (-torch.expm1(-leniency * losses) / leniency if leniency else losses).mean()
+
+
 @dataclass(kw_only=True)
 class _BoundedStep(Step):
     """A step whose logits are the worst that any allowed input could give."""
@@ -134,8 +139,7 @@ class _BoundedStep(Step):
         return -self.scaled((self.margins if x is self.x else self._margins_on(x)).lowest[None])
 
     def task_loss(self, logits: Tensor) -> Tensor:
-        losses, q = F.cross_entropy(logits.mean(0), self.y, reduction="none"), self.settings.leniency
-        worst = (-torch.expm1(-q * losses) / q if q else losses).mean()
+        worst = lenient_loss(logits.mean(0), self.y, self.settings.leniency)
         return worst + self.settings.central * F.cross_entropy(-self.scaled(self.margins.central), self.y)
 
     def _margins_on(self, x: Tensor) -> Margins:

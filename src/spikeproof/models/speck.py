@@ -19,9 +19,13 @@ def speck(plan: Blueprint) -> dict[str, nn.Module]:
     Large sensors are pooled first, and spike trains get a dense layer of 64. There is only one hidden layer, since
     a second one loses more to the order of events than it gains.
     """
-    stem, size = _convolution(plan) if len(plan.shape) == 3 else _dense(math.prod(plan.shape), plan.channels(64))
+    stem, size = (
+        _convolution(plan) if len(plan.shape) == 3 else _dense(math.prod(plan.shape), plan.channels(64))
+    )
     head, _ = _dense(size, plan.classes)
-    return {name: nn.Sequential(layers, plan.activation()) for name, layers in (("stem", stem), ("head", head))}
+    return {
+        name: nn.Sequential(layers, plan.activation()) for name, layers in (("stem", stem), ("head", head))
+    }
 
 
 def _convolution(plan: Blueprint) -> tuple[PerStep, int]:

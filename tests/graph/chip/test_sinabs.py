@@ -33,8 +33,8 @@ def dynapcnn():
         yield dynapcnn
 
 
-@pytest.fixture(scope="module")
-def speck(tmp_path_factory):
+@pytest.fixture(params=[16, 64])
+def speck(request, tmp_path):
     return spikeproof.train(
         tmp_path_factory.mktemp("speck"), "speck", data=tiny.frames(16), epochs=2, validation=0.25
     )
