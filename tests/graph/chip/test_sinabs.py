@@ -33,13 +33,6 @@ def dynapcnn():
         yield dynapcnn
 
 
-@pytest.fixture(params=[16, 64])
-def speck(request, tmp_path):
-    return spikeproof.train(
-        tmp_path_factory.mktemp("speck"), "speck", data=tiny.frames(16), epochs=2, validation=0.25
-    )
-
-
 def outputs(network, x):
     """x: [N, T, ...]"""
     sinabs.reset_states(network)
@@ -51,12 +44,15 @@ def ranks_alike(sums, logits):
     return sums.std() > 0 and torch.allclose(sums.double() * scale, logits.double(), rtol=1e-6)
 
 
-def test_dynapcnn_takes_a_speck_run_unchanged(speck, dynapcnn):
-    network, x = spikeproof.to_sinabs(speck), torch.as_tensor(tiny.frames(16)["x_test"][:4]).float()
+@pytest.mark.parametrize("side", [16, 64])
+def test_dynapcnn_takes_a_speck_run_unchanged(side, tmp_path, dynapcnn):
+    speck = spikeproof.train(tmp_path, "speck", data=tiny.frames(side), epochs=2, width=0.25, validation=0.25)
+    network, x = spikeproof.to_sinabs(speck), torch.as_tensor(tiny.frames(side)["x_test"][:4]).float()
     assert ranks_alike(outputs(network, x), spikeproof.load(speck)(x))
     sinabs.reset_states(network)
     loaded = dynapcnn.DynapcnnNetwork(network, input_shape=x.shape[2:], batch_size=x.shape[1])
     cores = cores_of(spikeproof.load(speck).graph())
+    assert cores[0].pool == {16: 1, 64: 2}[side] and cores[-1].weight.min() == 0
     for core, layer in zip(cores, loaded.dynapcnn_layers.values(), strict=True):
         assert layer.conv_layer.weight.equal(core.weight) and layer.conv_layer.bias is None
         assert (layer.spk_layer.spike_threshold, layer.spk_layer.min_v_mem) == (core.threshold, core.floor)
