@@ -147,5 +147,5 @@ def _with_neurons(core: Core, node: Node, neuron: Neuron) -> Core:
 
 def _shared(number: Tensor | float) -> float | None:
     """The value that all entries have, if they have one."""
-    least, most = torch.as_tensor(number, dtype=torch.float64, device="cpu").detach().aminmax()
+    least, most = number.detach().aminmax() if isinstance(number, Tensor) else (number, number)
     return float(least) if least == most else None

@@ -116,7 +116,9 @@ class Rounding:
                     self._set(number, **{key: (bias * unit).round() / gain})
         if isinstance(node.layer, layers.NeuronLayer):
             neuron = _whole_neuron(node.layer.neuron, unit, gain)
-            self._set(end, neuron=compact(neuron._replace(saturates=not wide)))
+            # A chip fires as the events come, so it never holds the whole step's charge of such a neuron.
+            several = neuron.most_spikes > 1
+            self._set(end, neuron=compact(neuron._replace(saturates=not (wide or several))))
         if isinstance(node.layer, layers.Fire):
             return 1.0
         return unit / gain
