@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import spikeproof
+from spikeproof.graph.tracing.calls import RULES
 from tests.devices import capture
 
 # spikeproof tells a model's calls apart by the first frame that is not PyTorch's.
@@ -206,6 +207,7 @@ def _placing(rules, make, default):
 def _from_data(make):
     @wraps(make)
     def moved(data, dtype=None, device=None, requires_grad=False, **named):
+        data = data.to(device) if isinstance(data, Tensor) and device is not None else data
         tensor = make(data, dtype=dtype, **named)
         tensor = tensor if device is None else tensor.to(device)
         return tensor.requires_grad_() if requires_grad else tensor
@@ -275,6 +277,10 @@ def stand_in(kind):
             **dict.fromkeys(("memory_allocated", "memory_reserved", "reset_peak_memory_stats"), lambda *_: 0),
         }
     with pytest.MonkeyPatch.context() as patch:
+        # The tracer knows a call by its function.
+        for name in ("to", "cpu"):
+            if getattr(Tensor, name) in RULES:
+                patch.setitem(RULES, patches[Tensor][name], RULES[getattr(Tensor, name)])
         for owner, replacements in patches.items():
             for name, replacement in replacements.items():
                 patch.setattr(owner, name, replacement)
