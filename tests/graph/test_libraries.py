@@ -208,6 +208,12 @@ def squeezed(**fixed):
     )
 
 
+def used(model):
+    """Sinabs keeps the state of the last batch, and draws rows of it for one of another size."""
+    model(torch.rand(5 * STEPS, 3))
+    return model
+
+
 class Readout(nn.Module):
     def __init__(self):
         super().__init__()
@@ -227,7 +233,7 @@ class Readout(nn.Module):
             {"loop": "audit", "reduce": "max"},
         ),
         (lambda: nn.Sequential(nn.Linear(3, 8), NEURONS["lif"](), nn.Linear(8, 4)), {"layout": "TN"}),
-        (lambda: squeezed(num_timesteps=STEPS), {"layout": "N*T"}),
+        (lambda: used(squeezed(num_timesteps=STEPS)), {"layout": "N*T"}),
         (lambda: squeezed(batch_size=64, num_timesteps=STEPS), {"layout": "N*T"}),
         (Readout, {"loop": "audit", "reduce": "last"}),
     ],

@@ -6,6 +6,6 @@
 """
 
 from spikeproof.graph.layers import Graph, Node, NotUnderstood
-from spikeproof.graph.tracing.watch import walk
+from spikeproof.graph.tracing.walking import walk
 
 __all__ = ["Graph", "Node", "NotUnderstood", "walk"]

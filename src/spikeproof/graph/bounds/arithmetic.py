@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from spikeproof.graph import Graph, NotUnderstood
-from spikeproof.graph.bounds.interval import Interval
+from spikeproof.graph.bounds.interval import ANY, Interval
 from spikeproof.graph.layers import Conv
 
 # No value of a certified sample exceeds this, so that no partial sum can overflow.
@@ -44,11 +44,11 @@ class Arithmetic:
         return self.share(roundings) * size + SMALLEST
 
     def widen(self, x: Interval, roundings: int) -> Interval:
-        """`x` with room for the error that each entry brings to such a sum."""
+        """`x` with room for the error that each entry brings to such a sum, which no `span` may cut off."""
         if not self.unit:
             return x
         singles = x.singles and self.widen(x.singles, roundings)
-        return replace(x, radius=x.radius + self.error(x.size(), roundings), singles=singles)
+        return replace(x, radius=x.radius + self.error(x.size(), roundings), span=ANY, singles=singles)
 
 
 EXACT = Arithmetic(0.0)

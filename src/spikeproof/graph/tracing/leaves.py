@@ -23,6 +23,9 @@ class Leaf:
     names: ClassVar[tuple[str, ...]]  # the classes that are understood
     bases: ClassVar[tuple[str, ...]]  # what all of the library's neurons derive from
     surrogate: ClassVar[str | None] = None  # the attribute that turns a distance into spikes
+    shuffles_state: ClassVar[bool] = (
+        False  # It fills a state of another batch size with rows drawn at random.
+    )
 
     def __init__(self, module: Any) -> None:
         self.module, self.name = module, type(module).__name__
@@ -241,7 +244,7 @@ class _Norse(Leaf):
 
 class _Sinabs(Leaf):
     names = ("IAF", "LIF", "ExpLeak", "IAFSqueeze", "LIFSqueeze", "ExpLeakSqueeze")
-    bases = ("StatefulLayer",)
+    bases, shuffles_state = ("StatefulLayer",), True
 
     def neuron(self) -> Neuron:
         module, floor = self.module, self.module.min_v_mem

@@ -3,7 +3,7 @@
 import pickle
 import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,10 +15,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from spikeproof.graph import layers
-from spikeproof.graph.layers import Graph, Node, NotUnderstood, same_layer
+from spikeproof.graph.layers import Graph, Node, NotUnderstood
 from spikeproof.graph.run import GraphNetwork
 from spikeproof.graph.tracing import whole
-from spikeproof.graph.tracing.agreement import confirmed, try_out
+from spikeproof.graph.tracing.agreement import confirmed
 from spikeproof.graph.tracing.calls import (
     BORROWING_LAYOUT,
     LIKE,
@@ -28,65 +28,23 @@ from spikeproof.graph.tracing.calls import (
     unknown_function,
 )
 from spikeproof.graph.tracing.constants import Constants
-from spikeproof.graph.tracing.leaves import Leaf, leaf_of
+from spikeproof.graph.tracing.leaves import Leaf
 from spikeproof.graph.tracing.views import Builder, Rows, Unread, View
 from spikeproof.nn.backend import reference_kernels
-from spikeproof.nn.modes import evaluating, unobserved
 from spikeproof.nn.neuron import LIF
 from spikeproof.nn.orthogonal import OrthogonalKernels
-from spikeproof.nn.random import RandomLayer
 
 _PRECISIONS = (torch.float32, torch.float64)
 _FAILURES = (RuntimeError, ValueError, AssertionError, IndexError)
 _ADVICE = "change that layer, or rely on the audit's attacks, which need no bounds"
 
 
-class _CannotRun(NotUnderstood):
+class CannotRun(NotUnderstood):
     pass
 
 
-def walk(model: nn.Module, x: Tensor, frames: bool | None = None) -> Graph:
-    """What `model` computes in eval mode on inputs like the batch `x`. Raises `NotUnderstood` otherwise.
-
-    `frames` says whether the axis after the batch is time. By default both readings are tried.
-    """
-    leaves = {}
-    for name, module in model.named_modules():
-        with _blaming(name, module):
-            _object_to(module)
-            if leaf := leaf_of(module):
-                leaf.require_step(x.device)
-                leaves[module] = leaf
-    if isinstance(model, GraphNetwork):
-        return model.graph(x)
-    readings = [frames] if frames is not None else [x.ndim == 5, x.ndim != 5][: 1 + (x.ndim > 2)]
-    failures: list[tuple[int, NotUnderstood]] = []
-    with torch.inference_mode(False), torch.no_grad(), evaluating(model), torch.random.fork_rng(devices=[]):
-        for reading in readings:
-            tracers = {n: _Tracer(model, x[torch.arange(n) % len(x)], reading, leaves) for n in (2, 3, 1)}
-            try:
-                return _checked_graph(tracers)
-            except NotUnderstood as failure:
-                failures.append((len({node.name for node in tracers[2].graph.nodes}), failure))
-    # The reading that got through more of the modules is the likelier one.
-    raise max(failures, key=lambda failure: failure[0])[1]
-
-
-def _object_to(module: nn.Module) -> None:
-    if isinstance(module, RandomLayer):
-        raise NotUnderstood("is random at inference; a proof needs one answer for each input")
-    if (
-        isinstance(module, torch.jit.ScriptModule)
-        or module._compiled_call_impl
-        or hasattr(module, "_orig_mod")
-    ):
-        raise NotUnderstood("is compiled, which hides what it computes; give the model uncompiled")
-    if not unobserved(module):
-        raise NotUnderstood("has a hook, which could change what it computes; remove the hook")
-
-
 @contextmanager
-def _blaming(name: str, module: nn.Module, subject: str = "") -> Iterator[None]:
+def blaming(name: str, module: nn.Module, subject: str = "") -> Iterator[None]:
     """A rule says only what is wrong, and after a semicolon what to do. This adds where."""
     try:
         yield
@@ -98,49 +56,6 @@ def _blaming(name: str, module: nn.Module, subject: str = "") -> Iterator[None]:
         raise NotUnderstood(
             f"{place}{subject and ': '}{subject} {fault}. {advice[0].upper()}{advice[1:]}."
         ) from None
-
-
-def _checked_graph(tracers: dict[int, "_Tracer"]) -> Graph:
-    """Passes on batches of 1, 2 and 3 must give one graph, and an unwatched pass the same logits."""
-    first, last = tracers[2], tracers[3]
-    (graph, _), (again, logits) = first.run(), last.run()
-    same = first.stored == last.stored and _alike(graph.nodes, again.nodes)
-    with suppress(_CannotRun):
-        # One sample alone leaves open which axis is the batch, so its graph may rearrange in other steps.
-        alone, _ = tracers[1].run()
-        same = same and _alike(
-            *(
-                [replace(n, inputs=()) for n in g.nodes if not isinstance(n.layer, layers.Moving)]
-                for g in (graph, alone)
-            )
-        )
-    if not same:
-        raise NotUnderstood(
-            "The model computes something else from call to call, or for another batch size: it keeps state, is "
-            "random, or runs code outside PyTorch. Make it compute one function in eval mode."
-        )
-    # A fused kernel may round one sample's membrane across the threshold.
-    if torch.isclose(last.model(last.sample.clone()), logits, rtol=1e-3, atol=1e-3).all(1).sum() < 2:
-        raise NotUnderstood("The model gives other logits when nothing watches its layers.")
-    for module, leaf in first.leaves.items():
-        if module in first.steps:
-            with _blaming(first.names[module], module):
-                try:
-                    try_out(leaf, first.sample)
-                except NotUnderstood as failure:
-                    raise NotUnderstood(
-                        f"{failure} on trial currents; its version or a setting is not covered"
-                    ) from None
-    return graph
-
-
-def _alike(ours: Any, theirs: Any) -> bool:
-    def same(a: Tensor, b: Tensor) -> bool:
-        return torch.equal(a.flatten().cpu(), b.flatten().cpu())
-
-    return len(ours) == len(theirs) and all(
-        a.inputs == b.inputs and same_layer(a.layer, b.layer, same) for a, b in zip(ours, theirs, strict=True)
-    )
 
 
 def _random_states() -> bytes:
@@ -155,7 +70,7 @@ def _memory(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
 
 
-class _Tracer(TorchFunctionMode):
+class Tracer(TorchFunctionMode):
     """One forward pass. Each tensor that depends on the input is known by its `View`."""
 
     def __init__(self, model: nn.Module, x: Tensor, frames: bool, leaves: dict[nn.Module, Leaf]) -> None:
@@ -179,10 +94,10 @@ class _Tracer(TorchFunctionMode):
         except NotUnderstood:
             raise
         except _FAILURES as error:
-            raise _CannotRun(
+            raise CannotRun(
                 f"The model cannot be run on a batch of shape {list(self.x.shape)}: {error}"
             ) from None
-        with _blaming("", self.model, "its output"):
+        with blaming("", self.model, "its output"):
             last = self._logits(logits)
         needed = self.graph.needed_for(last)
         values = {0: self.graph.seen[0]}
@@ -191,7 +106,7 @@ class _Tracer(TorchFunctionMode):
             if number in self.graph.given:
                 values[number] = seen  # type: ignore[assignment]
                 continue
-            with _blaming(node.name, self.model.get_submodule(node.name)):
+            with blaming(node.name, self.model.get_submodule(node.name)):
                 if isinstance(node.layer, Unread):
                     raise NotUnderstood(node.layer.reason)
                 values[number] = confirmed(node.layer, [values[source] for source in node.inputs], seen)
@@ -310,7 +225,11 @@ class _Tracer(TorchFunctionMode):
                 self.graph, leaf, parts, view, views if goes_on else None, partial(per_sample, self)
             )
 
+        drawn = torch.get_rng_state()
+
         def finish(returned: Any) -> None:
+            if leaf.shuffles_state:
+                torch.set_rng_state(drawn)  # The rows of a fresh state are all alike.
             output, left = leaf.results(returned)
             for part, tensor in enumerate(left):
                 self._accept(tensor, state_of(part))
@@ -368,4 +287,4 @@ class _Tracer(TorchFunctionMode):
         return values
 
     def _blaming(self, subject: str = "") -> Any:
-        return _blaming(self.names[self.running[-1]], self.running[-1], subject)
+        return blaming(self.names[self.running[-1]], self.running[-1], subject)
