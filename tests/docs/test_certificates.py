@@ -23,6 +23,6 @@ def test_the_page_from_a_sensor_to_a_chip(cli):
     threat = json.loads(Path("audits/speck/audit.json").read_text())["threat"]
     assert (threat["norm"], threat["eps"], threat["asynchronous"]) == ("shift", 1, True)
     assert (
-        "speck_certify_shift" in Path("speck.c").read_text()
+        "net_certify_shift" in Path("speck.c").read_text()
         and len(run_python("guides/chip.md")["network"]) == 5
     )

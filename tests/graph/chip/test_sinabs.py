@@ -50,7 +50,9 @@ def test_dynapcnn_takes_a_speck_run_unchanged(side, tmp_path, dynapcnn):
     network, x = spikeproof.to_sinabs(speck), torch.as_tensor(tiny.frames(side)["x_test"][:4]).float()
     assert ranks_alike(outputs(network, x), spikeproof.load(speck)(x))
     sinabs.reset_states(network)
-    loaded = dynapcnn.DynapcnnNetwork(network, input_shape=x.shape[2:], batch_size=x.shape[1])
+    loaded = dynapcnn.DynapcnnNetwork(
+        network, input_shape=x.shape[2:], batch_size=x.shape[1], dvs_input=side > 36
+    )
     cores = cores_of(spikeproof.load(speck).graph())
     assert cores[0].pool == {16: 1, 64: 2}[side] and cores[-1].weight.min() == 0
     for core, layer in zip(cores, loaded.dynapcnn_layers.values(), strict=True):
