@@ -2,7 +2,8 @@
 
     python -m benchmarks.stress.nmnist RECORDINGS WORK
 
-The settings are chosen on the validation recordings. Only they and plain training then meet the test recordings.
+The default settings of `conditions` were chosen on these validation recordings. To try others, add them to TRAININGS:
+only the best on validation, and plain training, meet the test recordings.
 """
 
 import sys
@@ -19,7 +20,6 @@ SHARED = {"model": "spiking-convnet", "width": 0.5, "epochs": 15, "validation": 
 TRAININGS = {
     "plain": {},
     "default": {"defense": "conditions"},
-    "mismatch": {"defense": "conditions", "conditions": {"background": 1.5, "mismatch": 0.1}},
 }
 
 
