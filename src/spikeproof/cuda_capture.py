@@ -34,7 +34,7 @@ class Recorder:
         with torch.cuda.stream(self._stream):
             self._graphs.append(graph := torch.cuda.CUDAGraph())
             # From 2.14 on, PyTorch registers each generator when it draws, and this call only warns.
-            for generator in generators if torch.__version__ < (2, 14) else ():
+            for generator in generators if torch.__version__ < "2.14.0a0" else ():
                 graph.register_generator_state(generator)
             with (
                 torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -115,7 +115,7 @@ class Runner:
         work: Callable[[Tensor], Result],
     ) -> Iterator[tuple[Tensor, Result]]:
         """Each rank works on one piece of a round, and every rank gets all of the round's results."""
-        stored = self._journal.pieces if key else {}
+        stored: dict[str, dict[str, Any]] = self._journal.pieces if key else {}
         with progress.track(title, sum(map(len, parts))) as advance:
             for first in range(0, len(parts), ranks()):
                 round_ = {
