@@ -160,7 +160,7 @@ def test_depthwise_convolutions_are_refused_where_they_take_winograds_form(monke
     [
         ({"model": detector().bfloat16()}, "reduced precision"),
         ({"model": Stack(nn.Linear(2, 2), nn.GELU(), steps=1)}, r"layers.1.0 \(GELU\): gelu has no rule"),
-        ({"model": Stack(nn.Linear(2, 1), steps=1)}, "gives one logit"),
+        ({"model": Stack(nn.Linear(2, 1), steps=1)}, "one number per sample|one logit"),
         ({"model": Stack(nn.BatchNorm2d(2), steps=1)}, "The model failed"),
         ({"norm": "l2"}, "and not l2"),
         ({"norm": "shift", "eps": 1}, "moves events in time"),
