@@ -1,4 +1,4 @@
-"""`harden` with its defaults on other people's checkpoints.
+"""`harden` on other people's checkpoints.
 
     python -m benchmarks.hardening.published FOLDER NAME
 
@@ -38,23 +38,21 @@ MODELS = {
         {"loop": "model"},
     ),
     "speck": (
-        "Sinabs' convnet for Speck, 8 direct steps",
+        "Sinabs' ReLU convnet for conversion",
         "synsense/sinabs@904eb89",
-        f"{__spec__.name}:converted",
+        f"{__spec__.name}:for_conversion",
         "examples/mnist/mnist_params.pt",
-        {"layout": "N*T", "steps": 8, "epochs": 15, "level": "quick", "samples": 200},
+        {"epochs": 10, "level": "quick", "samples": 200},
     ),
 }
 
 
-def converted() -> nn.Module:
-    """The network of Sinabs' example, whose script cannot be imported without a chip's software."""
-    from sinabs.from_torch import from_model
-
+def for_conversion() -> nn.Module:
+    """The layers of Sinabs' example, whose script cannot be imported without a chip's software."""
     convolutions = (nn.Conv2d(*sizes, bias=False) for sizes in ((1, 20, 5), (20, 32, 5), (32, 128, 3)))
     features = [layer for convolution in convolutions for layer in (convolution, nn.ReLU(), nn.AvgPool2d(2))]
     head = nn.Flatten(), nn.Linear(128, 500, bias=False), nn.ReLU(), nn.Linear(500, 10, bias=False)
-    return from_model(nn.Sequential(*features, *head), add_spiking_output=True, num_timesteps=8).spiking_model
+    return nn.Sequential(*features, *head)
 
 
 def measure(folder: Path, name: str) -> dict:

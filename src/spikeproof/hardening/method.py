@@ -82,8 +82,11 @@ def choose(driven: Driven, threat: Threat, named: Any) -> Choice:
     method: Method = "bounds" if "ibp" in defense else "adversarial" if "at" in defense else "named"
     size = len(driven.dataset.train or driven.dataset.test)
     epochs = min(max(round(SAMPLES_SHOWN[method] / size), FEWEST_EPOCHS), MOST_EPOCHS)
-    fitted = {"epochs": epochs, "augment.flip": driven.dataset.may_be_mirrored}
-    fitted |= {"logit_scale": _logit_scale(driven)}
+    fitted = {
+        "epochs": epochs,
+        "augment.flip": driven.dataset.may_be_mirrored,
+        "logit_scale": _logit_scale(driven),
+    }
     return Choice(method, defense, reason, merged(SHARED, SETTINGS[method], fitted))
 
 

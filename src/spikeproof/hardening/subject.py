@@ -76,7 +76,9 @@ def opened(
             f"{model} is a NIR file, which has no checkpoint. Harden the model that it came from."
         )
     found, where = open_target(model, weights, driving, {}, code), choose_device(device)
-    on_disk = partial(audit_run, code=code, device=str(where), **driving.model_dump(exclude_defaults=True))
+    on_disk: Callable[..., AuditResult] = partial(
+        audit_run, code=code, device=str(where), **driving.model_dump(exclude_defaults=True)
+    )
     if found.run:
         yield _from_run(found.run, found.model.to(where), data, reading, code, driving, on_disk)
         return

@@ -69,7 +69,9 @@ def starting_model(
         normalize.fit(sample)
 
     if init and recipe.model not in MODELS and not is_run(init):
-        for note in load_checkpoint(model, Checkpoint(init), recipe.driving and recipe.driving.weights_key):
+        for note in load_checkpoint(
+            model, Checkpoint(init), recipe.driving.weights_key if recipe.driving else None
+        ):
             warnings.warn(note, stacklevel=2)
         init = None
     bare_keys = set(model.state_dict())

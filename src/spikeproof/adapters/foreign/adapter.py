@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -188,7 +188,11 @@ class ForeignAdapter(Adapter):
         return self._copies[way]
 
     def _rewired(self, x: Tensor, run: GradientRun | None, way: _Way, encoded: bool = False) -> Tensor:
-        how = {"through": way.through, "cuts": self.probe.opens_cuts, "detach_resets": way.detached}
+        how: dict[str, Any] = {
+            "through": way.through,
+            "cuts": self.probe.opens_cuts,
+            "detach_resets": way.detached,
+        }
         if run is None or not run.gradient.rate_based:
             return self._passes.rewired(x, Rewiring(self.probe.spike_map, run, **how), encoded)
         with self._rates.rewiring(run.gradient, **how) as rewiring:

@@ -98,7 +98,8 @@ class _ByMembranes(Rewiring):
     """A step's current is its membrane less what was carried over. So no gradient passes through time."""
 
     def __init__(self, responses: dict[FoundLayer, Response], *arguments: Any, **way: Any) -> None:
-        super().__init__(*arguments, **way | {"detach_resets": True})
+        way["detach_resets"] = True
+        super().__init__(*arguments, **way)
         assert self._run is not None
         self._layers = {layer: _MeasuredRate(found, self._run.gradient) for layer, found in responses.items()}
 
