@@ -11,7 +11,6 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks import results
 from spikeproof.records.run import read_metrics
 
 ROUNDS = 2
@@ -44,4 +43,4 @@ if __name__ == "__main__":
     medians = {
         name: {load: statistics.median(s) for load, s in series.items()} for name, series in times.items()
     }
-    results.write("speed/busy", {"rounds": ROUNDS, "seconds": medians})
+    print("Seconds for an epoch:", medians)

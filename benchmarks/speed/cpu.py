@@ -19,14 +19,11 @@ from benchmarks import results
 from spikeproof.cli.process import tune_allocator
 from spikeproof.records.atomic import write_json
 
-# Each part's module, and whether it is also run under the default allocator.
+# Each part's module.
 PARTS = {
-    "training": ("peers", True),
-    "attack": ("peers", True),
-    "memory": ("peers", False),
-    "scaling": ("levers", False),
-    "profile": ("levers", False),
-    "levers": ("levers", False),
+    **dict.fromkeys(("training", "attack", "memory"), "peers"),
+    **dict.fromkeys(("products", "shares"), "rates"),
+    **dict.fromkeys(("scaling", "levers"), "levers"),
 }
 ROUNDS = {"spiking-convnet": 9, "spiking-vgg11": 5}
 ALLOCATORS = ["tuned", "default"]
@@ -35,7 +32,7 @@ ALLOCATORS = ["tuned", "default"]
 def measure(part: str, network: str, allocator: str, rounds: int) -> dict:
     """Runs in a process of its own, since the allocator cannot be set back."""
     tuned = allocator == "tuned" and tune_allocator()
-    module = importlib.import_module(f"benchmarks.speed.{PARTS[part][0]}")
+    module = importlib.import_module(f"benchmarks.speed.{PARTS[part]}")
     record = getattr(module, part)(network, rounds, "cpu")
     return {**record, "rounds": rounds, "allocator_tuned": tuned, "machine": _machine()}
 
@@ -43,8 +40,11 @@ def measure(part: str, network: str, allocator: str, rounds: int) -> dict:
 def _machine() -> str:
     import torch
 
+    from spikeproof.nn.kernels.processor import multiplies_bfloat16
+
     name = torch.cpu.get_capabilities().get("cpu_name", platform.processor())
-    hardware = f"{name}, {torch.get_num_threads()} threads"
+    instructions = torch.backends.cpu.get_cpu_capability() + " and bfloat16" * multiplies_bfloat16()
+    hardware = f"{name} with {instructions}, {torch.get_num_threads()} threads"
     packages = ("torch", "numba", "spikingjelly", "snntorch", "norse")
     return "; ".join([hardware, *(f"{package} {version(package)}" for package in packages)])
 
@@ -53,7 +53,7 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.speed.cpu", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--networks", nargs="+", choices=ROUNDS, default=list(ROUNDS))
-    parser.add_argument("--allocators", nargs="+", choices=ALLOCATORS, default=ALLOCATORS)
+    parser.add_argument("--allocators", nargs="+", choices=ALLOCATORS, default=ALLOCATORS[:1])
     parser.add_argument("--rounds", type=int, help="timings of each step")
     parser.add_argument("--out", type=Path, default=results.path("speed/cpu"))
     arguments = parser.parse_args()
@@ -68,7 +68,7 @@ def _cases(
     return [
         (part, network, allocator)
         for part, network, allocator in itertools.product(parts, networks, allocators)
-        if (allocator == "tuned" or PARTS[part][1]) and (part, network) != ("scaling", "spiking-vgg11")
+        if (part, network) != ("scaling", "spiking-vgg11")
     ]
 
 

@@ -1,14 +1,10 @@
-"""Our own step, measured against itself: how it scales, where its time goes, and what each choice is worth."""
+"""Our own step, measured against itself: how it scales, and what each choice is worth."""
 
 import copy
-import re
-
-import torch
 
 from benchmarks.speed import networks
-from benchmarks.speed.steps import Step, attack_step, interleaved, peak_memory, training_step
+from benchmarks.speed.steps import interleaved, peak_memory, training_step
 from spikeproof.nn.backend import reference_kernels
-from spikeproof.nn.gradients import GradientRun
 
 SIZES = [(4, 64), (10, 64), (20, 64), (40, 64), (4, 640)]
 
@@ -23,38 +19,6 @@ def scaling(network: str, rounds: int, device: str) -> dict:
     }
     peaks = {size: peak_memory(step, device) for size, step in steps.items()}
     return {"ms": interleaved(steps, rounds, device), "mib": peaks}
-
-
-def profile(network: str, rounds: int, device: str) -> dict:
-    """Each kind of operator's percentage of the processor's time."""
-    x, y = networks.batch(device=device)
-    return {
-        "training": _shares(training_step(networks.ours(network, device=device), x, y), rounds),
-        "attack": _shares(
-            attack_step(networks.ours(network, device=device), GradientRun("assg"), x, y), rounds
-        ),
-    }
-
-
-def _shares(step: Step, rounds: int) -> dict[str, float]:
-    step()
-    with torch.autograd.profiler.profile() as profiler:
-        for _ in range(rounds):
-            step()
-    events, total = profiler.key_averages(), profiler.self_cpu_time_total
-    marks = {
-        "matrix products": "mm_?$",
-        "tile transforms": "^_Convolve",
-        "direct convolutions": "conv",
-        "fused neurons": "spikeproof::",
-    }
-    spent = {
-        kind: sum(e.self_cpu_time_total for e in events if re.search(mark, e.key))
-        for kind, mark in marks.items()
-    }
-    spent["optimizer"] = sum(e.cpu_time_total for e in events if e.key.startswith("Optimizer.step"))
-    spent["other"] = total - sum(spent.values())
-    return {kind: round(100 * time / total, 1) for kind, time in spent.items()}
 
 
 def levers(network: str, rounds: int, device: str) -> dict:

@@ -71,7 +71,7 @@ def attack_gap(
 
 def memory(network: str, rounds: int, device: str) -> dict:
     record, (x, y) = {}, networks.batch(device=device)
-    for steps in (4, 20):
+    for steps in (4, 12):
         model = networks.ours(network, steps, device)
         sides = {"spikeproof": model, "spikingjelly": SpikingJelly(model)}
         record[str(steps)] = {name: peak_memory(training_step(m, x, y), device) for name, m in sides.items()}

@@ -10,20 +10,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from spikeproof.attacks.losses import LOSSES
-from spikeproof.nn import swap_gradient
 from spikeproof.nn.faster import FasterForms
-from spikeproof.nn.gradients import GradientRun
+from spikeproof.nn.gradients import GradientRun, swapped_layers
 
 Step = Callable[[], object]
 SHORT_MS = 400
 
 
-def training_step(model: nn.Module, x: Tensor, y: Tensor) -> Step:
+def training_step(model: nn.Module, x: Tensor, y: Tensor, precision: torch.dtype = torch.float32) -> Step:
     """Forward, backward and SGD. At rate zero the update costs the same, and the weights stay equal."""
     optimizer = torch.optim.SGD(model.train().parameters(), 0.0, 0.9, weight_decay=5e-4, foreach=True)
 
     def step() -> None:
-        F.cross_entropy(model(x), y).backward()
+        with torch.autocast(x.device.type, torch.bfloat16, precision != torch.float32, cache_enabled=False):
+            loss = F.cross_entropy(model(x), y)
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -33,12 +34,12 @@ def training_step(model: nn.Module, x: Tensor, y: Tensor) -> Step:
 def input_gradient(model: nn.Module, run: GradientRun, x: Tensor, y: Tensor) -> Tensor:
     run.begin_pass()
     x = x.detach().requires_grad_()
-    with swap_gradient(model, run):
+    with swapped_layers(model, run):
         return torch.autograd.grad(LOSSES["margin"](model(x), y).sum(), x)[0]
 
 
 def attack_step(model: nn.Module, run: GradientRun, x: Tensor, y: Tensor) -> Step:
-    """As in an audit, where our convolutions may take their faster form."""
+    """As in an audit, where our layers may take their faster forms."""
     model.eval().requires_grad_(False)
     fast = FasterForms(coarse=True)
 
