@@ -24,6 +24,6 @@ def has_matrix_unit() -> bool:
 
 @functools.cache
 def mkl_lags() -> bool:
-    """MKL, which gets PyTorch's float32 matrix products, leaves AVX-512 unused on AMD's processors."""
+    """MKL, which gets PyTorch's float32 matrix products, reaches under half of oneDNN's rate on AMD with AVX-512."""
     amd, libraries = _has("sse4a"), torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     return amd and libraries and torch.backends.cpu.get_cpu_capability() == "AVX512"
