@@ -56,6 +56,6 @@ def on_chip(adapter: Adapter, x: Tensor, threat: Threat, batch_size: int, classe
     except NotUnderstood as reason:
         raise InputError(f"This model cannot run event by event. {reason}") from None
     chip = ChipAdapter(ChipNetwork(cores, x.shape[1:]))
-    if reason := misfit(cores):
-        chip.notes.append(f"This network does not fit on Speck. {reason}")
+    if obstacle := misfit(cores):
+        chip.notes.append(f"This network does not fit on Speck. {obstacle}")
     return chip

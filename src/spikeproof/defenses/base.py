@@ -113,7 +113,7 @@ class Defense(Traits):
     # Defenses that this one makes no sense with, each with the reason.
     conflicts: ClassVar[Mapping[str, str]] = {}
 
-    def rules_out(self) -> dict[str, str]:
+    def rules_out(self) -> Mapping[str, str]:
         """Its `conflicts`, with any that follow from its settings."""
         return self.conflicts
 

@@ -41,7 +41,7 @@ def patch_size(side: int) -> int:
 class _Tokens(nn.Module):
     """[N, C, H, W] -> [N, 1 + patches, width]. The image is padded with zeros to whole patches."""
 
-    def __init__(self, shape: tuple[int, int, int], width: int) -> None:
+    def __init__(self, shape: tuple[int, ...], width: int) -> None:
         super().__init__()
         channels, rows, columns = shape
         patch = patch_size(min(rows, columns))

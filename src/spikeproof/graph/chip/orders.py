@@ -18,6 +18,8 @@ from spikeproof.graph.chip.events import RunningCore, Stream
 RIVALS, TRIALS = 3, 6
 # The deviation of the logarithm of the random factors on the neurons' worth, in all but a rival's first trial.
 SPREAD = 0.7
+# Later trials add little to the first. They are left out where the lead is still this many times what it took.
+FAR = 2
 
 
 class Execution(NamedTuple):
@@ -62,6 +64,8 @@ def worst_execution(cores: Sequence[RunningCore], counts: np.ndarray, label: int
             worst = min(worst, tried, key=least_lead)
             if lead(tried, rival) < lead(best, rival):
                 best, known = tried, _openings(cores, tried, len(counts))
+            if lead(best, rival) > FAR * (lead(first, rival) - lead(best, rival) + 2):
+                break
     return worst
 
 
