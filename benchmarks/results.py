@@ -1,6 +1,10 @@
-"""Reading and writing the records under results/. A record's name is "SUBJECT/NAME"."""
+"""Reading and writing the records under results/. A record's name is "SUBJECT/NAME".
+
+Beside its figures, each file names the `version` of spikeproof that measured them.
+"""
 
 import json
+from importlib import metadata
 from pathlib import Path
 
 from spikeproof.records.atomic import write_json
@@ -13,13 +17,22 @@ def path(name: str) -> Path:
 
 
 def read(name: str) -> dict:
-    return json.loads(path(name).read_text(encoding="utf-8"))
+    return {key: part for key, part in _stored(name).items() if key != "version"}
+
+
+def version(name: str) -> str:
+    return _stored(name)["version"]
 
 
 def write(name: str, record: dict) -> None:
-    write_json(path(name), record)
+    write_json(path(name), {"version": metadata.version("spikeproof")} | record)
 
 
 def update(name: str, parts: dict) -> None:
-    """Replace these parts of the record, and keep those that other commands measured."""
-    write(name, (read(name) if path(name).exists() else {}) | parts)
+    """Replace these parts of the record. If it has others, it keeps them and the version that measured them."""
+    has_others = path(name).exists() and read(name).keys() - parts.keys()
+    write(name, _stored(name) | parts if has_others else parts)
+
+
+def _stored(name: str) -> dict:
+    return json.loads(path(name).read_text(encoding="utf-8"))

@@ -1,6 +1,6 @@
 """Train randomized networks at a small scale, and score each under every protocol of the audit.
 
-python -m benchmarks.ctrw.robustness steps|rivals|cifar10 [--data D] [--work DIR]
+python -m benchmarks.ctrw.robustness [--data D] [--work DIR]
 
 Runs and audits are kept in the work folder, so the same command resumes.
 """
@@ -53,49 +53,11 @@ def steps(work, data):
     return rows
 
 
-def rivals(work, data):
-    """Every method with an inner attack of three steps, so that all cost about the same."""
-    common = {"data": data, "model": "convnet", "width": 0.25, "epochs": 3}
-    attack = {"steps": 3}
-    variants = {
-        name: {"defense": name, name: attack} for name in ("at", "trades", "pni", "adv-bnn", "learn2perturb")
-    }
-    variants["ctrw"] = {"defense": "ctrw,at", "at": attack}
-    rows = {
-        name: train_and_audit(work / name, {**common, **variant}, 200) for name, variant in variants.items()
-    }
-    return {**rows, "adv-bnn-validation": _kl_weights(work, data)}
-
-
-def _kl_weights(work, data):
-    """The choice of Adv-BNN's default weight on the KL, which no test image takes part in."""
-    common = {"data": data, "model": "convnet", "width": 0.25, "epochs": 3, "train_samples": 4000}
-    rows = []
-    for kl, alpha in (("all", 1.0), ("all", 0.1), ("all", 0.02), ("last", 1.0)):
-        settings = {"defense": "adv-bnn", "adv-bnn": {"kl": kl, "alpha": alpha, "steps": 1}}
-        run = spikeproof.train(work / f"adv-bnn-{kl}-{alpha}", **common, **settings)
-        rows.append({"kl": kl, "alpha": alpha, "accuracy": run.metrics[-1].accuracy})
-    return rows
-
-
-def cifar10(work, data):
-    settings = {"data": data, "model": "resnet20", "defense": "ctrw,at", "epochs": 2, "train_samples": 10_000}
-    settings |= {"validation": 0.04, "batch_size": 32, "precision": "bfloat16", "at": {"warmup": 0.3}}
-    return {"resnet20": train_and_audit(work / "resnet20", settings, samples=100)}
-
-
 if __name__ == "__main__":
-    trials = {
-        "steps": (steps, "fashion-mini"),
-        "rivals": (rivals, "fashion-mini"),
-        "cifar10": (cifar10, "cifar10"),
-    }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trial", choices=trials)
-    parser.add_argument("--data")
+    parser.add_argument("--data", default="fashion-mini")
     parser.add_argument("--work", type=Path, default=Path("runs/ctrw"))
     arguments = parser.parse_args()
-    trial, default_data = trials[arguments.trial]
     with progress.shown():
-        rows = trial(arguments.work / arguments.trial, arguments.data or default_data)
-    results.write(f"ctrw/robustness-{arguments.trial}", {"format": 1, "level": "quick", "runs": rows})
+        rows = steps(arguments.work, arguments.data)
+    results.write("ctrw/robustness-steps", {"format": 1, "level": "quick", "runs": rows})

@@ -1,47 +1,21 @@
-"""A diagnosis of one STOD run: how the paper's bounds fare, and what `diagnose` and `report` take.
+"""How the STOD paper's bounds on curvature fare in one run, which FOLDER keeps.
 
-python -m benchmarks.stod.diagnosis time FOLDER
-python -m benchmarks.stod.diagnosis bounds FOLDER
-
-FOLDER keeps the run and the audit that both parts use, and which the first call makes.
+python -m benchmarks.stod.diagnosis FOLDER
 """
 
 import argparse
 import json
 import statistics
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import torch
 
 import spikeproof
 from benchmarks import results
-from spikeproof.auditing.from_disk import audit_run
 from spikeproof.diagnose import diagnose_run
 
 RECIPE = {"data": "fashion-mini", "model": "spiking-convnet", "defense": "stod", "epochs": 3}
 CURVATURE_SAMPLES = 20
-
-
-def seconds_of(*arguments: object) -> float:
-    """Of a whole command, imports included."""
-    start = time.perf_counter()
-    subprocess.run(
-        [sys.executable, "-m", "spikeproof", *map(str, arguments)], check=True, capture_output=True
-    )
-    return round(time.perf_counter() - start, 1)
-
-
-def times(folder: Path) -> dict:
-    return {
-        "threads": torch.get_num_threads(),
-        "diagnose_seconds": seconds_of("diagnose", folder / "run", "--overwrite"),
-        "html_seconds": seconds_of("report", folder / "audit", "--out", folder / "report.html"),
-        "latex_seconds": seconds_of("report", folder / "audit", "--out", folder / "report.tex"),
-        "html_kilobytes": round((folder / "report.html").stat().st_size / 1e3),
-    }
 
 
 def summary(ratios: list[float]) -> dict:
@@ -71,14 +45,12 @@ def bounds(folder: Path) -> dict:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["time", "bounds"])
+
     parser.add_argument("folder", type=Path)
     chosen = parser.parse_args()
-    if not (chosen.folder / "audit" / "audit.json").exists():
-        run = spikeproof.train(chosen.folder / "run", **RECIPE)
-        audit_run(run.folder, chosen.folder / "audit", samples=20, level="quick")
-    found = times(chosen.folder) if chosen.part == "time" else bounds(chosen.folder)
-    results.update("stod/diagnosis", {"torch": torch.__version__, "recipe": RECIPE, chosen.part: found})
+    spikeproof.train(chosen.folder / "run", **RECIPE)
+    found = bounds(chosen.folder)
+    results.write("stod/diagnosis", {"torch": torch.__version__, "recipe": RECIPE, "bounds": found})
     print(json.dumps(found, indent=2))
 
 

@@ -1,4 +1,4 @@
-"""benchmarks/foreign/same_weights.py at a size that a test can afford."""
+"""The same weights get the same audit around each library's neuron."""
 
 import pytest
 import torch

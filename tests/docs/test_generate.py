@@ -2,6 +2,7 @@
 
 import re
 from importlib import import_module
+from importlib.metadata import version
 
 import pytest
 
@@ -9,17 +10,25 @@ from benchmarks import results
 from docs.generate.markdown import prose, table
 from docs.generate.pages import ROOT, all_pages, filled
 from docs.generate.reference import catalogs, files, interface
-from spikeproof.defenses.catalog import DEFENSES
 from spikeproof.records.checks import CHECKS
 from spikeproof.studies.definition import STUDIES
 
 
 def test_a_changed_record_changes_its_table_and_nothing_else(tmp_path, monkeypatch):
     monkeypatch.setattr(results, "FOLDER", tmp_path)
-    results.write("data/loading", {"cache": {"data": "Cats", "first_seconds": 3, "second_seconds": 0.5}})
-    page = "Before\n<!-- generated: measured.data.cache -->\n{}\n<!-- end -->\nAfter\n"
-    fresh = "Cats loads in 3.0 s the first time, and in 0.5 s from the cache."
+    results.write("reports/error-rate", {"trials": 1})
+    page = "Before\n<!-- generated: measured.about.version reports/error-rate -->\n{}\n<!-- end -->\nAfter\n"
+    fresh = f"Measured with version {version('spikeproof')}."
     assert filled(page.format("An old figure.")) == page.format(fresh)
+
+
+def test_a_record_is_as_old_as_its_oldest_part(tmp_path, monkeypatch):
+    monkeypatch.setattr(results, "FOLDER", tmp_path)
+    results.write("a/b", {"version": "0.0.1", "x": 1, "y": 1})
+    results.update("a/b", {"x": 2})
+    assert (results.version("a/b"), results.read("a/b")) == ("0.0.1", {"x": 2, "y": 1})
+    results.update("a/b", {"x": 3, "y": 3})
+    assert results.version("a/b") == version("spikeproof")
 
 
 def test_symbols_stay_symbols():
@@ -29,7 +38,7 @@ def test_symbols_stay_symbols():
 
 def test_whatever_a_user_can_set_is_described():
     parts = [interface.commands(), files.recipe_keys(), files.study_keys(), catalogs.recipes()]
-    text = "\n".join([*parts, *map(catalogs.defense, DEFENSES)])
+    text = "\n".join([*parts, catalogs.defense_keys()])
     assert (
         re.findall(r"^\| \[?(`.*?`).*\| (?:One of [^.]*\.|Default: `[^`]*`\.|Required\.)? \|$", text, re.M)
         == []

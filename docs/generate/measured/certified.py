@@ -4,7 +4,7 @@ from statistics import mean, stdev
 
 from benchmarks import results
 from docs.generate.markdown import paragraphs, percent, table
-from docs.generate.measured import robust, studies
+from docs.generate.measured import about
 
 DATA = ("fashion-mini", "fashion-mnist", "cifar10")
 
@@ -27,28 +27,20 @@ def proofs() -> str:
         for data in DATA
         if (found := runs(data))
     ]
-    return table(["Data", "Certified", "Clean", "Training, processor-minutes", "Flags"], rows)
+    head = ["Data", "Certified", "Clean", "Training, CPU minutes", "Flags"]
+    return paragraphs(table(head, rows), about.version("certified/accuracy"))
 
 
-def beside_robust() -> str:
-    noisy = {part.data: part.rows[1] for part in studies.read("robust-recipe", "paper").tables}
-    rows = []
-    for data in DATA:
-        if not (found := [run for run in runs(data) if "audit" in run]):
-            continue
-        shares = [
-            percent(mean(run["audit"][key] for run in found)) for key in ("clean", "audited", "certified")
-        ]
-        rows.append([found[0]["data"], "certified", *shares, f"{mean(run['spikes'] for run in found):,.0f}"])
-        if row := noisy.get(data):
-            shares = [percent(robust.over_seeds(row, key)) for key in ("clean", "audited")]
-            spikes = mean(each.spikes for each in studies.measured(row))
-            rows.append(["", "robust", *shares, "–", f"{spikes:,.0f}"])
-    attacked = [run["thorough"] for data in DATA for run in runs(data) if "thorough" in run]
+def gap() -> str:
+    found = [run for data in DATA for run in runs(data)]
+    widest = max(run["audit"]["audited"] - run["audit"]["certified"] for run in found if "audit" in run)
+    attacked = [run["thorough"] for run in found if "thorough" in run]
     broken, samples = (sum(each[key] for each in attacked) for key in ("broken", "samples"))
-    return paragraphs(
-        table(["Data", "Recipe", "Clean", "Audited", "Certified", "Spikes per image"], rows),
-        f"`thorough` broke {broken} of {samples} samples that were only just certified." if samples else None,
+    spikes = [run["spikes"] for run in found if "spikes" in run]
+    return (
+        f"A `standard` audit of 1,000 images lies at most {percent(widest)} points above the certificate, "
+        f"and `thorough` broke {broken} of {samples} samples that were only just certified. An image takes "
+        f"{min(spikes):,.0f} to {max(spikes):,.0f} spikes."
     )
 
 

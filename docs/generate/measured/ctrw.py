@@ -1,4 +1,4 @@
-"""The trials of CTRW and its rivals that are no study."""
+"""The trials of CTRW that are no study."""
 
 from benchmarks import results
 from docs.generate.markdown import percent, table
@@ -28,18 +28,16 @@ def ceilings() -> str:
     return table(["Model", "Formula", "Ceiling", "Promised, %", "Measured, %"], rows)
 
 
-def protocols(trial: str) -> str:
+def protocols() -> str:
     rows = []
-    for run in _runs(trial).values():
-        if "robust" not in run:
-            continue
+    for run in _runs().values():
         settings, scored = run["settings"], run["protocols"] or {}
         retried = {each["tries"]: each["accuracy"] for each in scored.get("resubmissions", ())}
         rows.append(
             [
                 f"`{settings['defense']}`"
                 + (", per step" if settings.get("ctrw", {}).get("per_step") else ""),
-                *([f"{run['gtc']:.2f}"] if run["gtc"] else []),
+                f"{run['gtc']:.2f}",
                 percent(run["clean"]["accuracy"]),
                 *(percent(scored[key]["accuracy"]) if scored else "" for key in PROTOCOLS),
                 f"**{percent(run['robust']['accuracy'])}**",
@@ -47,40 +45,19 @@ def protocols(trial: str) -> str:
             ]
         )
     head = ["Clean", *PROTOCOLS.values(), "Audited", "After 20 tries"]
-    return table(["Defense", *(["GTC"] if len(rows[0]) > len(head) + 1 else []), *head], rows)
+    return table(["Defense", "GTC", *head], rows)
 
 
 def longer_attack() -> str:
-    runs, attack = _runs("steps"), "sa-pgd(steps=60,draws=16)"
+    runs, attack = _runs(), "sa-pgd(steps=60,draws=16)"
     sample, step = (runs[name][attack]["accuracy"] for name in ("per-sample", "per-step"))
     return (
         f"`{attack}` did no better: it left {sample:.1%} with one draw per sample, and {step:.1%} per step."
     )
 
 
-def kl_weights() -> str:
-    rows = (
-        [f"`{r['kl']}`", f"{r['alpha']:g}", percent(r["accuracy"])]
-        for r in _runs("rivals")["adv-bnn-validation"]
-    )
-    return table(["`kl`", "`alpha`", "Validation accuracy"], rows)
-
-
-def cost() -> str:
-    rows = (
-        [
-            f"`{case['model']}`",
-            f"PGD-{case['attack_steps']}" if case["attack_steps"] else "Natural",
-            "Step" if case["per_step"] else "Sample",
-            f"{case['ratio']:.2f}×",
-        ]
-        for case in results.read("ctrw/cost")["steps"]
-    )
-    return table(["Model", "Training", "One draw per", "Time with the layer"], rows)
-
-
-def _runs(trial: str) -> dict:
-    return results.read(f"ctrw/robustness-{trial}")["runs"]
+def _runs() -> dict:
+    return results.read("ctrw/robustness-steps")["runs"]
 
 
 def _probabilities(case: dict) -> list[str]:

@@ -9,7 +9,7 @@ PAGES = "docs/measurements"
 
 
 def figures() -> str:
-    return "\n".join(f"- {line}" for line in (_certified(), _audit(), _speed()))
+    return "\n".join(f"- {line}" for line in (_certified(), _speed()))
 
 
 def _certified() -> str:
@@ -23,17 +23,6 @@ def _certified() -> str:
         f"**The recipe `certified`** is [proved robust]({PAGES}/certified.md) on {mini} of `fashion-mini` and "
         f"{fashion} of Fashion-MNIST at ε = 0.1, and on {cifar} of CIFAR-10 (JPEG copy) at ε = 8/255. It has "
         "binary spikes and four time steps."
-    )
-
-
-def _audit() -> str:
-    cases = results.read("audit/release").values()
-    timed = [case for case in cases if case["now"]["seconds"]]
-    gains = sorted(min(case["release"]["seconds"]) / min(case["now"]["seconds"]) for case in timed)
-    most = max(case["now"]["audited"] - case["release"]["audited"] for case in cases)
-    return (
-        f"**A whole audit** is [{gains[0]:.1f} to {gains[-1]:.1f} times as fast]({PAGES}/attacks.md) as the first "
-        f"release's on {len(timed)} networks. On {len(cases)}, its figure is at most {100 * most:.1f} points higher."
     )
 
 

@@ -1,23 +1,18 @@
 """The robust recipe beside its twin, its levers, and the confirmation of its gain."""
 
-from statistics import mean
 from typing import TYPE_CHECKING
 
 from benchmarks import results
-from docs.generate.markdown import percent, table
+from docs.generate.markdown import paragraphs, percent, table
+from docs.generate.measured.about import version
 from docs.generate.measured.studies import measured, read
 from docs.generate.pages import Drawing
-from spikeproof.records.study import RowRecord
 from spikeproof.reporting.document.plots import COLORS, GREY
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 LINES = {"Converted, random membranes": "random membranes", "Converted": "fixed membranes"}
-
-
-def over_seeds(row: RowRecord, key: str) -> float:
-    return mean(getattr(each, key).accuracy for each in measured(row))
 
 
 def confirmation() -> str:
@@ -32,7 +27,8 @@ def confirmation() -> str:
         for data, audits in results.read("robust/confirmation").items()
         for place, (name, found) in enumerate(audits.items())
     ]
-    return table(["Data", "Network and audit", "Samples", "Clean", "Audited", "After 20 tries"], rows)
+    head = ["Data", "Network and audit", "Samples", "Clean", "Audited", "After 20 tries"]
+    return paragraphs(table(head, rows), version("robust/confirmation"))
 
 
 def plot() -> Drawing:

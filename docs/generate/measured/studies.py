@@ -79,7 +79,7 @@ def _caption(record: StudyRecord, part: TableRecord) -> str:
     place = re.search(r"(Table|Figure|section) .*", record.source or "")
     title = f"{record.title[:-1]} ({place[0]})." if place else record.title
     over = f", over {seeds} seeds" if seeds > 1 else ""
-    return f"{title} {found[0].data}: {models}. Audited at {audits}{over}, on {devices}."
+    return f"{title} {found[0].data}: {models}. Audited at {audits}{over}, on {devices}, with version {record.version}."
 
 
 def _table(record: StudyRecord, part: TableRecord) -> str:

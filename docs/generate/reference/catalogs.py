@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from docs.generate.markdown import codes, prose, source_link, summary, table
-from docs.generate.reference.fields import settings_table, value
+from docs.generate.reference.fields import meanings, value
 from spikeproof.attacks.breed import FAMILY
 from spikeproof.attacks.catalog import ATTACKS
 from spikeproof.auditing.cascade.levels import LEVELS
@@ -42,55 +42,79 @@ def conditions() -> str:
 
 
 def models() -> str:
-    rows, first_of = [], {}
-    for name, architecture in MODELS.items():
-        with torch.device("meta"):
-            model = build(name, shape=EXAMPLE_SHAPES[architecture.takes[0]], classes=10)
-        size = sum(weights.numel() for weights in model.parameters())
-        function = _unwrapped(architecture.layers)
-        first = first_of.setdefault(function, name)
-        text = summary(function) if first == name else f"As `{first}`."
-        if architecture.defaults:
-            text += f" It changes the defaults to {_assignments(architecture.defaults)}."
-        kind = "Spiking" if architecture.spiking else "ReLU"
-        rows.append([source_link(f"`{name}`", function), kind, f"{size / 1e6:.2f}", text])
-    return table(["Name", "Kind", "Millions of parameters", "Layout"], rows)
+    rows = []
+    for function in dict.fromkeys(_unwrapped(each.layers) for each in MODELS.values()):
+        alike = {name: each for name, each in MODELS.items() if _unwrapped(each.layers) is function}
+        text = summary(function)
+        for name, each in alike.items():
+            text += f" `{name}` sets {_assignments(each.defaults)}." if each.defaults else ""
+        names = ", ".join(source_link(f"`{name}`", function) for name in alike)
+        rows.append([names, ", ".join(f"{_parameters(name) / 1e6:.2f}" for name in alike), text])
+    return table(["Name", "Millions of parameters", "Layout"], rows)
+
+
+def _parameters(name: str) -> int:
+    with torch.device("meta"):
+        model = build(name, shape=EXAMPLE_SHAPES[MODELS[name].takes[0]], classes=10)
+    return sum(weights.numel() for weights in model.parameters())
 
 
 def defenses() -> str:
     rows = []
     for name, defense in DEFENSES.items():
-        shared = DEFENSES["at"].model_fields if issubclass(defense, InnerAttack) and name != "at" else {}
-        keys = [
-            key if field.default is None else f"{key}={value(field.default)}"
-            for key, field in defense.model_fields.items()
-            if key not in shared or shared[key].default != field.default
-        ]
-        about = summary(inspect.getmodule(defense))
+        about, shared = summary(inspect.getmodule(defense)), _keys_of_at(name)
+        if shared:
+            changed = (
+                _key(defense, key) for key in shared if _key(defense, key) != _key(DEFENSES["at"], key)
+            )
+            about += f" It has `at`'s keys, with {codes(changed)}."
         if defense.recipe_defaults:
             about += f" It sets {_assignments(defense.recipe_defaults)}."
-        rows.append(
-            [source_link(f"`{name}`", defense), about, codes(keys) + ", and those of `at`" * bool(shared)]
-        )
-    return table(["Name", "Method", "Keys and defaults"], rows)
+        rows.append([source_link(f"`{name}`", defense), about])
+    return table(["Name", "Method"], rows)
 
 
-def defense(name: str) -> str:
-    return settings_table(DEFENSES[name])
+def defense_keys() -> str:
+    rows: list[list[str]] = []
+    for name, defense in DEFENSES.items():
+        for key, text in meanings(defense).items():
+            written = f"`{name}.{_key(defense, key)}`"
+            if text == "Likewise.":
+                rows[-1][0] += f", {written}"
+            elif key not in _keys_of_at(name):
+                rows.append([written, text])
+    return table(["Key and default", "Meaning"], rows)
+
+
+def _keys_of_at(name: str) -> list[str]:
+    return (
+        list(DEFENSES["at"].model_fields) if issubclass(DEFENSES[name], InnerAttack) and name != "at" else []
+    )
+
+
+def _key(defense: Any, key: str) -> str:
+    default = defense.model_fields[key].default
+    return key if default is None else f"{key}={value(default)}"
 
 
 def attacks() -> str:
-    rows, first_of = [], {}
+    """An attack that is another with other settings shares its row."""
+    rows: dict[Any, list[str]] = {}
+    first_of: dict[str, str] = {}
     for name, attack in ATTACKS.items():
-        function = _unwrapped(attack.function)
+        function, settings = _unwrapped(attack.function), _settings(attack.function)
+        if function in rows:
+            changed = [each for each in settings if f"`{each}`" not in rows[function][2]]
+            rows[function][3] += f" `{name}` has {codes(changed)}."
+            continue
         # A file's docstring names the method and its source, and is given for the file's first attack.
         first = first_of.setdefault(function.__module__, name)
         about = summary(inspect.getmodule(function)) if first == name else f"See `{first}`."
         if attack.gradient:
             about += f" Its gradient is `{attack.gradient}`."
         norms = ", ".join(attack.norms) if attack.bounded else "Ignores ε"
-        rows.append([source_link(f"`{name}`", function), norms, codes(_settings(attack.function)), about])
-    return table(["Name", "Norms", "Settings", "Method"], rows)
+        rows[function] = [source_link(f"`{name}`", function), norms, codes(settings), about]
+    return table(["Name", "Norms", "Settings", "Method"], rows.values())
 
 
 def spike_gradients() -> str:

@@ -4,7 +4,7 @@ import ast
 import inspect
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import pairwise
 from typing import Any, Literal, get_args, get_origin, get_type_hints
@@ -23,11 +23,15 @@ def meaning(owner: type, name: str) -> str:
     return prose(next(found, field and field.description))
 
 
-def settings_table(schema: type[BaseModel], keys: list[str] | None = None) -> str:
+def meanings(schema: type[BaseModel]) -> dict[str, str]:
+    return {path: text for path, _, text in _walk(schema, "")}
+
+
+def settings_table(schema: type[BaseModel], shown: Callable[[str], bool] = lambda _: True) -> str:
     """What a user may write. Keys of inner tables are spelled `outer.inner`, and equal keys share a row."""
     paths = defaultdict(list)
     for path, field, text in _walk(schema, ""):
-        if keys is None or path.partition(".")[0] in keys:
+        if shown(path):
             paths["" if _inner(field.annotation) else _default(field), text].append(path)
     return table(["Key", "Default", "Meaning"], ([codes(names), *row] for row, names in paths.items()))
 

@@ -11,8 +11,8 @@ from spikeproof.studies.definition import StudyDefinition
 
 
 def recipe_keys() -> str:
-    # In a file, each defense's settings stand under its own name.
-    return settings_table(Recipe, [key for key in Recipe.model_fields if key != "defense_settings"])
+    # Each defense's settings stand under its own name, and those of `driving` are flags of the commands.
+    return settings_table(Recipe, lambda path: not path.startswith(("defense_settings", "driving.")))
 
 
 def study_keys() -> str:

@@ -17,21 +17,31 @@ OFFERED = {"LIF": ("drive", "emit", "jitter", "start", "leak_at", "threshold_at"
 
 
 def commands() -> str:
-    """A flag that several commands share is described under the first."""
+    """A flag that several commands share is described under the first, and those for a model at the end."""
+    known = typer.main.get_command(app.app).commands
+    of_train, of_export = _rows(known["train"]), _rows(known["export"])
+    for_models = [row for row in of_train if row in of_export and row not in _rows(known["list"])]
     parts, described = [], []
-    for name, command in typer.main.get_command(app.app).commands.items():
+    for name, command in known.items():
         arguments = [_argument(p) for p in command.params if p.param_type_name == "argument"]
-        rows = [[_name(p), f"{prose(p.help)} {_default(p)}"] for p in command.params if not p.hidden]
+        rows = _rows(command)
+        if takes_models := all(row in rows for row in for_models):
+            rows = [row for row in rows if row not in for_models]
         shared = [row[0] for row in rows if row in described and row[0].startswith("`--")]
         own = [row for row in rows if row[0] not in shared]
+        shared += ["the [flags for your own model](#flags-for-your-own-model)"] * takes_models
         parts += [
             f"## {name}",
             f"`{' '.join(['spikeproof', name, *arguments])}`: {prose(command.help)}",
             table(["Argument", "Meaning"], own) if own else None,
-            f"As above: {', '.join(shared)}." if shared else None,
+            f"Also {', '.join(shared)}." if shared else None,
         ]
         described += rows
-    return paragraphs(*parts)
+    return paragraphs(*parts, "## Flags for your own model", table(["Flag", "Meaning"], for_models))
+
+
+def _rows(command: Any) -> list[list[str]]:
+    return [[_name(p), f"{prose(p.help)} {_default(p)}"] for p in command.params if not p.hidden]
 
 
 def exit_statuses() -> str:

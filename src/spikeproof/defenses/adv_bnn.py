@@ -42,7 +42,7 @@ class AdvBnn(OnAdversarialInputs):
     prior: float = Field(0.05, gt=0, le=LARGEST)
     """The prior's deviation, which is also where exp(s) starts."""
     alpha: float = Field(0.02, ge=0, le=LARGEST)
-    """The weight α of the KL divergence."""
+    """The weight α of the KL divergence. At 1, short runs underfit."""
     kl: Literal["all", "last"] = "all"
     """The layers whose KL divergence counts."""
 

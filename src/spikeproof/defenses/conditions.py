@@ -23,7 +23,7 @@ class Conditions(Defense):
     """Adds noise to each sample, and the faults of a new chip to each batch. See docs/guides/stress.md."""
 
     gaussian_noise: Share = 0.0
-    """Its strength, as in `spikeproof stress`."""
+    """The strength of that condition, as in `spikeproof stress`."""
     dropped_events: Share = 0.0
     """Likewise."""
     background: float = Field(0.0, ge=0, le=CONDITIONS["background"].strongest)
