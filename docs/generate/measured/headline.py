@@ -13,16 +13,12 @@ def figures() -> str:
 
 
 def _certified() -> str:
-    mini, fashion, cifar = (
-        "{:.1%} (clean {:.1%})".format(
-            *(mean(run[key] for run in certified.runs(data)) for key in ("certified", "clean"))
-        )
-        for data in ("fashion-mini", "fashion-mnist", "cifar10")
+    proved, clean = (
+        mean(run[key] for run in certified.runs("fashion-mnist")) for key in ("certified", "clean")
     )
     return (
-        f"**The recipe `certified`** is [proved robust]({PAGES}/certified.md) on {mini} of `fashion-mini` and "
-        f"{fashion} of Fashion-MNIST at ε = 0.1, and on {cifar} of CIFAR-10 (JPEG copy) at ε = 8/255. It has "
-        "binary spikes and four time steps."
+        f"**The recipe `certified`** is [proved robust]({PAGES}/certified.md) on {proved:.1%} of Fashion-MNIST at "
+        f"ε = 0.1, with {clean:.1%} clean (version {results.version('certified/accuracy')})."
     )
 
 
