@@ -67,7 +67,7 @@ def defenses() -> str:
             changed = (
                 _key(defense, key) for key in shared if _key(defense, key) != _key(DEFENSES["at"], key)
             )
-            about += f" It has `at`'s keys, with {codes(changed)}."
+            about += f" Its attack has `at`'s keys, with {codes(changed)}."
         if defense.recipe_defaults:
             about += f" It sets {_assignments(defense.recipe_defaults)}."
         rows.append([source_link(f"`{name}`", defense), about])
@@ -87,9 +87,8 @@ def defense_keys() -> str:
 
 
 def _keys_of_at(name: str) -> list[str]:
-    return (
-        list(DEFENSES["at"].model_fields) if issubclass(DEFENSES[name], InnerAttack) and name != "at" else []
-    )
+    attacks = issubclass(DEFENSES[name], InnerAttack) and name != "at"
+    return [key for key in DEFENSES["at"].model_fields if attacks and key in DEFENSES[name].model_fields]
 
 
 def _key(defense: Any, key: str) -> str:
