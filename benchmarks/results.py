@@ -9,6 +9,7 @@ from pathlib import Path
 
 from spikeproof.records.atomic import write_json
 
+VERSION = {"version": metadata.version("spikeproof")}
 FOLDER = Path(__file__).parents[1] / "results"
 
 
@@ -25,7 +26,7 @@ def version(name: str) -> str:
 
 
 def write(name: str, record: dict) -> None:
-    write_json(path(name), {"version": metadata.version("spikeproof")} | record)
+    write_json(path(name), VERSION | record)
 
 
 def update(name: str, parts: dict) -> None:

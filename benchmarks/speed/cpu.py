@@ -81,7 +81,7 @@ def main() -> None:
             record = process.submit(measure, *case, arguments.rounds or ROUNDS[case[1]]).result()
         print(*case, json.dumps(record, ensure_ascii=False), file=sys.stderr)
         records["/".join(case)] = record
-        write_json(out, records)
+        write_json(out, results.VERSION | records)
 
 
 if __name__ == "__main__":

@@ -174,4 +174,4 @@ if __name__ == "__main__":
     for name in arguments.networks:
         records[name] = measure(name, arguments.release)
         print(name, json.dumps(records[name]))
-        write_json(arguments.out, records)
+        write_json(arguments.out, results.VERSION | records)

@@ -62,18 +62,18 @@ def shares() -> str:
     return paragraphs(table(header, rows), f"Beside `{NETWORKS[1]}`, the peak was {peaks}.")
 
 
-def products() -> str:
-    sides = {
-        "spikeproof": "spikeproof",
-        "best library": "The best library for each shape",
-        "bmm": "`torch.bmm`",
-    }
-    rows = (
-        [f"{network}, {name}", *(rates[side] for side in sides)]
-        for network in NETWORKS
-        for name, rates in _tuned("products", network)["gflops"].items()
+def gpu() -> str:
+    records = [results.read("speed/gpu")[network] for network in NETWORKS]
+
+    def beside_best(times: dict[str, float]) -> str:
+        best = min(ms for side, ms in times.items() if side.startswith("spikingjelly"))
+        return f"{times['spikeproof']:.2f} ms, {best / times['spikeproof']:.2f}×"
+
+    rows = ([part.capitalize(), *(beside_best(r[part]) for r in records)] for part in ("training", "attack"))
+    return paragraphs(
+        table(["Step: ours, and SpikingJelly's best", *NETWORKS], rows),
+        f"Measured with version {results.version('speed/gpu')} on {records[0]['machine'].partition(';')[0]}.",
     )
-    return table(["GFLOP/s", *sides.values()], rows)
 
 
 def _tuned(part: str, network: str) -> dict:

@@ -20,36 +20,30 @@ def study(name: str, scale: str) -> str:
     return paragraphs(*parts, escape(" ".join(note for note in record.notes if note not in SAID_ONCE)))
 
 
-def scales(name: str, *small: str) -> str:
-    """Each row of a study at the medium scale, between that row in the `small` studies and the paper's figures."""
-    medium = read(name, "medium")
-    earlier = {row.name: row for each in small for row in read(each, "small").tables[0].rows}
-    lines, sizes = [], {}
+def scales(name: str) -> str:
+    """Each row of a study at the medium scale, above the paper's figures."""
+    medium, lines = read(name, "medium"), []
     for row in medium.tables[0].rows:
-        for scale, at_scale in (("small", earlier.get(row.name)), ("medium", row)):
-            if at_scale:
-                (found,) = measured(at_scale)
-                sizes[scale] = (
-                    f"At the {scale} scale: {found.model}, audited at `{found.level}` on {found.samples} images."
-                )
-                lines.append([row.series, scale, *map(percent, found.columns), _audited(found), _gtc(found)])
-        lines.append([row.series, "published", *map(percent, row.published), MISSING, MISSING])
-    head = ["Method", "Scale", *medium.columns, "Audited", "GTC"]
-    if all(line[-1] == MISSING for line in lines):
+        (found,) = measured(row)
+        lines.append([row.series, *map(percent, found.columns), _audited(found), _gtc(found)])
+        lines.append(["*published*", *map(percent, row.published), "", ""])
+    head = ["Method", *medium.columns, "Audited", "GTC"]
+    if not found.gtc:
         head, *lines = (line[:-1] for line in (head, *lines))
-    return paragraphs(table(head, lines), " ".join([*sizes.values(), *map(escape, medium.notes)]))
+    size = f"Each is {found.model}, audited at `{found.level}` on {found.samples} images."
+    return paragraphs(table(head, lines), " ".join([size, *map(escape, medium.notes)]))
 
 
 def clipping(*names: str) -> str:
-    """The STOD authors' attacks on normalized, clipped images, beside the published figures."""
+    """The STOD authors' attacks on normalized, clipped images."""
     lines = []
     for name in names:
         for row in read(name, "medium").tables[0].rows:
             (found,) = measured(row)
-            figures = [found.clean.accuracy, *found.clipped.values(), *row.published[1:]]
+            figures = found.clipped.values()
             lines.append([f"`{name}`", row.name, *map(percent, figures)])
     clipped = [f"{attack}, clipped" for attack in found.clipped]
-    return table(["Study", "Method", "Clean", *clipped, "FGSM, published", "PGD, published"], lines)
+    return table(["Study", "Method", *clipped], lines)
 
 
 def _audited(found: Measured) -> str:

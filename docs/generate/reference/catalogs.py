@@ -4,7 +4,7 @@ import inspect
 import re
 import tomllib
 from collections.abc import Callable, Mapping
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
 
 import torch
@@ -46,8 +46,8 @@ def models() -> str:
     for function in dict.fromkeys(_unwrapped(each.layers) for each in MODELS.values()):
         alike = {name: each for name, each in MODELS.items() if _unwrapped(each.layers) is function}
         text = summary(function)
-        for name, each in alike.items():
-            text += f" `{name}` sets {_assignments(each.defaults)}." if each.defaults else ""
+        for each in alike.values():
+            text += f" It sets {_assignments(each.defaults)}." if each.defaults else ""
         names = ", ".join(source_link(f"`{name}`", function) for name in alike)
         rows.append([names, ", ".join(f"{_parameters(name) / 1e6:.2f}" for name in alike), text])
     return table(["Name", "Millions of parameters", "Layout"], rows)
@@ -122,7 +122,11 @@ def spike_gradients() -> str:
 
 
 def checks() -> str:
-    return table(["Check", "It fails if", "What the audit does"], ([f"`{n}`", *m] for n, m in CHECKS.items()))
+    rows = (
+        [f"`{name}`", fails, "Likewise." if response == above else response]
+        for (_, (_, above)), (name, (fails, response)) in pairwise([("", ("", "")), *CHECKS.items()])
+    )
+    return table(["Check", "It fails if", "What the audit does"], rows)
 
 
 def marks() -> str:

@@ -29,11 +29,11 @@ def meanings(schema: type[BaseModel]) -> dict[str, str]:
 
 def settings_table(schema: type[BaseModel], shown: Callable[[str], bool] = lambda _: True) -> str:
     """What a user may write. Keys of inner tables are spelled `outer.inner`, and equal keys share a row."""
-    paths = defaultdict(list)
+    keys = defaultdict(list)
     for path, field, text in _walk(schema, ""):
         if shown(path):
-            paths["" if _inner(field.annotation) else _default(field), text].append(path)
-    return table(["Key", "Default", "Meaning"], ([codes(names), *row] for row, names in paths.items()))
+            keys[text + " Required." * field.is_required()].append(path + _default(field))
+    return table(["Key and default", "Meaning"], ([codes(names), text] for text, names in keys.items()))
 
 
 def record_table(schema: type[BaseModel]) -> str:
@@ -80,10 +80,10 @@ def _choices(annotation: Any) -> list[Any]:
 
 
 def _default(field: FieldInfo) -> str:
-    if field.is_required():
-        return "required"
+    if field.is_required() or _inner(field.annotation):
+        return ""
     default = field.get_default(call_default_factory=True)
-    return "" if default in (None, "", [], {}, ()) else f"`{value(default)}`"
+    return "" if default in (None, "", [], {}, ()) else f"={value(default)}"
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import inspect
 from importlib import import_module
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,9 @@ OFFERED = {"LIF": ("drive", "emit", "jitter", "start", "leak_at", "threshold_at"
 def commands() -> str:
     """A flag that several commands share is described under the first, and those for a model at the end."""
     known = typer.main.get_command(app.app).commands
-    of_train, of_export = _rows(known["train"]), _rows(known["export"])
-    for_models = [row for row in of_train if row in of_export and row not in _rows(known["list"])]
+    for_models = [
+        row for row in _rows(known["export"]) if all(row in _rows(known[c]) for c in ("train", "audit"))
+    ]
     parts, described = [], []
     for name, command in known.items():
         arguments = [_argument(p) for p in command.params if p.param_type_name == "argument"]
@@ -33,7 +35,7 @@ def commands() -> str:
         parts += [
             f"## {name}",
             f"`{' '.join(['spikeproof', name, *arguments])}`: {prose(command.help)}",
-            table(["Argument", "Meaning"], own) if own else None,
+            table(["Argument", "Meaning"], _joined(own)) if own else None,
             f"Also {', '.join(shared)}." if shared else None,
         ]
         described += rows
@@ -41,7 +43,14 @@ def commands() -> str:
 
 
 def _rows(command: Any) -> list[list[str]]:
-    return [[_name(p), f"{prose(p.help)} {_default(p)}"] for p in command.params if not p.hidden]
+    """Without `--json`, which every command has."""
+    shown = [p for p in command.params if not p.hidden and "--json" not in p.opts]
+    return [[_name(p), f"{prose(p.help)} {_default(p)}"] for p in shown]
+
+
+def _joined(rows: list[list[str]]) -> list[list[str]]:
+    """Neighbours with one meaning share a row."""
+    return [[", ".join(row[0] for row in group), text] for text, group in groupby(rows, lambda row: row[1])]
 
 
 def exit_statuses() -> str:
