@@ -2,7 +2,6 @@
 
 from benchmarks import results
 from docs.generate.markdown import paragraphs, percent, table
-from docs.generate.reference.fields import value
 from spikeproof.graph.nir.readings import READINGS
 
 LIBRARIES = {"snntorch": "snnTorch", "spikingjelly": "SpikingJelly", "norse": "Norse", "sinabs": "Sinabs"}
@@ -17,7 +16,7 @@ def integers() -> str:
     epochs, alike = record["epochs"], record["portable_file"]["same_predictions"]
     networks = {
         "rounded": f"`certified`, {epochs['certified']} epochs",
-        "tuned": f"Then {epochs['tuned']} epochs with `bits`",
+        "tuned": f"Then {epochs['tuned']} more with `bits`",
         "portable": f"`certified-portable`, {epochs['portable']} more epochs",
     }
     rows = (
@@ -26,15 +25,16 @@ def integers() -> str:
         for row in record[key]
     )
     agreeing = (f"{alike[name]:,} in {LIBRARIES[name]}" for name in record["portable_file"]["promised"])
-    other = record["other_data"]
-    before, after = other["rounded"]
+    c = record["c_file"]
     return paragraphs(
         f"One seed, on {record['samples']:,} test images of `{record['data']}` at ε = {record['eps']:g}.",
         table(["Network", "Weights", "Clean", "Certified"], rows),
         f"The NIR file of the last row gives our prediction on {' and on '.join(agreeing)}.",
-        f"On {other['samples']:,} test images of {other['data']} at ε = {value(other['eps'])}, 8 bits take clean "
-        f"accuracy from {percent(before['clean'])} to {percent(after['clean'])}, and certified accuracy from "
-        f"{percent(before['certified'])} to {percent(after['certified'])}.",
+        f"The C file of the second row has the same logits on {c['same_logits']:,} images and the same verdict of "
+        f"the proof on {c['same_verdicts']:,}. With `gcc -Os` on x86-64 it takes "
+        f"{c['classifying']['rom'] / 1024:.0f} KiB "
+        f"of code and constants and {c['classifying']['ram'] / 1024:.0f} KiB of memory, or "
+        f"{c['proving']['ram'] / 1024:.0f} KiB with the proof.",
     )
 
 
