@@ -9,6 +9,7 @@ import torch
 
 from spikeproof.attacks.threat import Threat
 from spikeproof.errors import InputError
+from spikeproof.graph import layers
 from spikeproof.graph.bounds.proof import prove
 from spikeproof.graph.export import Shipment, export
 from spikeproof.graph.folding import fold
@@ -125,3 +126,38 @@ def test_a_c_file_needs_nothing_and_keeps_names_as_text(tmp_path):
     subprocess.run(["gcc", *STRICT, "names.c", "-o", "names"], cwd=tmp_path, check=True)
     printed = subprocess.check_output([tmp_path / "names"]).decode()
     assert printed == "|".join([*names, names[0]]).replace("\0", "") + "\n"
+
+
+def of_one_step(add):
+    """Weights stand between the spikes and a layer that reads single steps."""
+    add.conv(3)
+    add(layers.Fire(built.NEURONS["soft"], 1))
+    add.conv(3)
+    add(layers.MaxPool((2, 2), (2, 2), (0, 0), (1, 1), False))
+    add(layers.Fire(built.NEURONS["soft"], 1))
+    add.dense(built.CLASSES)
+    return add.done(layers.Total(1, mean=True))
+
+
+def of_membranes(add):
+    """A layer weighs the membranes of neurons that lose no charge."""
+    add.conv(3)
+    add(layers.Integrate(built.NEURONS["soft"], built.STEPS))
+    add.conv(3)
+    add.fire()
+    add.dense(built.CLASSES)
+    return add.done()
+
+
+def with_a_deep_floor(add):
+    add.conv(3)
+    add.fire(built.NEURONS["soft"]._replace(floor=-1e9))
+    add.dense(built.CLASSES)
+    return add.done()
+
+
+@needs_compiler
+@pytest.mark.parametrize("make", [of_one_step, of_membranes, with_a_deep_floor])
+def test_a_c_file_proves_no_more_than_its_network_in_unusual_forms(tmp_path, make):
+    whole = integer_network(make(built.Builder(frames=False)), built.IMAGE, 8)
+    assert 0 < assert_c_agrees(tmp_path, whole, built.samples(frames=False), False) < 1

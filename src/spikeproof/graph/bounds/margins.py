@@ -20,7 +20,8 @@ def needs_only_counts(graph: Graph) -> bool:
     def reads_steps(node: Node) -> bool:
         if isinstance(layer := node.layer, layers.NeuronLayer):
             return (
-                not counts_spikes(layer.neuron)
+                isinstance(layer, layers.Integrate)
+                or not counts_spikes(layer.neuron)
                 or layer.neuron.floor is not None
                 or bool(layer.neuron.synapse)
             )

@@ -345,14 +345,16 @@ static void bound_layer(int32_t number, int32_t t)
         apply(layer, sum_low, sum_high, t + 1, new_low);
         apply(layer, sum_high, sum_low, t + 1, new_high);
     }
-    if (!(own && ONLY_COUNTS) && (!t || !layer->constant)) {
+    const int has_steps = !(own && ONLY_COUNTS);
+    if (has_steps && (!t || !layer->constant)) {
         apply(layer, step_low, step_high, 1, step_low + layer->first);
         apply(layer, step_high, step_low, 1, step_high + layer->first);
     }
     for (int32_t i = 0; i < layer->size; i++) {
         const int32_t place = layer->first + i;
         const struct range sum = between(new_low[i], new_high[i]);
-        record(place, t, between(step_low[place], step_high[place]), own ? &sum : 0);
+        const struct range step = has_steps ? between(step_low[place], step_high[place]) : between(INT64_MIN, INT64_MAX);
+        record(place, t, step, own ? &sum : 0);
     }
 }
 

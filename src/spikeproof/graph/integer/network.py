@@ -130,7 +130,8 @@ def largest_sum(graph: Graph, inputs: InputRange) -> float:
                 reach += size(layer.shift)
             case layers.NeuronLayer(neuron=neuron):
                 reach = reach * size(input_gain(neuron)) * (steps if neuron.synapse else 1)
-                reach += sum(map(size, (neuron.threshold, neuron.initial, neuron.drift, neuron.reset)))
+                levels = neuron.threshold, neuron.initial, neuron.drift, neuron.reset, neuron.floor
+                reach += sum(map(size, levels))
                 largest = max(largest, reach)
                 reach = (
                     min(neuron.most_spikes, MOST_COUNT) if isinstance(layer, layers.Fire) else reach * steps
