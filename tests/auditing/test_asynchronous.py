@@ -48,6 +48,15 @@ def test_in_stepped_time_all_of_them_are_safe():
     assert spikeproof.certify(race(), *recordings(), 0, norm="shift", **DRIVEN).all()
 
 
+def test_frames_that_are_no_whole_counts_are_not_certified():
+    x, y = recordings()
+    network = nn.Sequential(nn.Flatten(), *race())
+    with pytest.raises(spikeproof.InputError, match="whole counts"):
+        spikeproof.certify(
+            network, x.view(4, 3, 3, 1, 1) / 20, y, 0, asynchronous=True, layout="N*T", axes="TCHW"
+        )
+
+
 def test_neurons_that_reset_to_zero_are_attacked_but_not_certified():
     network = race(reset_fn=sinabs.activation.MembraneReset())
     result = spikeproof.audit(network, *recordings(), asynchronous=True, level="quick", classes=2, **DRIVEN)

@@ -5,11 +5,13 @@ from torch import nn
 
 import spikeproof
 from spikeproof.attacks.threat import Threat
-from spikeproof.graph import walk
+from spikeproof.graph import layers, walk
 from spikeproof.graph.bounds.proof import prove
 from spikeproof.graph.run import run
 from spikeproof.models.classifier import PerStep
 from spikeproof.nn import LIF
+from spikeproof.nn.step import Neuron
+from tests.graph.exchange.built import STEPS, Builder
 
 COUNTS = Threat("shift", 1, 0, math.inf)
 
@@ -45,3 +47,33 @@ def test_no_allowed_input_fires_more_spikes():
 
     assert 0 < spikes(moved) <= prove(model, x, torch.tensor([0]), COUNTS).activity.spikes
     assert spikes(x) == prove(model, x, torch.tensor([0]), Threat("shift", 0, 0, math.inf)).activity.spikes
+
+
+def work(threat, x, *middle):
+    """Of two inputs, three neurons that always fire, the `middle` layers, and two classes."""
+    add = Builder(frames=x.ndim == 3, shape=(2,))
+    add(layers.Linear(torch.zeros(3, 2), torch.ones(3)))
+    add.fire(Neuron())
+    for layer in middle:
+        add(layer)
+    add(layers.Linear(torch.zeros(2, 3), torch.tensor([1.0, 0])))
+    return tuple(dict(prove(add.done(), x, torch.tensor([0]), threat).activity).values())
+
+
+def test_events_count_as_work_under_any_threat_and_pixels_do_not():
+    x, by_spikes = torch.ones(1, STEPS, 2), 3 * STEPS * 2
+    assert work(Threat("linf", 1, 0, math.inf), x) == (3 * STEPS, 2 * 2 * STEPS * 3 + by_spikes, 2 * 2 * 3)
+    assert work(Threat("linf", 0.1), x / 2) == (3 * STEPS, by_spikes, 3 * 2)
+
+
+def test_events_that_are_shown_at_every_step_count_at_each():
+    assert work(Threat("l0", 1), torch.ones(1, 2))[1] == 2 * STEPS * 3 + 3 * STEPS * 2
+
+
+def test_clipped_spikes_are_still_spikes():
+    x = torch.ones(1, STEPS, 2)
+    assert work(COUNTS, x, layers.Clip(0, 1)) == work(COUNTS, x)
+
+
+def test_neurons_that_are_read_by_their_membrane_fire_too():
+    assert work(COUNTS, torch.ones(1, STEPS, 2), layers.Integrate(Neuron(), STEPS))[0] == 2 * 3 * STEPS

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from spikeproof.graph import Graph, Node, layers
 from spikeproof.graph.bounds.interval import Interval
+from spikeproof.nn.step import spikes_of
 from spikeproof.records.audit import ActivityRecord
 
 
@@ -54,8 +55,13 @@ class Tally:
 
     def __call__(self, number: int, bounds: Interval) -> None:
         node = self.graph.nodes[number]
+        if isinstance(node.layer, layers.Integrate):
+            self._add_unread_spikes(node, node.layer, bounds)
+            return
         if isinstance(node.layer, layers.Fire) or (number == 0 and self.events):
-            counts = torch.cat([bounds.total(node.steps).upper, bounds.over(node.steps).upper])
+            # An input without an axis of time arrives again at every step.
+            steps = node.steps if number or node.steps > 1 else max(each.steps for each in self.graph.nodes)
+            counts = torch.cat([bounds.total(steps).upper, bounds.over(steps).upper])
             self.activity = self.activity.with_spikes(counts[0]) if number else self.activity
         elif node.inputs and all(source in self._counts for source in node.inputs):
             if (counts := _passed_on(node, [self._counts[source] for source in node.inputs])) is None:
@@ -67,13 +73,21 @@ class Tally:
             if isinstance(reader, layers.Weighted):
                 self.activity = self.activity.with_operations(counts.flatten(2) @ _fan_out(reader, counts))
 
+    def _add_unread_spikes(self, node: Node, layer: layers.Integrate, membranes: Interval) -> None:
+        """Neurons may fire although only their membrane is read, as in snnTorch's output layers."""
+        twins = (each for each in self.graph.nodes if (each.name, each.inputs) == (node.name, node.inputs))
+        if not any(isinstance(each.layer, layers.Fire) for each in twins):
+            highest = membranes.over(node.steps).upper
+            spikes = spikes_of(layer.neuron, highest, highest - layer.neuron.threshold)
+            self.activity = self.activity.with_spikes(spikes.sum(0))
+
 
 def _passed_on(node: Node, counts: list[Tensor]) -> Tensor | None:
     """A scale or an average would fold into the next weights, so the spikes go through it as they are."""
     match layer := node.layer:
         case layers.Moving() | layers.Add():
             return layer(*counts)
-        case layers.Affine() | layers.BatchNorm() | layers.Round():
+        case layers.Affine() | layers.BatchNorm() | layers.Round() | layers.Clip():
             return counts[0]
         case layers.AveragePool():
             return replace(layer, divisor=1)(*counts)

@@ -27,6 +27,15 @@ def require_bounded(threat: Threat) -> None:
         )
 
 
+def are_counts(x: Tensor) -> bool:
+    return torch.equal(x, x.round().abs())
+
+
+def require_counts(x: Tensor) -> None:
+    if x.ndim < 3 or not are_counts(x):
+        raise NotUnderstood("Under shift the inputs must be whole counts of events, [N, T, ...].")
+
+
 def allowed_inputs(graph: Graph, x: Tensor, threat: Threat, slack: Tensor | float = 0.0) -> Interval | Sparse:
     """Bounds [T, N, ...] that hold every input which `threat` allows around `x`, with `slack` added to ε."""
     require_bounded(threat)

@@ -12,7 +12,7 @@ from spikeproof.graph import Graph, NotUnderstood, layers, walk
 from spikeproof.graph.bounds.activity import Activity, Tally
 from spikeproof.graph.bounds.arithmetic import Arithmetic, arithmetic_of
 from spikeproof.graph.bounds.checking import points_around, require_same_function
-from spikeproof.graph.bounds.inputs import allowed_inputs, require_bounded
+from spikeproof.graph.bounds.inputs import allowed_inputs, are_counts, require_bounded, require_counts
 from spikeproof.graph.bounds.margins import bound_margins
 from spikeproof.nn.modes import evaluating
 from spikeproof.records.audit import ActivityRecord
@@ -82,12 +82,13 @@ class _Prover:
     arithmetic: Arithmetic
     note: str | None
     like: Tensor  # has the model's type and device
+    events: bool  # whether the input counts as spikes
 
     @staticmethod
     def of(model: nn.Module, x: Tensor, y: Tensor, threat: Threat) -> "_Prover":
         require_bounded(threat)
-        if threat.norm == "shift" and (x.ndim < 3 or not torch.equal(x, x.round().abs())):
-            raise NotUnderstood("Under shift the inputs must be whole counts of events, [N, T, ...].")
+        if threat.norm == "shift":
+            require_counts(x)
         tensors = [*chain(model.parameters(), model.buffers()), x, torch.zeros(0)]
         dtype = next(tensor.dtype for tensor in tensors if tensor.is_floating_point())
         like = torch.zeros(0, dtype=dtype, device=tensors[0].device)
@@ -103,7 +104,8 @@ class _Prover:
         if classes < 2:
             raise NotUnderstood("The model gives one logit, and a proof compares one logit for each class.")
         wide = graph.map(lambda tensor: tensor.cpu(), every=True).map(Tensor.double)
-        return _Prover(model, wide, threat, *arithmetic_of(graph, like), like)
+        events = threat.norm in COUNTED or (graph.nodes[0].steps > 1 and are_counts(x))
+        return _Prover(model, wide, threat, *arithmetic_of(graph, like), like, events)
 
     def logits(self, x: Tensor) -> Tensor:
         """The untouched model's."""
@@ -121,7 +123,7 @@ class _Prover:
 
     def certify(self, x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
         """Whether each sample is certified, and then its `Activity`."""
-        tally = Tally(self.graph, len(x), events=self.threat.norm in COUNTED)
+        tally = Tally(self.graph, len(x), self.events)
         lowest, _ = self._margins(x, y, tally)
         certified = (lowest > 0).sum(1) == lowest.shape[1] - 1
         if certified.any():

@@ -9,6 +9,7 @@ from spikeproof.attacks.threat import Threat
 from spikeproof.graph import NotUnderstood
 from spikeproof.graph.bounds.activity import Activity
 from spikeproof.graph.bounds.checking import points_around
+from spikeproof.graph.bounds.inputs import require_counts
 from spikeproof.graph.bounds.interval import earlier
 from spikeproof.graph.bounds.proof import BATCH_ENTRIES, Proof
 from spikeproof.graph.chip.network import ChipNetwork
@@ -27,6 +28,7 @@ def prove_any_order(network: ChipNetwork, x: Tensor, y: Tensor, threat: Threat) 
     largest = x.shape[1] * max(math.prod(shape) for core in cores for shape in (core.inputs, core.neurons))
     size = max(1, BATCH_ENTRIES // largest)
     try:
+        require_counts(x)
         if not 0 <= y.min() <= y.max() < (classes := math.prod(cores[-1].neurons)):
             raise NotUnderstood(
                 f"The labels run from {y.min()} to {y.max()}, and the model has {classes} classes."
