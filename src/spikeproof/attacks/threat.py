@@ -213,6 +213,12 @@ def threats_for(spec: InputSpec, norm: str, eps: Eps | None) -> list[Threat]:
             "Bin the recordings with dataset.binning=time (in Python, load_data takes binning), and use a model "
             "that was trained on such frames."
         )
+    if norm == "shift" and spec.binning and spec.binning.binary:
+        raise InputError(
+            "shift stands for a jitter in time, but these frames only mark where events fell. A jitter can split or "
+            "merge such marks, and shift only moves them. Leave dataset.binary out, and use a model that was "
+            "trained on counts."
+        )
     budgets = _listed(default_eps(spec, norm) if eps is None else eps)
     shares = _shares(budgets, spec, norm)
     differ = shares or spec.channel_ranges
