@@ -58,6 +58,16 @@ def test_a_curves_band_runs_from_the_certified_to_the_audited_accuracy(tmp_path,
     assert bands == [([80, 25, 0], [80, 50, 25])]
 
 
+def test_in_any_order_the_clean_accuracy_is_no_certificate(tmp_path, monkeypatch):
+    points = [point(eps, 0.5) | {"certified": accuracy(0.25)} for eps in (1, 2)]
+    folder = make_audit(
+        tmp_path / "a", curve=points, threat={"norm": "shift", "eps": 2, "asynchronous": True}
+    )
+    monkeypatch.setattr(curves, "line_plot", lambda title, series, axis, *_, **__: (series[1], axis))
+    certified, axis = curves.eps_plot(gather([folder])[0][0])
+    assert (certified.x, certified.y, axis) == ([1, 2], [25, 25], "ε (shift in frames, any order)")
+
+
 def test_classes_come_weakest_first(tmp_path, report):
     folder = make_audit(tmp_path / "a", per_class=[by_class(0, 0.4), by_class(1, 0.1)])
     assert "| square | 100 | 80.0 | **10.0** (5.5–17.4) | 5.0 |\n| circle |" in report(folder)

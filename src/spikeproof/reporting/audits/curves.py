@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from spikeproof.records.audit import Protocols
 from spikeproof.reporting.audits.entries import Entry, History
-from spikeproof.reporting.audits.names import NORMS, claimed_key, eps_text, literature_name
+from spikeproof.reporting.audits.names import claimed_key, eps_text, literature_name, norm_text
 from spikeproof.reporting.document.blocks import Plot
 from spikeproof.reporting.document.plots import BLUE, GREEN, ORANGE, Series, line_plot
 
@@ -24,8 +24,8 @@ def eps_plot(entry: Entry) -> Plot:
     audited = {eps: 100 * score.accuracy for eps, score in scores.items()}
     proved = {point.eps: 100 * point.certified.accuracy for point in entry.points if point.certified}
     if proved:
-        # With no change allowed, every right answer is certain.
-        proved = {0.0: audited[0.0]} | proved
+        # With no change allowed, every right answer is certain, unless the attacker still orders the events.
+        proved = proved if entry.audit.threat.asynchronous else {0.0: audited[0.0]} | proved
         bracket = (list(proved.values()), [audited[eps] for eps in proved])
         series = [
             Series("Audited", list(audited), list(audited.values()), color=BLUE),
@@ -45,7 +45,7 @@ def eps_plot(entry: Entry) -> Plot:
     return line_plot(
         "Claimed, audited and certified" if proved else "Claimed and audited",
         series,
-        f"ε ({NORMS[entry.audit.threat.norm]})",
+        f"ε ({norm_text(entry.audit.threat)})",
         ACCURACY,
         f"{band} Only the marked points were measured.",
         y_range=(0, 100),
