@@ -64,8 +64,9 @@ class Tally:
             counts = torch.cat([bounds.total(steps).upper, bounds.over(steps).upper])
             self.activity = self.activity.with_spikes(counts[0]) if number else self.activity
         elif node.inputs and all(source in self._counts for source in node.inputs):
-            if (counts := _passed_on(node, [self._counts[source] for source in node.inputs])) is None:
+            if (passed := _passed_on(node, [self._counts[source] for source in node.inputs])) is None:
                 return
+            counts = passed
         else:
             return
         self._counts[number] = counts
