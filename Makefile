@@ -6,7 +6,7 @@ UV_PIP := $(BIN)/uv pip install --quiet --python
 WORKERS ?= -n auto --maxprocesses 4 --dist loadfile
 # The tests that lean on PyTorch's internals, on the command line or on a reader of files.
 VERSION_TESTS ?= tests/adapters tests/auditing/test_history.py tests/graph/bounds/test_proof.py tests/graph/test_tracing.py \
-	tests/nn/test_convolution.py tests/nn/kernels/test_operators.py tests/cli/test_app.py tests/cli/test_status.py \
+	tests/nn/test_faster.py tests/nn/kernels/test_operators.py tests/cli/test_app.py tests/cli/test_status.py \
 	tests/data/formats tests/data/named tests/data/storage tests/graph/exchange/test_nir_file.py tests/released
 
 .PHONY: demo docs test test-gpu test-versions test-highest test-lowest-direct lint install
