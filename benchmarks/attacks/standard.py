@@ -15,7 +15,7 @@ from benchmarks.attacks.peer import BUDGETS, autoattack, summary
 from benchmarks.attacks.trials import cached, correct, describe, publish
 from spikeproof.auditing.api import audit
 
-SAMPLES = {"fashion-relu": 100, "fashion-lif": 100}
+SAMPLES = {"fashion-relu": {"linf": 100, "l2": 40}, "fashion-lif": {"linf": 40, "l2": 40}}
 
 
 def level(network: Task, norm: str) -> dict:
@@ -44,6 +44,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     for name in sys.argv[1:] or SAMPLES:
         for norm, eps in BUDGETS.items():
-            network = task(name, "test", SAMPLES.get(name, 100))
+            network = task(name, "test", SAMPLES.get(name, {}).get(norm, 100))
             network = network if norm == "linf" else network._replace(eps=eps)
             publish("attacks/standard", f"{name} {norm}", measure(network, norm))

@@ -133,7 +133,7 @@ def measure(work: Path, name: str, seeds: int) -> dict:
     chosen = balanced_indices(test.labels, case.samples, 0)
     task = Task(model, test.take(chosen), test.labels[chosen], {"eps": FASHION["eps"], **options})
     # Loads the kernels, which is no part of the audit's time.
-    spikeproof.audit(model, task.x[:2], task.y[:2], 0, level="quick", draws=1, **options)
+    spikeproof.audit(model, task.x[:2], task.y[:2], 0, attacks="fgsm", draws=1, **options)
     return summary([audited(task, seed) for seed in range(seeds)])
 
 
