@@ -3,53 +3,73 @@
 from collections.abc import Iterable
 
 from benchmarks import results
+from benchmarks.audit.families import FAMILIES
 from docs.generate.markdown import percent, table
 
 
-def release() -> str:
-    def row(name: str, found: dict) -> list:
-        old, new = found["release"], found["now"]
-        audited = (
-            percent(side["audited"]) + ("" if side["trusted"] else ", not trusted") for side in (old, new)
-        )
-        times = ["", ""]
-        if new["seconds"]:
-            before, now = min(old["seconds"]), min(new["seconds"])
-            times = [f"{before:.0f}, {now:.0f}", f"**{before / now:.1f}×**"]
-        fewer = f"{old['passes'] / new['passes']:.1f}×"
-        return [name, found["samples"], percent(new["clean"]), *audited, fewer, *times]
+def truth() -> str:
+    groups: dict[str, list[dict]] = {}
+    for family, networks in results.read("audit/truth").items():
+        design = FAMILIES[family]
+        kind = {"linf": ", encoded" if design.encoder else ", as a current"}.get(design.norm, "")
+        groups.setdefault(f"`{design.norm}`{kind}", []).extend(networks.values())
+    rows = (
+        [
+            name,
+            len(networks),
+            *(f"{sum(each[key] for each in networks):.0f}" for key in ("clean", "exact")),
+            f"**{sum(each['audited'][0] for each in networks):.0f}**",
+            f"{max(map(excess, networks)):.0f}",
+            sum(each["certified"] for each in networks),
+            sum(each["trusted"] for each in networks),
+        ]
+        for name, networks in groups.items()
+    )
+    head = ["Threat", "Networks", "Clean", "Exact", "`standard`", "Most above on one", "Certified", "Trusted"]
+    return table(head, rows)
 
-    head = [
-        "Network",
-        "Images",
-        "Clean",
-        "Release",
-        "Now",
-        "Fewer passes",
-        "Seconds, release and now",
-        "Faster",
-    ]
-    return table(head, (row(*case) for case in sorted(results.read("audit/release").items())))
+
+def excess(network: dict) -> float:
+    """By how many samples the worst of a network's audits lies above its exact figure."""
+    return max(network["audited"]) - network["exact"]
+
+
+def cases() -> str:
+    rows = (
+        [
+            name,
+            found["samples"],
+            f"{found['clean']:g}",
+            _audited(found),
+            f"{found['passes']:,}",
+            found["seconds"],
+        ]
+        for name, found in sorted(results.read("audit/cases").items())
+    )
+    return table(["Network", "Images", "Clean", "`standard`", "Passes", "Seconds"], rows)
+
+
+def _audited(found: dict) -> str:
+    each = ", ".join(f"{count:g}" for count in found["audited"])
+    together = "" if found["together"] is None else f"; all seeds together {found['together']}"
+    return f"**{each}**{together}{'' if found['trusted'] else ', not trusted'}"
 
 
 def standard() -> str:
-    networks = _networks("standard")
     rows = [
         [
-            name,
+            f"{name}, {found['eps']:g}",
             found["samples"],
             percent(found["clean"]),
             f"**{percent(found['standard']['accuracy'])}**",
             percent(found["pyautoattack"]["accuracy"]),
-            percent(found["all_rivals_together"]),
-            found["broken_only_by_rivals"],
-            *(f"{found[side]['seconds']:.1f}" for side in ("standard", "pyautoattack")),
+            found["broken_only_by_peer"],
+            ", ".join(f"{found[side]['seconds']:.0f}" for side in ("standard", "pyautoattack")),
         ]
-        for name, found in networks.items()
+        for name, found in _networks("standard").items()
     ]
-    accuracies = ["Clean", "`standard`", "pyautoattack", "All rivals together"]
-    costs = ["Seconds, `standard`", "Seconds, pyautoattack"]
-    return table(["Network", "Images", *accuracies, "Broken only by rivals", *costs], rows)
+    accuracies = ["Clean", "`standard`", "pyautoattack", "Broken only by it"]
+    return table(["Network, norm and ε", "Images", *accuracies, "Seconds of each"], rows)
 
 
 def gains() -> str:

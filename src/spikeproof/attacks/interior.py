@@ -86,8 +86,10 @@ def look_inside(forward: Forward, x: Tensor, numbers: int, continuous: bool, ste
     if not steady:
         return found
     encoder = _find_encoder(forward, x, found) if continuous and found.layouts and found.layouts[0] else None
-    driven = _find_driven(x, taps, found) if continuous else 0
-    return replace(found, encoder=encoder, counts=_find_counts(logits, taps, found), driven=driven)
+    counts = _find_counts(logits, taps, found)
+    # Behind counts the solver's prices are too rough to be worth its time.
+    driven = _find_driven(x, taps, found) if continuous and not counts else 0
+    return replace(found, encoder=encoder, counts=counts, driven=driven)
 
 
 @torch.no_grad()
