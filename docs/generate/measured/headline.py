@@ -3,13 +3,13 @@
 from statistics import mean
 
 from benchmarks import results
-from docs.generate.measured import certified, speed
+from docs.generate.measured import attacks, certified, speed
 
 PAGES = "docs/measurements"
 
 
 def figures() -> str:
-    return "\n".join(f"- {line}" for line in (_certified(), _speed()))
+    return "\n".join(f"- {line}" for line in (_certified(), _audit(), _speed()))
 
 
 def _certified() -> str:
@@ -19,6 +19,16 @@ def _certified() -> str:
     return (
         f"**The recipe `certified`** is [proved robust]({PAGES}/certified.md) on {proved:.1%} of Fashion-MNIST at "
         f"ε = 0.1, with {clean:.1%} clean (version {results.version('certified/accuracy')})."
+    )
+
+
+def _audit() -> str:
+    networks = [network for family in results.read("audit/truth").values() for network in family.values()]
+    above, samples = sum(map(attacks.excess, networks)), sum(network["samples"] for network in networks)
+    return (
+        f"**A `standard` audit** lies [{100 * above / samples:.1f} points above the exact figure]({PAGES}/attacks.md) "
+        f"on {len(networks)} small spiking networks, and at most {max(map(attacks.excess, networks)):.0f} sample in "
+        f"{networks[0]['samples']} on any."
     )
 
 

@@ -87,8 +87,9 @@ def look_inside(forward: Forward, x: Tensor, numbers: int, continuous: bool, ste
         return found
     encoder = _find_encoder(forward, x, found) if continuous and found.layouts and found.layouts[0] else None
     counts = _find_counts(logits, taps, found)
-    # Behind counts the solver's prices are too rough to be worth its time.
-    driven = _find_driven(x, taps, found) if continuous and not counts else 0
+    # Behind counts the solver's prices are too rough to be worth its time. Equal rows count once.
+    rough = len(logits.unique()) <= len({tuple(row) for row in logits.tolist()}) * logits.shape[1] / 2
+    driven = _find_driven(x, taps, found) if continuous and not rough else 0
     return replace(found, encoder=encoder, counts=counts, driven=driven)
 
 
@@ -138,7 +139,8 @@ def _layouts(taps: list[Tap], of_two: list[Tap], samples: int) -> tuple[tuple[in
     layouts = []
     for layer in dict.fromkeys(tap.layer for tap in taps):
         used = [pair for pair in zip(taps, of_two, strict=True) if pair[0].layer == layer]
-        inputs, currents = (outer([(a[part], b[part]) for a, b in used]) for part in (1, 2))
+        inputs = outer([(whole.inputs, two.inputs) for whole, two in used])
+        currents = outer([(whole.currents, two.currents) for whole, two in used])
         layouts.append((inputs, currents) if inputs and currents else None)
     return tuple(layouts)
 

@@ -51,7 +51,7 @@ def solve(
             loss = partial(targeted_margin, y=y[row], goal=rival(logits[row], y[row], rank))
             prices = target.train_gradient(start[row], loss, row)[0]
             gains = ((trains[places + 1, neurons] - trains[places, neurons]) * prices[neurons]).sum(1)
-            needed = float((prices * (now - trains[0])).sum() - loss(logits[row]))
+            needed = float((prices * (now - trains[0])).sum() - loss(logits[row]) * (not target.lifted))
             shares = _best_shares(
                 needed, *(each.cpu().double().numpy() for each in (gains, slopes[neurons], *ends))
             )

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,12 +47,12 @@ def check_black_box(cascade: Cascade) -> Check:
     """(2) Queries and transfer must not break much that the gradient attacks left, nor come much nearer to it."""
     transferred = sum(outcome.fell for spec, outcome in cascade.outcomes if spec.source)
     name, title = ("evolve", "Evolution") if cascade.threat.norm == "l0" else ("square", "Square")
-    settings = {"population": SPARSE_POPULATION} if name == "evolve" else {}
+    settings: dict[str, Any] = {"population": SPARSE_POPULATION} if name == "evolve" else {}
     cut = 4 if cascade.findings.randomized else 1
     first, most = FIRST_QUERIES // cut, cascade.level.probe_queries // cut
     # The search's own queries go on while they break samples, so only their last run bears on the verdict.
     searched = [outcome.fell for spec, outcome in cascade.outcomes if spec.name == EVOLVE]
-    fell, lines, before = sum(searched[-1:]), [], cascade.worst.danger.clone()
+    fell, lines, before = sum(searched[-1:]), list[str](), cascade.worst.danger.clone()
     for queries in sorted({min(first, most), most}):
         probe, more, said = _probe(cascade, built_in(name, queries=queries, **settings), title)
         clean = cascade.worst.clean.danger[probe.rows]
