@@ -17,8 +17,14 @@ from spikeproof.reporting.formats.files import is_report
 from spikeproof.training.api import train
 from spikeproof.training.folder import remove_results
 
-SHARED: dict[str, Any] = {"data": "fashion-mini", "eps": 0.1, "model": "spiking-compact", "validation": 0.05}
-SAMPLES, HARDENING_EPOCHS = 200, 30
+SHARED: dict[str, Any] = {
+    "data": "fashion-mini",
+    "eps": 0.1,
+    "model": "spiking-compact",
+    "validation": 0.05,
+    "neuron": {"tau": "none", "initial": 0.5},  # The one whose bounds are cheapest to train through.
+}
+SAMPLES, HARDENING_EPOCHS = 200, 20
 # By folder name: the label in the table, and the arguments of `train`. The first is hardened at the end.
 NETWORKS: dict[str, tuple[str, dict[str, Any]]] = {
     "plain": ("Plain", {"epochs": 5}),
