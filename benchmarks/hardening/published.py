@@ -58,11 +58,10 @@ def for_conversion() -> nn.Module:
 def measure(folder: Path, name: str) -> dict:
     title, source, factory, weights, keywords = MODELS[name]
     os.chdir(folder / source.split("/")[1].partition("@")[0])
-    test = load(folder / "mnist-test", purpose="test").test
+    images = load(folder / "mnist-test")
+    data = tuple((part.take(slice(None)), part.labels) for part in (images.train, images.test))
     started, out = time.process_time(), folder / "hardened" / name
-    result = spikeproof.harden(
-        factory, (test.take(slice(None)), test.labels), 0.1, weights=weights, out=out, **keywords
-    )
+    result = spikeproof.harden(factory, data, 0.1, weights=weights, out=out, **keywords)
     return {"title": title, "source": source, **summary(result, started)}
 
 

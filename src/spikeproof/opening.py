@@ -1,5 +1,6 @@
 """Opening what the user names as the model: a run folder, a NIR file, or a factory and its weights."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -11,24 +12,27 @@ from torch import nn
 
 from spikeproof import progress, usercode
 from spikeproof.adapters import adapter_for
-from spikeproof.adapters.driving import BATCH, Driven, first_samples, settle, split_flags
+from spikeproof.adapters.driving import BATCH, Driven, first_samples, read_samples, settle, split_flags
 from spikeproof.adapters.foreign.loading import load_model
+from spikeproof.adapters.modules import require_module
 from spikeproof.adapters.nir import is_nir, split_nir_options
 from spikeproof.data import sources
+from spikeproof.data.collection import UNSPLIT
 from spikeproof.data.dataset import Dataset
-from spikeproof.data.leaks import suspected, without_training_samples
+from spikeproof.data.leaks import suspected
 from spikeproof.data.options import DataOptions
 from spikeproof.errors import InputError, unknown
 from spikeproof.graph.integer.network import integer_network
 from spikeproof.graph.integer.rounding import InputRange
 from spikeproof.graph.nir.network import NirNetwork, load_nir
 from spikeproof.hashing import code_hash
+from spikeproof.records import hardening
 from spikeproof.records.flags import ABOUT_THE_DATA, Driving
 from spikeproof.records.input import InputSpec
-from spikeproof.records.run import is_run
+from spikeproof.records.run import WEIGHTS, is_run
 from spikeproof.records.settings import validate
 from spikeproof.runs.recipe import Recipe
-from spikeproof.runs.run import Run
+from spikeproof.runs.run import RUN_OF, Run, run_of, unseen_by
 
 DATA_PREFIX = "dataset."
 SPLITS = ("test", "validation")
@@ -128,6 +132,8 @@ def open_target(
             return replace(_open_nir(Path(target), weights, described, reading), bits=bits)
         described["code"] = code_hash(str(target))
         model, notes = load_model(str(target), weights, wrapping)
+        if weights and (maker := _maker_of(weights)):
+            RUN_OF[model] = maker
         return Opened(model, label, described, notes=notes, bits=bits)
     folder = Path(target)
     if not is_run(folder):
@@ -151,6 +157,16 @@ def open_target(
     return Opened(run.load(code or (), **settings), label, described, run, notes)
 
 
+def _maker_of(weights: Path) -> Run | None:
+    """The run that made a file of weights, while it lies where training or hardening put it."""
+    folder = weights.parent
+    if weights.name == hardening.WEIGHTS and (folder / hardening.HARDENING).exists():
+        folder = folder / hardening.RUN
+    elif weights.name != WEIGHTS:
+        return None
+    return Run(folder) if is_run(folder) else None
+
+
 def _open_nir(path: Path, weights: Path | None, described: dict[str, str], reading: dict[str, Any]) -> Opened:
     if weights is not None:
         raise InputError(f"{path} is a NIR file and has its weights. --weights goes with model.py:build.")
@@ -159,6 +175,15 @@ def _open_nir(path: Path, weights: Path | None, described: dict[str, str], readi
         key: str(value) for key, value in {**reading, "reading": network.reading, "dt": network.dt}.items()
     }
     return Opened(network, f"{path.name}, read as {network.reading}", described | chosen)
+
+
+def data_for(model: nn.Module, x: Any, y: Any, reading: DataOptions, wanted: int) -> Dataset:
+    """The test data of a model in memory. A run's model gets files as its run read them."""
+    require_module(model)
+    if isinstance(x, str | os.PathLike) and model in RUN_OF:
+        given = reading.model_dump(exclude_unset=True)
+        return RUN_OF[model].test_data(x, {DATA_PREFIX + key: value for key, value in given.items()})
+    return unseen_by(run_of(model), read_samples(x, y, reading, wanted))
 
 
 def open_data(opened: Opened, data: Any, settings: Mapping[str, Any], split: str = "test") -> Dataset:
@@ -183,8 +208,8 @@ def open_data(opened: Opened, data: Any, settings: Mapping[str, Any], split: str
     else:
         reading = validate(DataOptions, options, "--set")
         network = opened.model
-        if not (isinstance(network, NirNetwork) and (network.inputs or network.usage.frames)):
-            return without_training_samples(sources.load(data, reading, purpose="test"))
+        if not (isinstance(network, NirNetwork) and network.is_export):
+            return unseen_by(run_of(network), sources.load(data, reading, purpose="test"))
         dataset = _data_for_export(network.inputs, data, reading)
         dataset = dataset.numbered_as(network.usage.classes) if network.usage.classes else dataset
         is_binned = (network.inputs and network.inputs.binning) or "binning" in options
@@ -200,6 +225,9 @@ def _data_for_export(spec: InputSpec | None, data: Any, reading: DataOptions) ->
     """An export names no sample, so it can tell its training data only as a whole."""
     reading = reading.for_inputs(spec) if spec else reading
     dataset, split = sources.load(data, reading, purpose="test"), spec.split if spec else None
+    if spec is None and dataset.split_name == UNSPLIT:
+        leak = f"{dataset.name} has no split, and the export does not say what it was trained on. Export it again."
+        return replace(dataset, leak=leak)
     if split and split.seed is not None and dataset.content_hash == split.data_hash:
         dataset = sources.load(data, reading.model_copy(update={"split_seed": split.seed}))
     return suspected(dataset.for_standard_order(), split)

@@ -12,6 +12,7 @@ from spikeproof.adapters.driving import drive
 from spikeproof.attacks.threat import Threat
 from spikeproof.errors import InputError
 from spikeproof.hardening.method import choose
+from spikeproof.opening import open_driven
 from spikeproof.records.hardening import read_hardening
 from tests.adapters.hand_made import Stateful
 from tests.hardening import networks
@@ -104,6 +105,18 @@ def test_a_killed_hardening_resumes_to_the_same_weights_and_another_is_refused(t
         shutil.rmtree(out / "before")
     replaced = torch.load(harden(model, out, overwrite=True, **BY_STEP).weights)
     assert not replaced["1.bias"].equal(torch.load(whole.weights)["1.bias"])
+
+
+def test_neither_the_checkpoint_nor_its_hardened_form_is_tested_on_its_training_data(tmp_path):
+    torch.save(seeded(hand_made).state_dict(), original := tmp_path / "best.pt")
+    factory, data = f"{networks.__file__}:hand_made", (tiny.images()["x_train"], tiny.images()["y_train"])
+    result = harden(factory, tmp_path / "out", weights=original, data=data, epochs=1, **BY_STEP)
+    assert not result.before.trusted and not result.after.trusted
+    assert any("has no test set" in note for note in result.outcome.notes)
+    assert (
+        "copies of training"
+        in open_driven(factory, weights=result.weights, data=data, **BY_STEP)[1].dataset.leak
+    )
 
 
 def test_a_run_keeps_its_neurons_and_its_held_out_samples(tmp_path):

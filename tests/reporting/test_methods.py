@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import spikeproof
 from spikeproof.reporting.audits.figure import eps_panel
@@ -45,7 +46,10 @@ def test_one_seed_compares_only_checkpoints(tmp_path, report):
 
 
 def test_a_model_is_one_seed_however_often_it_was_audited(tmp_path, report):
-    folders = [make_audit(tmp_path / str(r), r, subject={"model_hash": "same"}) for r in (0.3, 0.25)]
+    folders = [
+        make_audit(tmp_path / str(r), r, subject={"model_hash": "same", "settings": {"code": str(r)}})
+        for r in (0.3, 0.25)
+    ]
     text = report(*folders, labels=["A", "A"])
     assert "“A” keeps 25.0% accuracy (95%" in text and "is not counted" in text and "±" not in text
 
@@ -54,6 +58,14 @@ def test_seeds_on_other_samples_are_not_averaged(tmp_path, report):
     folders = [make_audit(tmp_path / "a"), make_audit(tmp_path / "b", sample_ids=list(range(1, 201)))]
     text = report(*folders, labels=["A", "A"])
     assert "Different samples" in text and "| A (a) |" in text and "±" not in text
+
+
+def test_audits_within_other_ranges_are_not_ranked():
+    model, x = torch.nn.Linear(4, 2), torch.rand(6, 4)
+    audits = [
+        spikeproof.audit(model, x, model(x).argmax(1), 0.1, attacks="fgsm", range=(low, 1)) for low in (0, -1)
+    ]
+    assert "ranges differ" in spikeproof.report(audits).warnings[0]
 
 
 def test_one_untrusted_seed_takes_its_method_out_of_the_ranking(tmp_path, report):

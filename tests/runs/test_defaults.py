@@ -1,11 +1,14 @@
 """Defaults that would give a wrong figure or an unsafe model, from training to the audit of an export."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
 import spikeproof
 from spikeproof import InputError
+from spikeproof.opening import open_driven
 from spikeproof.runs.resolve import resolve
 from tests.data.writers import random_events
 from tests.training import tiny
@@ -132,6 +135,33 @@ def test_training_samples_never_pass_for_test_samples(cli):
     mixed = cli("audit", "run", "--data", "mixed.npz", *BRIEF).json
     assert "training-samples" not in doubts(mixed) and mixed["sample_ids"][-21:] == list(range(10, 31))
     assert mixed["samples"] < 26 and any("left out" in note for note in mixed["notes"])
+
+
+def test_a_model_in_memory_is_not_tested_on_what_its_run_trained_on():
+    (x, y), module = pool(), torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 2))
+    loaded = tiny.train("run", data=(x, y), epochs=0).load()
+    tiny.train("own", data=(x, y), model=module, epochs=0)
+    for model in (loaded, torch.nn.Sequential(loaded), module):
+        with pytest.raises(InputError, match="copies of training samples"):
+            spikeproof.stress(model, x, y)
+    assert "training-samples" in doubts(spikeproof.audit(module, x, y, attacks="fgsm").record.model_dump())
+
+
+def test_an_export_without_a_run_does_not_take_its_training_data_for_a_test_set(cli):
+    pytest.importorskip("nir")
+    stored = Path(__file__).parents[1] / "released/c2630bb"
+    old, data = stored / "exports/hard.nir", np.load(stored / "garments.npz")
+    np.savez("all.npz", x=data["x_train"], y=data["y_train"])
+    np.savez("test.npz", x=data["x_test"], y=data["y_test"])
+    assert cli("export", old, "--data", stored / "garments.npz", "--out", "new.nir").status == 0
+    cases = [
+        (old, "all.npz"),
+        ("new.nir", "all.npz"),
+        (old, stored / "garments.npz"),
+        ("new.nir", "test.npz"),
+    ]
+    leaks = [bool(open_driven(target, data=data)[1].dataset.leak) for target, data in cases]
+    assert leaks == [True, True, False, False]
 
 
 def test_copies_of_the_datas_own_training_samples_are_left_out_for_any_model():

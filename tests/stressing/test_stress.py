@@ -64,6 +64,11 @@ def test_a_requirement_is_of_the_intervals_lower_end(cli, required, status, monk
     assert outcome.status == status and ("not met" in outcome.out) == bool(status)
 
 
+def test_a_bare_requirement_is_of_the_highest_strength_that_was_named(cli):
+    outcome = cli(*COMMAND, "--condition", "gaussian-noise=0.1,0.3", "--require", "0.7")
+    assert outcome.status == 1 and "under gaussian-noise=0.3" in outcome.out
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -9,17 +9,16 @@ import torch
 from torch import nn
 
 from spikeproof.adapters import adapter_for
-from spikeproof.adapters.driving import read_samples, settle
+from spikeproof.adapters.driving import settle
 from spikeproof.attacks.threat import Eps
 from spikeproof.auditing.audit import conduct
 from spikeproof.auditing.result import AuditResult
 from spikeproof.auditing.setup.case import build_case
 from spikeproof.auditing.setup.options import split_options
 from spikeproof.auditing.setup.supplied import supplied_inputs
-from spikeproof.data.leaks import without_training_samples
+from spikeproof.opening import data_for
 from spikeproof.records.audit import Subject
 from spikeproof.records.flags import Flags
-from spikeproof.runs.run import RUN_OF
 
 
 def audit(
@@ -58,14 +57,7 @@ def audit(
     running = {"samples": samples, "seed": seed, "batch_size": batch_size, "minutes": minutes}
     chosen, driving, reading = split_options({**attacking, **running, **flags, "asynchronous": asynchronous})
     with torch.inference_mode(False):
-        if isinstance(x, str | os.PathLike) and isinstance(model, nn.Module) and model in RUN_OF:
-            settings = {
-                f"dataset.{key}": value for key, value in reading.model_dump(exclude_unset=True).items()
-            }
-            dataset = RUN_OF[model].test_data(x, settings)
-        else:
-            dataset = without_training_samples(read_samples(x, y, reading, chosen.samples))
-        driven = settle(model, dataset, driving, chosen.batch_size)
+        driven = settle(model, data_for(model, x, y, reading, chosen.samples), driving, chosen.batch_size)
         spec = driven.spec
         # Only a source of the model's class is driven by the same flags.
         like_model = (driving, spec) if type(source) is type(model) else ()

@@ -42,6 +42,7 @@ def command(
     from spikeproof.opening import open_driven
     from spikeproof.records.settings import merged
     from spikeproof.records.text import parse_assignments
+    from spikeproof.runs.run import run_of
 
     require_free(out, overwrite)
     settings, code = parse_assignments(assignments or []), code or []
@@ -61,9 +62,11 @@ def command(
             if recipe.bits and not opened.unrounded:
                 original = run.load(code, **merged(settings, {"bits": "none"}))
         else:
-            # Only a file of ours knows which data its network was trained on.
-            stored = original.inputs if isinstance(original, NirNetwork) else None
-            classes, split = driven.dataset.classes, stored.split if stored else None
+            # Where neither a run nor a file of ours says what it was trained on, data with a training split does.
+            maker = run_of(original)
+            stored = original.inputs if isinstance(original, NirNetwork) else maker.input if maker else None
+            known = (stored and stored.split) or (spec.split if driven.dataset.train else None)
+            classes, split = driven.dataset.classes, known
         # The file takes the standard order of axes, whatever its model took.
         inputs = spec.model_copy(update={"split": split, "taken": spec.axes})
         if run and not spec.binning:  # --data may hold ready frames.

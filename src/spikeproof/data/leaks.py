@@ -42,13 +42,16 @@ def suspected(dataset: Dataset, trained: DataSplit | None) -> Dataset:
     return replace(dataset, leak=dataset.leak or leak)
 
 
-def without_training_samples(dataset: Dataset, seen: np.ndarray | None = None) -> Dataset:
-    """`seen` has the fingerprints of the model's training samples. By default those are the data's own.
+def without_training_samples(
+    dataset: Dataset, seen: np.ndarray | None = None, also: np.ndarray | None = None
+) -> Dataset:
+    """`seen` has the fingerprints of the model's training samples. By default those are the data's own, and `also`.
 
     A few copies are left out of the test set. One that consists mostly of them is no test set, and gets its `leak`.
     """
     if seen is None:
         seen = fingerprints(dataset.train) if dataset.train else np.zeros(0, np.uint64)
+        seen = seen if also is None else np.concatenate([seen, also])
     if not len(seen):
         return dataset
     # NumPy 2.0's other kind overflows on hashes.

@@ -228,6 +228,8 @@ def _outcome(
 def _notes(run: Run, before: AuditResult, after: AuditResult, left_out: list[str]) -> Iterator[str]:
     held, last = run.facts.validation_samples, run.metrics[-1]
     yield f"On {held:,} samples held out of the hardening, the clean accuracy is {last.accuracy:.1%}."
+    for check in (check for check in after.record.checks if check.in_doubt):
+        yield f"Do not quote these figures. {check.detail} {check.remedy or ''}".strip()
     if after.record.robust.accuracy <= before.record.robust.accuracy:
         yield "It is no more robust than before. Try more epochs, another learning_rate or a smaller ε."
     if left_out:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,15 +10,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from spikeproof import usercode
+from spikeproof import progress, usercode
 from spikeproof.adapters import adapter_for
 from spikeproof.adapters.driving import Driven, settle, split_flags
 from spikeproof.adapters.foreign.loading import load_checkpoint
+from spikeproof.adapters.modules import require_module
 from spikeproof.adapters.nir import is_nir
 from spikeproof.auditing.api import audit
 from spikeproof.auditing.from_disk import audit_run
 from spikeproof.auditing.result import AuditResult
 from spikeproof.data import sources
+from spikeproof.data.leaks import REMEDY
 from spikeproof.data.options import DataOptions
 from spikeproof.defenses.base import Defense
 from spikeproof.devices import choose_device
@@ -31,7 +33,7 @@ from spikeproof.records.torch_files import Checkpoint
 from spikeproof.runs.assembly import defense_class
 from spikeproof.runs.own_code import UserCode
 from spikeproof.runs.recipe import table_name
-from spikeproof.runs.run import Run
+from spikeproof.runs.run import Run, run_of, unseen_by
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ def opened(
             raise InputError(
                 "A module is hardened where it is, with the weights that it has. Load and move it first."
             )
+        require_module(model)
         with _restored(model):
             yield _in_memory(model, _with_data(model, data, reading, driving))
         return
@@ -95,7 +98,13 @@ def opened(
 def _with_data(model: nn.Module, data: Any, reading: Mapping[str, Any], driving: Driving) -> Driven:
     if data is None:
         raise InputError("Hardening needs data to train on. Give it with --data.")
-    return settle(model, sources.load(data, validate(DataOptions, reading, "Data options")), driving)
+    # Once for both audits, so that they are of the same samples.
+    dataset = unseen_by(run_of(model), sources.load(data, validate(DataOptions, reading, "Data options")))
+    if dataset.split_seed is not None:
+        leak = f"{dataset.name} has no test set, and the model may have been trained on what was held out as one."
+        progress.say(f"{leak} Neither audit will be trusted. {REMEDY}")
+        dataset = replace(dataset, leak=leak)
+    return settle(model, dataset, driving)
 
 
 def _recipe_of(driven: Driven) -> dict[str, Any]:

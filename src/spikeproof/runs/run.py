@@ -215,8 +215,18 @@ class Run:
                 yield run
 
 
-# The run of each model that was loaded, so that its audit in Python reads files as the command line would.
+# The run of each model that was loaded or trained, so that its audit in Python knows what the command line would.
 RUN_OF: WeakKeyDictionary[nn.Module, Run] = WeakKeyDictionary()
+
+
+def run_of(model: nn.Module) -> Run | None:
+    """The run that trained `model`, or a network that it wraps."""
+    return next((RUN_OF[part] for part in model.modules() if part in RUN_OF), None)
+
+
+def unseen_by(run: Run | None, dataset: Dataset) -> Dataset:
+    """`dataset`, with its own training samples and those of `run` taken out of its test set, or with its `leak`."""
+    return without_training_samples(dataset, also=run.seen(dataset) if run else None)
 
 
 def _loaded_from(run: Run, model: nn.Module) -> nn.Module:

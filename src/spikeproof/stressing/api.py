@@ -10,14 +10,14 @@ import torch
 from torch import nn
 
 from spikeproof import usercode
-from spikeproof.adapters.driving import Driven, read_samples, settle, split_flags
+from spikeproof.adapters.driving import Driven, settle, split_flags
 from spikeproof.auditing.from_disk import subject_of
 from spikeproof.auditing.setup.samples import choose_samples, described
 from spikeproof.data import leaks
 from spikeproof.devices import choose_device
 from spikeproof.errors import InputError
 from spikeproof.hashing import digest, model_hash
-from spikeproof.opening import open_driven
+from spikeproof.opening import data_for, open_driven
 from spikeproof.records.audit import Subject
 from spikeproof.records.flags import Flags
 from spikeproof.records.settings import validate
@@ -46,7 +46,7 @@ def stress(
     )
     reading, driving = split_flags(flags)
     with torch.inference_mode(False):
-        driven = settle(model, read_samples(x, y, reading, options.samples), driving, options.batch_size)
+        driven = settle(model, data_for(model, x, y, reading, options.samples), driving, options.batch_size)
         subject = Subject(model=type(model).__name__, settings=driving.given)
         return _conduct(driven, subject, options, None if out is None else Path(out).expanduser(), overwrite)
 

@@ -49,7 +49,7 @@ def plan_sweeps(options: StressOptions, required: Sequence[Requirement] = ()) ->
         wanted = [each.strength for each in required if each.condition == name]
         if not named or name in named or wanted:
             strengths = named.get(name) or list(condition.strengths)
-            headline = condition.headline if condition.headline in strengths else strengths[-1]
+            headline = strengths[-1] if named.get(name) else condition.headline
             plan[name] = Planned(sorted({*strengths, *filter(None, wanted)}), headline)
     return plan
 

@@ -27,7 +27,7 @@ from spikeproof.records.folders import working_in
 from spikeproof.runs.assembly import make_defenses
 from spikeproof.runs.recipe import kept_and_held
 from spikeproof.runs.resolve import Request, loader_for, resolve
-from spikeproof.runs.run import Run
+from spikeproof.runs.run import RUN_OF, Run
 from spikeproof.training.folder import REFERENCES, claim, guard_run_folder
 from spikeproof.training.initial_model import RunPreparation, starting_model
 from spikeproof.training.loop import Loop, smallest_batch
@@ -61,7 +61,11 @@ def train_into(
 ) -> Run:
     chosen = choose_device(device)
     with joined_ranks(chosen), torch.inference_mode(False), torch.enable_grad():
-        return train_request(resolve(recipe, settings, loader_for(out, overwrite)), out, chosen, overwrite)
+        request = resolve(recipe, settings, loader_for(out, overwrite))
+        run = train_request(request, out, chosen, overwrite)
+    if isinstance(request.code.model, nn.Module):
+        RUN_OF[request.code.model] = run
+    return run
 
 
 def train_request(

@@ -61,7 +61,7 @@ class NirNetwork(GraphNetwork):
             nodes = whole or [replace(node, layer=_as_float_network(node.layer)) for node in nodes]
         super().__init__(Graph(tuple(replace(node, layer=in_float32(node.layer)) for node in nodes)))
         self.usage, self.reading, self.dt, self.cuts = usage, reading, dt, wiring.cuts
-        self.inputs, self.bits = usage.inputs, usage.bits
+        self.inputs, self.bits, self.is_export = usage.inputs, usage.bits, METADATA_KEY in file.metadata
         self.classes = nodes[-1].shape[0]
 
     def graph(self, x: Tensor | None = None) -> Graph:

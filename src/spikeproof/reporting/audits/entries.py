@@ -42,6 +42,11 @@ class Entry:
     def model(self) -> object:
         return _identity(self.audit)
 
+    @property
+    def weights(self) -> set[object]:
+        """Two audits of one checkpoint share one of these, however it was opened, driven or rounded."""
+        return {self.subject.model_hash, self.subject.weights_hash} - {None} or {id(self.audit)}
+
     @cached_property
     def scores(self) -> np.ndarray | None:
         """Each sample's part in the audited accuracy, in the test set's order, or None if that was not kept."""

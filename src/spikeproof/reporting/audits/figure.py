@@ -9,7 +9,7 @@ from spikeproof.reporting.audits.comparison import marked_label
 from spikeproof.reporting.audits.curves import ACCURACY, spaced_ticks
 from spikeproof.reporting.audits.entries import Entry
 from spikeproof.reporting.audits.methods import Method
-from spikeproof.reporting.audits.names import NORMS
+from spikeproof.reporting.audits.names import norm_text
 from spikeproof.reporting.document.blocks import Plot
 from spikeproof.reporting.document.figures import Panel
 from spikeproof.reporting.document.plots import Series, line_plot
@@ -19,12 +19,12 @@ BANDS = "A band is the standard deviation over seeds, or the 95% interval of a s
 
 def eps_panel(entries: Sequence[Entry]) -> Panel:
     """Audits with one label make one curve, whether each holds one ε or several."""
-    if len({(entry.audit.threat.norm, entry.audit.subject.data) for entry in entries}) > 1:
+    if len({(norm_text(entry.audit.threat), entry.audit.subject.data) for entry in entries}) > 1:
         raise InputError("These audits differ in their norm or their data. Draw a figure for each.")
     labels = dict.fromkeys(entry.method for entry in entries)
     series = [_curve(Method(label, [e for e in entries if e.method == label])) for label in labels]
     ticks = spaced_ticks(sorted({eps for line in series for eps in line.x}))
-    return Panel(series, f"ε ({NORMS[entries[0].audit.threat.norm]})", f"Audited {ACCURACY.lower()}", ticks)
+    return Panel(series, f"ε ({norm_text(entries[0].audit.threat)})", f"Audited {ACCURACY.lower()}", ticks)
 
 
 def methods_plot(entries: Sequence[Entry]) -> Plot:
@@ -44,8 +44,8 @@ def _curve(method: Method) -> Series:
     by_model: dict[float, dict[object, Accuracy]] = {}
     for entry in method.seeds:
         for eps, score in [(0.0, entry.audit.clean), *((p.eps, p.robust) for p in entry.points)]:
-            known = by_model.setdefault(eps, {})
-            known[entry.model] = min(known.get(entry.model, score), score, key=lambda each: each.accuracy)
+            known, weights = by_model.setdefault(eps, {}), entry.subject.model_hash or entry.model
+            known[weights] = min(known.get(weights, score), score, key=lambda each: each.accuracy)
     if len({frozenset(known) for known in by_model.values()}) > 1:
         raise InputError(
             f"The seeds of “{method.label}” were audited at different values of ε, so their mean makes no curve. "

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from math import inf
 from statistics import mean, median_low
 
@@ -67,9 +68,10 @@ def methods_of(entries: Iterable[Entry]) -> list[Method]:
             groups.append([entry])
     labels, methods = [group[0].method for group in groups], []
     for group in groups:
-        lowest = {e.model: e for e in sorted(group, key=lambda e: -e.audit.robust.accuracy)}
+        rising = sorted(group, key=lambda entry: entry.audit.robust.accuracy)
+        again = {id(later) for first, later in combinations(rising, 2) if first.weights & later.weights}
         label = group[0].method if labels.count(group[0].method) == 1 else group[0].label
-        methods.append(Method(label, [entry for entry in group if lowest[entry.model] is entry]))
+        methods.append(Method(label, [entry for entry in group if id(entry) not in again]))
     return methods
 
 
@@ -98,6 +100,8 @@ def mismatches(entries: Sequence[Entry]) -> list[str]:
     subjects = [entry.audit.subject for entry in entries]
     if len({subject.split_hash for subject in subjects} - {None}) > 1:
         lines.append("The test splits differ.")
+    if len({(s.input.range, s.input.channel_ranges) for s in subjects if s.input}) > 1:
+        lines.append("The ranges differ within which an attacker had to stay.")
     if len({tuple(sorted(entry.audit.sample_ids)) for entry in entries} - {()}) > 1:
         lines.append("Different samples were audited. The same --samples and --seed choose the same ones.")
     elif len({subject.data_hash for subject in subjects} - {None}) > 1:

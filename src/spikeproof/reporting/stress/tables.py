@@ -22,8 +22,8 @@ def by_method(tests: Sequence[StressEntry]) -> dict[str, list[StressRecord]]:
     found: dict[str, dict[object, StressRecord]] = {}
     for test in tests:
         seeds = found.setdefault(test.method, {})
-        earlier = seeds.get(test.model, test.record)
-        seeds[test.model] = earlier.model_copy(
+        earlier = seeds.get(weights := test.subject.model_hash or test.model, test.record)
+        seeds[weights] = earlier.model_copy(
             update={"conditions": test.record.conditions | earlier.conditions}
         )
     return {method: list(seeds.values()) for method, seeds in found.items()}
