@@ -44,7 +44,7 @@ CASES = {
 
 def walk(model, accesses, room=None):
     """All that attacks see along `ROWS`, taking turns, and the adapter. Without `room` nothing is padded."""
-    device = next(model.parameters()).device
+    device = next(iter(model.state_dict().values())).device
     adapter, x, seen = adapter_for(model), bench.inputs(count=10).to(device), []
     y = torch.arange(len(x), device=device) % 5
     with adapter.prepared(x):

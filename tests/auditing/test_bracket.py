@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import spikeproof
+from spikeproof.adapters import adapter
 from spikeproof.auditing.cascade import certificates
 from spikeproof.graph.bounds.proof import Proof
 from tests.auditing.toys import Tricked, blobs, check, exactly_robust, linear, trained
@@ -36,7 +37,7 @@ def test_certified_samples_meet_the_literatures_attacks_and_skip_the_cascade():
 
 
 def test_a_certified_sample_that_falls_voids_the_certificate(monkeypatch):
-    monkeypatch.setattr(certificates, "prove", lambda _, x, *__, **___: Proof(torch.ones(len(x), dtype=bool)))
+    monkeypatch.setattr(adapter, "prove", lambda _, x, *__, **___: Proof(torch.ones(len(x), dtype=bool)))
     with pytest.warns(UserWarning, match="VOID"):
         result = spikeproof.audit(MODEL, X, Y, eps=[0, 0.03], level="quick")
     assert not result.trusted and check(result, "certificate").in_doubt
@@ -66,8 +67,8 @@ def test_where_nothing_can_be_certified_few_samples_are_tried(monkeypatch):
         tried.append(len(x))
         return prove(model, x, *arguments, **keywords)
 
-    tried, prove = [], certificates.prove
-    monkeypatch.setattr(certificates, "prove", counted)
+    tried, prove = [], adapter.prove
+    monkeypatch.setattr(adapter, "prove", counted)
     result = spikeproof.audit(trained(), *blobs(64, 1), eps=[0.3, 0.4], attacks="fgsm")
     assert result.certified is None and tried == [certificates.SAFEST]
 
