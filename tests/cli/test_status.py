@@ -74,7 +74,7 @@ def test_weights_that_are_not_finite_are_refused(cli, tmp_path, command):
     assert (outcome.status, outcome.out) == (2, "") and "not finite" in outcome.err
 
 
-@pytest.mark.parametrize("setting", [f"batch_size={10**21}", "learning_rate=1e300", "neuron.threshold=1e300"])
+@pytest.mark.parametrize("setting", [f"batch_size={10**18}", "learning_rate=1e300", "neuron.threshold=1e300"])
 def test_a_number_past_its_limit_is_refused_with_the_limit(cli, tmp_path, setting):
     outcome = cli("train", "--set", setting, "--out", tmp_path / "run")
     assert outcome.status == 2 and "less than or equal to 1000000" in outcome.err

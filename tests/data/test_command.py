@@ -62,7 +62,8 @@ def test_the_contact_sheet_shows_the_images_and_overwrites_nothing(cli):
 def test_inputs_that_are_no_images_are_described_and_drawn(cli, shape, kind):
     put(Path("a.npz"), npz(x=np.random.default_rng(0).uniform(-2, 2, (4, *shape)), y=[0, 0, 1, 1]))
     assert "--range" in cli("data", "a.npz").err
-    summary = cli("data", "a.npz", "--range", "-2,2", "--out", "sheet.png", "--json").json
+    axes = ["--axes", "TF"] * (kind == "features")
+    summary = cli("data", "a.npz", "--range", "-2,2", *axes, "--out", "sheet.png", "--json").json
     assert (summary["kind"], summary["shape"], summary["scaled"]) == (kind, list(shape), False)
     red, _, blue = np.asarray(Image.open("sheet.png").convert("RGB"), int).transpose(2, 0, 1)
     assert (red != blue).any() == (kind == "signal")  # Traces have colours, and a raster has none.

@@ -84,7 +84,7 @@ def test_moving_thresholds_and_leaks_say_that_they_run_the_plain_loop(name):
 
 @pytest.mark.parametrize("name", RIVALS)
 def test_recomputing_changes_nothing_with_accumulation_on_event_frames(name, tmp_path):
-    settings = {"data": four_frames(), "defense": f"{name},at", "accumulate": 2, "epochs": 1}
+    settings = {"data": four_frames(), "eps": 8 / 255, "defense": f"{name},at", "accumulate": 2, "epochs": 1}
     kept, recomputed = (tiny.train(tmp_path / str(on), **settings, recompute=on) for on in (False, True))
     assert_close(recomputed.load().state_dict(), kept.load().state_dict())
 

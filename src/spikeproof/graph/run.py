@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from spikeproof.graph.layers import Delay, Fire, Graph, Integrate, NeuronLayer, Readout, Total
 from spikeproof.nn import rates
 from spikeproof.nn.gradients import BPTR, HART, RGA, SpikingLayer
-from spikeproof.nn.step import NeuronState, driven
+from spikeproof.nn.step import NeuronState, beside, driven
 from spikeproof.nn.surrogates import spike
 
 
@@ -29,7 +29,7 @@ class Neurons(SpikingLayer):
         if not torch.is_grad_enabled():
             return layer.advance(x, state=state)
         neuron, rule, run = layer.neuron, self.gradient.rule, self.gradient_run()
-        span = torch.as_tensor(neuron.threshold - (neuron.reset if neuron.hard_reset else 0.0)).to(x).abs()
+        span = beside(neuron.threshold - (neuron.reset if neuron.hard_reset else 0.0), x).abs()
         span = span.where(span > 0, 1.0)
 
         def fire(distance: Tensor) -> Tensor:

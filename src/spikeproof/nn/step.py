@@ -121,7 +121,7 @@ def neuron_step(
         after_reset(neuron, membrane, fired) if neuron.most_spikes and neuron.timing != "late" else membrane
     )
     if neuron.floor is not None:
-        carried = carried.maximum(torch.as_tensor(neuron.floor).to(carried))
+        carried = carried.maximum(beside(neuron.floor, carried))
     return NeuronStep(spikes, membrane, distance, neuron.threshold, NeuronState(carried, fired, synapse))
 
 
@@ -138,7 +138,7 @@ def charged(neuron: Neuron, carried: Number, added: Tensor, jitter: Tensor | Non
     if not neuron.integer:
         return membrane
     # Rounding what is added removes the error of a convolution by FFT.
-    whole = torch.as_tensor(leaked, dtype=added.dtype, device=added.device).trunc() + added.round()
+    whole = beside(leaked, added).trunc() + added.round()
     whole = whole.clamp(LOWEST, HIGHEST) if neuron.saturates else whole
     return with_gradient_of(whole, membrane) if membrane.requires_grad else whole
 
@@ -164,6 +164,11 @@ def after_reset(neuron: Neuron, membrane: Tensor, spikes: Any) -> Tensor:
     fired = spikes if neuron.most_spikes == 1 else with_gradient_of(spikes.clamp(max=1), spikes)
     kept = membrane * (1 - fired)
     return kept if is_number(neuron.reset, 0) else kept + neuron.reset * fired
+
+
+def beside(number: Number, like: Tensor) -> Tensor:
+    """In the type and on the device of `like`. Copying a plain number there would wait for a GPU."""
+    return number.to(like) if isinstance(number, Tensor) else like.new_full((), number)
 
 
 def is_number(value: Number | None, number: float) -> bool:
