@@ -119,6 +119,18 @@ def test_neither_the_checkpoint_nor_its_hardened_form_is_tested_on_its_training_
     )
 
 
+def test_a_buffer_that_training_replaces_is_put_back(tmp_path):
+    class Counting(WithOurNeurons):
+        def forward(self, x):
+            if self.training:
+                self.passes = self.passes + 1
+            return super().forward(x)
+
+    (model := Counting()).register_buffer("passes", torch.zeros(()))
+    result = harden(model, tmp_path, defense="at", epochs=1)
+    assert torch.load(result.weights)["passes"] > 0 == model.passes
+
+
 def test_a_run_keeps_its_neurons_and_its_held_out_samples(tmp_path):
     run = tiny.train(tmp_path / "plain", model="spiking-compact", neuron={"reset": "hard"}, epochs=1)
     result = harden(run, tmp_path / "out", settings={"batch_size": 8}, eps=None)

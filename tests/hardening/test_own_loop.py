@@ -87,6 +87,14 @@ def test_the_bounds_hold_every_corner_follow_the_weights_and_move_no_statistics(
     torch.testing.assert_close(bounds(x, y, 0)[0], leads[40])
 
 
+def test_the_bounds_follow_a_layer_that_was_replaced():
+    model = seeded(WithOurNeurons).eval()
+    bounds = spikeproof.Bounds(model, X)
+    model.head = seeded(lambda: nn.Linear(16, 3))
+    logits = model(X)
+    torch.testing.assert_close(bounds(X, Y, 0), logits - logits.gather(1, Y[:, None]))
+
+
 def test_a_hand_made_neuron_has_no_bounds():
     with pytest.raises(InputError, match=r"no bounds.*Adversary"):
         spikeproof.Bounds(hand_made(), X, **BY_STEP)

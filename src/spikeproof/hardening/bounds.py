@@ -23,8 +23,12 @@ class Bounds:
 
     def __init__(self, model: nn.Module, x: Any, *, norm: str = "linf", **flags: Unpack[Flags]) -> None:
         self._driven, self._norm = driven_for(model, x, norm, flags), norm
+        self._walk()
+
+    def _walk(self) -> None:
+        self._weights = list(self._driven.adapter.model.parameters())
         try:
-            self._graph = bounded_graph(self._driven, one_threat(self._driven.spec, norm, 0))
+            self._graph = bounded_graph(self._driven, one_threat(self._driven.spec, self._norm, 0))
         except NotUnderstood as reason:
             raise InputError(f"This model has no bounds. {reason} Use spikeproof.Adversary.") from None
 
@@ -35,6 +39,8 @@ class Bounds:
         `rates`, firing rates stand in for the spikes of a still input: that costs one time step, and is no bound.
         """
         adapter, threat = self._driven.adapter, one_threat(self._driven.spec, self._norm, eps)
+        if set(map(id, adapter.model.parameters())) != set(map(id, self._weights)):  # A layer was replaced.
+            self._walk()
         x = self._driven.inputs(x).to(adapter.device, adapter.dtype)
         y = labels_for(x, y, self._graph.nodes[-1].shape[0]).to(adapter.device)
         rates = rates and self._graph.nodes[0].steps == 1

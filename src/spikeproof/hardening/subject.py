@@ -169,12 +169,14 @@ def _restored(model: nn.Module) -> Iterator[None]:
     """It is trained in place, since many spiking models cannot be copied."""
     tensors = [(tensor, tensor.detach().clone()) for tensor in (*model.parameters(), *model.buffers())]
     gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
-    attributes = set(vars(model))
+    attributes, buffers = set(vars(model)), [(part, dict(part._buffers)) for part in model.modules()]
     try:
         yield
     finally:
         for tensor, values in tensors:
             tensor.data.copy_(values)
+        for part, held in buffers:  # A forward pass may put a new tensor in a buffer's place.
+            part._buffers.update(held)
         for parameter, gradient in gradients:
             parameter.grad = gradient
         for name in vars(model).keys() - attributes:
