@@ -9,8 +9,9 @@ import torch
 from spikeproof.attacks.losses import margin
 from spikeproof.attacks.pgd import perturb
 from spikeproof.attacks.shifts import expected_counts
-from spikeproof.attacks.threat import Threat, parse_eps
+from spikeproof.attacks.threat import Threat, parse_eps, threats_for
 from spikeproof.errors import InputError
+from spikeproof.records.input import Binning, InputSpec
 from tests.attacks.bench import FRAMES, best_lead, inputs, linear, run, unbreakable
 
 TRAINS = [(2, 0, 1, 0), (0, 0, 0, 3), (1, 1, 1, 0), (1, 0, 0, 1), (0, 0, 0, 0)]
@@ -87,3 +88,12 @@ def test_a_shift_is_a_whole_number_of_frames():
     assert parse_eps("1,2", "shift") == [1, 2]
     with pytest.raises(InputError, match="counts the frames by which an event may move"):
         parse_eps("8/255", "shift")
+
+
+def test_recordings_that_were_made_binary_are_refused():
+    axes = dict.fromkeys(("axes", "given", "taken"), "TF")
+    binning = Binning(frames=4, by="time", binary=True)
+    spec = InputSpec(shape=(4, 3), range=(0, 1), units="events", binning=binning, **axes)
+    with pytest.raises(InputError, match="split or merge"):
+        threats_for(spec, "shift", 1)
+    assert threats_for(spec, "l0", 1) == [Threat("l0", 1)]
