@@ -73,7 +73,7 @@ def test_it_changes_a_run_which_resumes_bit_for_bit(settings, tmp_path):
     ("settings", "message"),
     [
         ({"model": "spiking-convnet", "activation": "relu"}, "Train a twin"),
-        ({"data": tiny.frames()}, "still images"),
+        ({"data": tiny.frames(), "eps": 1}, "still images"),
         ({"recompute": True}, "Use accumulate"),
     ],
 )

@@ -30,6 +30,9 @@ def command(
         str | None,
         typer.Option("--range", help="LOW,HIGH: the range of inputs that are not images, such as -1,1."),
     ] = None,
+    axes: Annotated[
+        str | None, typer.Option(help="A letter for each axis of a sample, as in TF or CHWT.")
+    ] = None,
     recordings: Annotated[
         Path | None,
         typer.Option(
@@ -52,7 +55,8 @@ def command(
     from spikeproof.records.text import parse_assignments
 
     values = {key.removeprefix("dataset."): value for key, value in parse_assignments(settings or []).items()}
-    options = validate(DataOptions, values | ({"range": bounds} if bounds else {}), "Data options")
+    flags = {key: value for key, value in {"range": bounds, "axes": axes}.items() if value}
+    options = validate(DataOptions, values | flags, "Data options")
     sheet = _sheet_path(out, overwrite) if out else None
     if recordings:
         write_recordings(data, recordings, options)
