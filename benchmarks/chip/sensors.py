@@ -56,7 +56,7 @@ def on_test_set(task, data, work):
     model, axes, minutes = trained(task, data["train"], data["test"], work / task)
     audit = spikeproof.audit(model, *data["test"], axes=axes, **TASKS[task][2])
     shares = {key: getattr(audit, key).accuracy for key in ("clean", "robust", "certified")}
-    about = {"samples": audit.samples, "trusted": audit.trusted, "version": audit.version}
+    about = {"samples": audit.samples, "trusted": audit.trusted}
     return {**shares, **about, "activity": dict(audit.activity), "processor_minutes": round(minutes, 1)}
 
 

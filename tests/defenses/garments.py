@@ -27,6 +27,6 @@ def accuracy_after_training(out, side=8, classes=ALL, **settings):
     """On test images, of which each class has as many."""
     data = garments(side, classes)
     usual = {"data": data, "width": 0.375, "batch_size": 32, "learning_rate": 0.1, "eps": 0.1, "epochs": 3}
-    model = tiny.train(out, **{**usual, "gtc_batches": 0, **settings}).load()
+    model = tiny.train(out, **{**usual, "gtc_batches": 0, **settings}).load(seed=0)
     with torch.no_grad():
         return float((model(data["x_test"]).argmax(1) == data["y_test"]).float().mean())

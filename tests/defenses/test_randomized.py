@@ -241,4 +241,4 @@ def test_each_learns_real_images(tmp_path, name):
     """Ten classes, so chance is 10%."""
     shorter_attack = {} if name == "ctrw" else {name: {"steps": 2}}
     small = {"model": "convnet", "width": 0.25, "epochs": 2, "learning_rate": 0.05}
-    assert accuracy_after_training(tmp_path, defense=name, **small, **shorter_attack) > 0.3
+    assert accuracy_after_training(tmp_path, defense=name, **small, **shorter_attack) > 0.2

@@ -196,7 +196,7 @@ def test_every_published_figure_of_a_built_in_study_has_its_row(name):
 @pytest.mark.parametrize("name", STUDIES)
 def test_every_small_cell_has_a_valid_recipe_and_audit(name, tmp_path):
     data = "moving-bars" if name == "timing" else "cifar10"
-    home = StudyFolder(tmp_path, lambda _, options: load_or_stand_in(data, DataOptions()))
+    home = StudyFolder(tmp_path, lambda _, options: load_or_stand_in(data, DataOptions(binning="time")))
     found = cells(read_definition(name, "small"))
     assert found
     for cell in found:

@@ -19,7 +19,7 @@ CASES |= {
     "any-order": {"defense": "any-order", "model": "spiking-speck", "data": (tiny.frames, 8), "eps": 1},
     "stod,ctrw": {"defense": "stod,ctrw"},
     "rate": {"encoder": "rate"},
-    "events": {"data": (tiny.frames, 8), "defense": "stod,at"},
+    "events": {"data": (tiny.frames, 8), "defense": "stod,at", "eps": 0.1},
     "adamw-augmented": {"optimizer": "adamw", "augment": {"crop": 1, "flip": True, "cutout": 2}},
     "accumulated-recomputed": {"defense": "stod,at", "encoder": "rate", "accumulate": 2, "recompute": True},
 }

@@ -35,7 +35,7 @@ def test_training_moves_the_weights(case, tmp_path):
 
 def test_loading_gives_the_same_logits(case):
     settings, run, trained = case
-    loaded, x = spikeproof.load(run), settings["data"]["x_test"]
+    loaded, x = spikeproof.load(run, seed=0), settings["data"]["x_test"]
     assert not loaded.training
     assert torch.equal(loaded(x), trained(x))
 

@@ -53,7 +53,7 @@ def swap_gradient(model: nn.Module, gradient: str | SpikeGradient | GradientRun)
         if watched and calls.in_vain:
             raise InputError(
                 f"swap_gradient found no spike in {type(model).__name__}. Call the model within the block, and not "
-                "as TorchScript. A bare comparison counts as a spike only if it comes after weights."
+                "compiled. A bare comparison counts as a spike only if it comes after weights."
             )
 
 
@@ -68,7 +68,8 @@ class _Calls:
         self.during = ExitStack()
 
     def enter(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        if self._outermost is not None or module not in self._parts:
+        # Compiled code cannot be watched. spikeproof's own layers are swapped there all the same.
+        if torch.compiler.is_compiling() or self._outermost is not None or module not in self._parts:
             return
         if not torch.is_grad_enabled():
             self.in_vain = False
