@@ -1,4 +1,4 @@
-"""How the networks behind docs/measurements/attacks.md are trained. The first release can import this too."""
+"""How the networks behind docs/measurements/attacks.md are trained."""
 
 import os
 

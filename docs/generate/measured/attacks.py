@@ -1,7 +1,5 @@
 """The evidence for the audit's attacks."""
 
-from collections.abc import Iterable
-
 from benchmarks import results
 from benchmarks.audit.families import FAMILIES
 from docs.generate.markdown import percent, table
@@ -72,39 +70,5 @@ def standard() -> str:
     return table(["Network, norm and ε", "Images", *accuracies, "Seconds of each"], rows)
 
 
-def gains() -> str:
-    def cells(attack: dict | None) -> list[str]:
-        return [percent(attack["accuracy"]), attack["after_opener"]["broken"]] if attack else ["", ""]
-
-    networks = {name: found["attacks"] for name, found in _networks("order").items()}
-    rows = (
-        [f"`{name}`", *(cell for found in networks.values() for cell in cells(found.get(name)))]
-        for name in _names(networks.values())
-    )
-    return table(["Attack", *(head for name in networks for head in (name, "Adds"))], rows)
-
-
-def peer() -> str:
-    rows = (
-        [
-            f"`{attack}`",
-            f"{name.split()[-1]}, {network['eps']:g}",
-            *_timed(both["ours"]),
-            *_timed(both["pyautoattack"]),
-        ]
-        for name, network in _networks("peer").items()
-        for attack, both in network["attacks"].items()
-    )
-    return table(["Attack", "Norm and ε", "spikeproof", "Seconds", "pyautoattack", "Seconds"], rows)
-
-
 def _networks(name: str) -> dict[str, dict]:
     return results.read(f"attacks/{name}")["networks"]
-
-
-def _timed(outcome: dict) -> list[str]:
-    return [percent(outcome["accuracy"]), f"{outcome['seconds']:.1f}"]
-
-
-def _names(networks: Iterable[dict]) -> list[str]:
-    return list(dict.fromkeys(name for attacks in networks for name in attacks))
