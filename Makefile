@@ -48,7 +48,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.installed $(wildcard requirements/*.txt)
-	$(PIP) -e ".[aedat,parquet,prophesee,tensorboard]" -r requirements/dev.txt
+	$(PIP) -e ".[aedat,parquet,tensorboard]" -r requirements/dev.txt
 	$(PIP) --no-deps -r requirements/oracles.txt
 	$(PIP) --no-deps --upgrade --target $(VENV)/spikingjelly-14 spikingjelly==0.0.0.0.14
 	touch $@
