@@ -45,7 +45,7 @@ class Entry:
     @property
     def weights(self) -> set[object]:
         """Two audits of one checkpoint share one of these, however it was opened, driven or rounded."""
-        return {self.subject.model_hash, self.subject.weights_hash} - {None} or {id(self.audit)}
+        return set[object]({self.subject.model_hash, self.subject.weights_hash} - {None} or {id(self.audit)})
 
     @cached_property
     def scores(self) -> np.ndarray | None:
