@@ -9,7 +9,16 @@ PAGES = "docs/measurements"
 
 
 def figures() -> str:
-    return "\n".join(f"- {line}" for line in (_certified(), _audit(), _speed()))
+    return "\n".join(f"- {line}" for line in (_chip(), _certified(), _audit(), _speed()))
+
+
+def _chip() -> str:
+    order, jitter = (results.read("chip/sensors")[task] for task in ("any-order", "jitter"))
+    return (
+        f"**The 8-bit recipe `speck`** is [proved right]({PAGES}/chip.md) on {order['certified']:.0%} of "
+        f"{order['samples']} N-MNIST test recordings for any order of events. Trained for 5 ms of jitter too, it "
+        f"is proved on {jitter['certified']:.0%}."
+    )
 
 
 def _certified() -> str:
