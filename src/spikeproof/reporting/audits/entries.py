@@ -45,7 +45,8 @@ class Entry:
     @property
     def weights(self) -> set[object]:
         """Two audits of one checkpoint share one of these, however it was opened, driven or rounded."""
-        return set[object]({self.subject.model_hash, self.subject.weights_hash} - {None} or {id(self.audit)})
+        hashes = (self.subject.model_hash, self.subject.weights_hash)
+        return {each for each in hashes if each} or {id(self.audit)}
 
     @cached_property
     def scores(self) -> np.ndarray | None:
