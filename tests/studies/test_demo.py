@@ -1,3 +1,6 @@
+import shutil
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -33,7 +36,10 @@ def test_the_demo_trains_audits_and_ends_with_a_proof(cli, tmp_path, monkeypatch
 def test_an_interrupted_overwrite_keeps_the_networks_that_it_has_trained(cli, tmp_path, monkeypatch):
     small = {"model": "convnet", "epochs": 1, "train_samples": 100, "batch_size": 30, "eps": 0}
     monkeypatch.setattr(demo, "NETWORKS", {"a": ("A", small), "b": ("B", small | {"seed": 1})})
-    monkeypatch.setattr(demo, "HARDENING_EPOCHS", 0)
+    copy_audit = partial(
+        shutil.copytree, tmp_path / "audits/a", tmp_path / "hardened/after", dirs_exist_ok=True
+    )
+    monkeypatch.setattr(demo, "harden", lambda *_, **__: copy_audit())  # It has tests of its own.
     assert cli("demo", "--out", tmp_path).status == 0
     with tiny.killed_at(5):
         cli("demo", "--out", tmp_path, "--overwrite")
