@@ -15,7 +15,7 @@ from benchmarks.attacks.peer import BUDGETS, autoattack, summary
 from benchmarks.attacks.trials import cached, correct, describe, publish
 from spikeproof.auditing.api import audit
 
-SAMPLES = {"fashion-relu": {"linf": 100, "l2": 20}, "fashion-lif": {}}
+SAMPLES = {"fashion-relu": {"linf": 100, "l2": 20}, "fashion-lif": {"linf": 50, "l2": 20}}
 
 
 def level(network: Task, norm: str) -> dict:

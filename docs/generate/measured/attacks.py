@@ -32,6 +32,16 @@ def excess(network: dict) -> float:
     return max(network["audited"]) - network["exact"]
 
 
+def large() -> str:
+    rows = (
+        [name, f"{found['clean']:g}", found["special"], _audited(found), max(found["broken_only_by_special"])]
+        for name, found in results.read("audit/large").items()
+    )
+    return table(
+        ["Network", "Clean", "Special attack", "`standard`, by seed", "Broken only by the special"], rows
+    )
+
+
 def cases() -> str:
     rows = (
         [
