@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet -c constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --no-compile -c constraints.txt
 UV_PIP := $(BIN)/uv pip install --quiet --python
 WORKERS ?= -n auto --maxprocesses 4 --dist loadfile
 # The tests that lean on PyTorch's internals, on the command line or on a reader of files.
