@@ -31,6 +31,13 @@ def are_counts(x: Tensor) -> bool:
     return torch.equal(x, x.round().abs())
 
 
+def require_labels(y: Tensor, classes: int) -> None:
+    if not 0 <= y.min() <= y.max() < classes:
+        raise NotUnderstood(
+            f"The labels run from {y.min()} to {y.max()}, and the model has {classes} classes."
+        )
+
+
 def require_counts(x: Tensor) -> None:
     if x.ndim < 3 or not are_counts(x):
         raise NotUnderstood("Under shift the inputs must be whole counts of events, [N, T, ...].")

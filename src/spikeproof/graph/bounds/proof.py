@@ -12,7 +12,13 @@ from spikeproof.graph import Graph, NotUnderstood, layers, walk
 from spikeproof.graph.bounds.activity import Activity, Tally
 from spikeproof.graph.bounds.arithmetic import Arithmetic, arithmetic_of
 from spikeproof.graph.bounds.checking import points_around, require_same_function
-from spikeproof.graph.bounds.inputs import allowed_inputs, are_counts, require_bounded, require_counts
+from spikeproof.graph.bounds.inputs import (
+    allowed_inputs,
+    are_counts,
+    require_bounded,
+    require_counts,
+    require_labels,
+)
 from spikeproof.graph.bounds.margins import bound_margins
 from spikeproof.nn.modes import evaluating
 from spikeproof.records.audit import ActivityRecord
@@ -97,10 +103,7 @@ class _Prover:
                 "The model runs in reduced precision, and a certificate covers float32 and float64."
             )
         graph = walk(model, x[:3].to(like), frames=True if threat.norm == "shift" else None)
-        if not 0 <= y.min() <= y.max() < (classes := graph.nodes[-1].shape[0]):
-            raise NotUnderstood(
-                f"The labels run from {y.min()} to {y.max()}, and the model has {classes} classes."
-            )
+        require_labels(y, classes := graph.nodes[-1].shape[0])
         if classes < 2:
             raise NotUnderstood("The model gives one logit, and a proof compares one logit for each class.")
         wide = graph.map(lambda tensor: tensor.cpu(), every=True).map(Tensor.double)

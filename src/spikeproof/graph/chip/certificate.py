@@ -9,7 +9,7 @@ from spikeproof.attacks.threat import Threat
 from spikeproof.graph import NotUnderstood
 from spikeproof.graph.bounds.activity import Activity
 from spikeproof.graph.bounds.checking import points_around
-from spikeproof.graph.bounds.inputs import require_counts
+from spikeproof.graph.bounds.inputs import require_counts, require_labels
 from spikeproof.graph.bounds.interval import earlier
 from spikeproof.graph.bounds.proof import BATCH_ENTRIES, Proof
 from spikeproof.graph.chip.network import ChipNetwork
@@ -29,10 +29,7 @@ def prove_any_order(network: ChipNetwork, x: Tensor, y: Tensor, threat: Threat) 
     size = max(1, BATCH_ENTRIES // largest)
     try:
         require_counts(x)
-        if not 0 <= y.min() <= y.max() < (classes := math.prod(cores[-1].neurons)):
-            raise NotUnderstood(
-                f"The labels run from {y.min()} to {y.max()}, and the model has {classes} classes."
-            )
+        require_labels(y, math.prod(cores[-1].neurons))
         parts = [
             _certify(network, *batch, threat) for batch in zip(x.split(size), y.split(size), strict=True)
         ]

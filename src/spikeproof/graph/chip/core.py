@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
+from spikeproof.graph.layers import Pair
 from spikeproof.nn import faster
 from spikeproof.nn.step import LOWEST
 
-Pair = tuple[int, int]
 Shape = tuple[int, int, int]
 
 
