@@ -9,6 +9,7 @@ from spikeproof.attacks.target import Access
 from spikeproof.auditing.result import AuditResult
 from spikeproof.nn.gradients import ASSG
 from tests.attacks import bench
+from tests.devices.test_manual import WHOLE_AUDITS
 from tests.training import tiny
 from tests.training.cases import settings_of
 
@@ -52,3 +53,11 @@ def test_audit_and_diagnosis(case, options, tmp_path, cli):
     assert found["device"] == "cuda:0"
     assert found["robust"]["accuracy"] <= found["clean"]["accuracy"] + 0.1
     assert cli("diagnose", run.folder, "--json").json["device"] == "cuda:0"
+
+
+@pytest.mark.parametrize("name", WHOLE_AUDITS)
+def test_a_whole_audit_finds_what_it_does_on_a_cpu(name, tmp_path, cli):
+    words = f"audit {WHOLE_AUDITS[name]} --level quick --samples 6 --json".split()
+    cpu, cuda = (cli(*words, "--device", on, "--out", tmp_path / on).json for on in ("cpu", "cuda"))
+    assert cuda["device"] == "cuda:0" and not any("given up" in note for note in cuda["notes"])
+    assert cuda["robust"]["accuracy"] == pytest.approx(cpu["robust"]["accuracy"], abs=0.2)

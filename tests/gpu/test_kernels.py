@@ -4,7 +4,7 @@ import torch
 import spikeproof
 from spikeproof.devices import repeatable_convolutions
 from spikeproof.nn import LIF, backend
-from tests.nn.comparing import assert_blocks_match, assert_neurons_match, noise
+from tests.nn.comparing import assert_blocks_match, assert_neurons_match, assert_rates_match, noise
 
 
 def network():
@@ -27,6 +27,10 @@ def test_the_kernel_passes_its_own_check():
 
 def test_neurons_match_the_reference():
     assert_neurons_match("cuda")
+
+
+def test_bounds_on_rates_match_their_formula():
+    assert_rates_match("cuda")
 
 
 @repeatable_convolutions(full_precision=True)

@@ -26,6 +26,8 @@ def test_every_model_and_defense_resumes_bit_for_bit_and_can_be_audited(case, tm
         {"defense": "stod,at", "at": {"steps": 2, "warmup": 0.3, "surrogate": "assg"}, "nesterov": True},
         {"model": "convnet", "defense": "at,rounding,ema"},
         {"model": "convnet", "defense": "trades", "optimizer": "adamw", "precision": "bfloat16"},
+        {"model": "convnet", "defense": "at", "at": {"latent": 0.1}, "muon_rate": 0.01},
+        {"model": "spiking-compact", "defense": "ibp", "ibp": {"rates": 0.5, "l1": 1e-4}},
     ],
 )
 def test_a_replayed_run_equals_a_launched_one(settings, tmp_path, monkeypatch):
@@ -40,7 +42,7 @@ def test_a_replayed_run_equals_a_launched_one(settings, tmp_path, monkeypatch):
     assert [line.loss for line in replayed.metrics] == [line.loss for line in launched.metrics]
 
 
-@pytest.mark.parametrize("defense", ["none", "at", "stod,at", "ctrw,at"])
+@pytest.mark.parametrize("defense", ["none", "at", "stod,at", "ctrw,at", "ibp"])
 def test_a_step_never_waits_for_the_device(defense, tmp_path, monkeypatch):
     real, watched = loop.Loop._step, []
 

@@ -10,7 +10,9 @@ from spikeproof.defenses.dither import DitheredLIF
 from spikeproof.nn import LIF, swap_gradient
 from spikeproof.nn.backend import reference_kernels
 from spikeproof.nn.blocks import ConvBlock
+from spikeproof.nn.kernels import counts
 from spikeproof.nn.kernels.dynamics import SHAPES
+from spikeproof.nn.rates import with_gradient_of
 
 
 def noise(*shape, seed=0):
@@ -103,3 +105,26 @@ def operators_run(model, x):
     with torch.autograd.profiler.profile() as profile:
         model(x)
     return [event.name for event in profile.function_events]
+
+
+def assert_rates_match(device):
+    """The bounds on firing rates, against a staircase that has the slope of a ramp."""
+    edges, (centre, radius, *upstream) = torch.tensor([0.1, 0.5, 0.8]), noise(4, 1, 7, 40, 3, 4).to(device)
+    scale, shift = noise(2, 40).to(device)
+    leaves = [tensor.clone().requires_grad_() for tensor in (centre, radius.abs() / 4, scale, shift)]
+
+    def formula(centre, radius, scale, shift):
+        middle, reach = (
+            centre * scale[:, None, None] + shift[:, None, None],
+            radius * scale.abs()[:, None, None],
+        )
+        low, high = (
+            with_gradient_of((end[..., None] >= edges.to(device)).float().mean(-1), end.clamp(0, 1))
+            for end in (middle - reach, middle + reach)
+        )
+        return (high + low) / 2, (high - low) / 2
+
+    fields = {"steps": 1, "edges": edges, "most": 1.0, "below": 0.0, "above": 0.0}
+    both = counts.bound_spikes(*leaves, torch.ones_like(scale), **fields), formula(*leaves)
+    results = [(*ends, *torch.autograd.grad(ends, leaves, upstream)) for ends in both]
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)

@@ -1,8 +1,7 @@
 """Adversarial training: one step from a random start (Wong et al., 2020), or PGD (Madry et al., 2018)."""
 
-import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from dataclasses import fields, replace
 from typing import ClassVar, Literal
@@ -58,8 +57,8 @@ class InnerAttack(Traits):
     def _known_gradient(cls, surrogate: str | None) -> str | None:
         return None if surrogate is None else str(parse_gradient(surrogate))
 
-    def steady_from(self) -> float:
-        return self.warmup
+    def phase(self, step: Step) -> Hashable:
+        return None if step.progress < self.warmup else "warm"
 
     def own_budgets(self) -> list[float]:
         return [] if self.eps is None else [self.eps]
@@ -148,9 +147,6 @@ class AdversarialTraining(SparseWeights, OnAdversarialInputs):
     replayable_steps: ClassVar[bool] = True
 
     _pushes: dict[int, Pushes] = PrivateAttr(default_factory=dict)
-
-    def steady_from(self) -> float:
-        return math.inf if self.latent else self.warmup  # A captured step would leave out `update`.
 
     def prepare(self, model: nn.Module, preparation: Preparation) -> None:
         if self.latent:

@@ -1,6 +1,6 @@
 """What a defense can do to training. Every hook is optional, and the loop names no defense."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -38,6 +38,7 @@ class Step:
     logit_scale: float = 1.0
     spec: InputSpec | None = None  # what the inputs are
     chip: Callable[[], AbstractContextManager[object]] = nullcontext  # entered around each pass of the model
+    clock: Tensor | None = None  # `progress` in a CUDA graph, which would hold a plain number at one value
 
     @cached_property
     def logits(self) -> Tensor:
@@ -47,6 +48,12 @@ class Step:
     def logits_on(self, x: Tensor) -> Tensor:
         with self.chip():
             return self.scaled(step_logits(self.model, x))
+
+    def share_of(self, warmup: float) -> Any:
+        """How much of the run's first fraction `warmup` is done. In a CUDA graph it is a tensor."""
+        if not warmup:
+            return 1.0
+        return min(1.0, self.progress / warmup) if self.clock is None else (self.clock / warmup).clamp(max=1)
 
     def scaled(self, logits: Tensor) -> Tensor:
         return logits.float() if self.logit_scale == 1 else self.logit_scale * logits.float()
@@ -90,9 +97,9 @@ class Traits(Settings):
     # Whether its `craft`, if it has one, needs the recipe's ε.
     crafts_attacks: ClassVar[bool] = True
 
-    def steady_from(self) -> float:
-        """The fraction of the run after which its passes no longer depend on how far the run has come."""
-        return 0.0
+    def phase(self, step: Step) -> Hashable:
+        """One CUDA graph can replay the passes of all steps of a phase, and none those whose phase is None."""
+        return "whole"
 
     def own_budgets(self) -> list[float]:
         """Each ε that it uses in place of the recipe's. They are checked as that one is."""

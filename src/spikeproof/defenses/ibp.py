@@ -1,5 +1,6 @@
 """Interval bound propagation (Gowal et al., 2018), through bounds on cumulative spike counts."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -56,6 +57,7 @@ class IntervalTraining(SparseWeights):
     _walked: tuple[nn.Module, Graph] | None = PrivateAttr(None)
     _sharpens: bool = PrivateAttr(False)
 
+    replayable_steps: ClassVar[bool] = True
     recipe_defaults: ClassVar[dict[str, Any]] = {
         "neuron": {"tau": "none", "initial": 0.5},
         "loss": "mean",
@@ -78,6 +80,10 @@ class IntervalTraining(SparseWeights):
         stretched = {"ema": "it would average weights that ibp.sharpen has stretched with others"}
         return self.conflicts | (stretched if self.sharpen > 1 else {})
 
+    def phase(self, step: Step) -> Hashable:
+        # Other threats read their budget as a number, and sharpening moves the weights between epochs.
+        return None if step.threat.norm != "linf" or self.sharpen > 1 else step.progress < self.rates
+
     def check_threat(self, name: str, threat: Threat) -> None:
         require_bounded(threat)
 
@@ -89,7 +95,7 @@ class IntervalTraining(SparseWeights):
             )
 
     def update(self, step: Step, descend: Descend) -> None:
-        ramp = min(1.0, step.progress / self.warmup) ** 1.5 if self.warmup else 1.0
+        ramp = step.share_of(self.warmup) ** 1.5
         walked = self._graph(step.model, step.x)
         # Between epochs the model is sharp, so that what is validated and stored is what the run is making.
         if self._sharpens and step.progress and _begins_an_epoch(step):

@@ -1,6 +1,6 @@
 """Replaying a batch's passes as one CUDA graph. At small batches, launching kernels takes longer than they run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 import torch
@@ -32,9 +32,10 @@ def can_capture(recipe: Recipe, model: nn.Module, defenses: Sequence[Defense]) -
     )
 
 
-def is_steady(step: Step, defenses: Sequence[Defense]) -> bool:
-    """Whether the step is on a GPU and past every warm-up of ε, which a graph would hold at one value."""
-    return step.x.is_cuda and all(step.progress >= defense.steady_from() for defense in defenses)
+def phase_of(step: Step, defenses: Sequence[Defense]) -> Hashable:
+    """What the steps that one graph can replay have in common. None if this one must be launched."""
+    phases = tuple(defense.phase(step) for defense in defenses)
+    return phases if step.x.is_cuda and None not in phases else None
 
 
 class CapturedSteps:
@@ -43,8 +44,11 @@ class CapturedSteps:
     def __init__(self, batch_size: int) -> None:
         self._batch_size, self._calls = batch_size, 0
         self._captured: _Captured | None = None
+        self._phase: Hashable = None
 
-    def __call__(self, passes: Passes, step: Step) -> Tensor:
+    def __call__(self, passes: Passes, step: Step, phase: Hashable) -> Tensor:
+        if phase != self._phase:
+            self._phase, self._calls, self._captured = phase, 0, None
         if len(step.y) != self._batch_size:
             return passes(step)
         self._calls += 1
@@ -70,7 +74,8 @@ def _has_room(device: torch.device) -> bool:
 class _Captured:
     def __init__(self, passes: Passes, step: Step, recorder: Recorder) -> None:
         x, generator = step.x.clone(), torch.Generator(step.x.device)
-        self.step = replace(step, clean=x, x=x, y=step.y.clone(), generator=generator)
+        self._clock = x.new_zeros((), dtype=torch.float64)
+        self.step = replace(step, clean=x, x=x, y=step.y.clone(), generator=generator, clock=self._clock)
         step.model.zero_grad()
         with recorder.capturing([generator]) as self._graph:
             self._loss = passes(self.step)
@@ -79,6 +84,7 @@ class _Captured:
     def __call__(self, step: Step) -> Tensor:
         self.step.x.copy_(step.x)
         self.step.y.copy_(step.y)
+        self._clock.fill_(step.progress)
         self.step.generator.set_state(step.generator.get_state())
         self._graph.replay()
         for parameter, gradient in self._gradients:

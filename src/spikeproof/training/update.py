@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from spikeproof.nn.kernels import processor
 from spikeproof.ranks import average_buffers, ranks
 from spikeproof.records.input import InputSpec
 from spikeproof.runs.recipe import Recipe
-from spikeproof.training.captured import CapturedSteps, can_capture, is_steady
+from spikeproof.training.captured import CapturedSteps, can_capture, phase_of
 from spikeproof.training.optimizers import all_optimizers
 
 Objective = Callable[[Step], Tensor]
@@ -64,18 +65,22 @@ class Updater:
         return loss
 
     def _train(self, step: Step) -> Tensor:
-        self._losses = []
-        if self._captured and is_steady(step, self.defenses):
-            loss = self._captured(self._passes, step)
+        if self._captured and (phase := phase_of(step, self.defenses)) is not None:
+            # A replayable defense descends once, so the move can follow its update.
+            loss = self._captured(partial(self._update, self._differentiate), step, phase)
             self._move(step)
             return loss
+        loss = self._update(self._descend, step)
+        with torch.no_grad():
+            average_buffers(self.model)
+        return loss
+
+    def _update(self, descend: Descend, step: Step) -> Tensor:
+        self._losses = []
         step = self._crafted(step)
-        descend: Descend = self._descend
         for defense in self.defenses:
             descend = _through(defense, descend)
         descend(step)
-        with torch.no_grad():
-            average_buffers(self.model)
         return torch.stack(self._losses).mean() if self._losses else step.x.new_zeros(())
 
     def _crafted(self, step: Step) -> Step:
@@ -84,10 +89,6 @@ class Updater:
                 crafted = [defense.craft(part) for part in self._parts(step)]
             step = replace(step, x=crafted[0] if len(crafted) == 1 else torch.cat(crafted))
         return step
-
-    def _passes(self, step: Step) -> Tensor:
-        self._differentiate(self._crafted(step))
-        return self._losses[-1]
 
     def _whole_loss(self, step: Step) -> Tensor:
         loss = step.task_loss(step.logits)

@@ -10,12 +10,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from spikeproof.nn import LIF, backend
-from spikeproof.nn.kernels import compiling, cpu
+from spikeproof.nn.kernels import compiling, counts, cpu
 from spikeproof.nn.kernels.selfcheck import kernel_agrees
-from tests.nn.comparing import assert_blocks_match, assert_neurons_match, block, sequence
+from tests.nn.comparing import assert_blocks_match, assert_neurons_match, assert_rates_match, block, sequence
 
 triton = pytest.importorskip("triton")
-from spikeproof.nn.kernels import gpu, tiles  # noqa: E402
+from spikeproof.nn.kernels import count_tiles, gpu, tiles  # noqa: E402
 
 
 def compare_in_interpreter():
@@ -24,6 +24,8 @@ def compare_in_interpreter():
     assert kernel_agrees(torch.device("cpu"))
     assert_neurons_match("cpu")
     assert_blocks_match("cpu")
+    counts._on_cpu = count_tiles.launch
+    assert_rates_match("cpu")
     assert compiling.compiled.cache_info().misses == 0
 
 

@@ -36,7 +36,7 @@ class Firing:
         counting = neurons.counts_spikes(neuron)
         joined = not counting and (self.timed or not neurons.counts_rise(neuron))
         x = x if counting and not neuron.synapse else x.per_step()
-        if _fuses(neuron, x) and (fields := _fields(neuron)):
+        if x.centre.is_cpu and _fuses(neuron, x) and (fields := _fields(neuron)):
             gain = neuron.gain * (neuron.synapse.gain if neuron.synapse else 1.0)
             fields |= {"steps": steps, "joined": joined, "summed": x.cumulative and len(x.centre) > 1}
             unit = gain / neuron.threshold, neuron.drift / neuron.threshold
@@ -67,7 +67,8 @@ class Firing:
         first, last = (steady.onset if self.sharp else steady.band)(neuron, steps, x.centre)
         beyond = math.inf if self.last else 0.0
         alike = all(tensor.numel() == 1 for tensor in steady.tensors_of(neuron))
-        if alike and _fuses(neuron, x) and (most == 1 or not (neuron.synapse or neuron.hard_reset)):
+        on_cpu = x.centre.is_cpu and alike and (most == 1 or not (neuron.synapse or neuron.hard_reset))
+        if (on_cpu or (most == 1 and not steady.tensors_of(neuron))) and _fuses(neuron, x):
             edges = torch.tensor([0.5]) if self.sharp else steady.edges(neuron, steps)
             fields = {
                 "steps": 1,
@@ -103,7 +104,7 @@ def _fuses(neuron: Neuron, x: Interval) -> bool:
     channel = (x.centre.shape[2], *[1] * (x.centre.ndim - 3))
     shapes = (tensor.shape for tensor in steady.tensors_of(neuron))
     by_channel = torch.broadcast_shapes(channel, *shapes) == channel
-    return by_channel and kernel_takes(x.centre) and x.centre.is_cpu and x.centre.dtype == torch.float32
+    return by_channel and kernel_takes(x.centre) and x.centre.dtype == torch.float32
 
 
 def _fields(neuron: Neuron) -> dict[str, Any] | None:
@@ -140,8 +141,9 @@ def _fused(
     leak: Number,
     fields: dict[str, Any],
 ) -> tuple[Tensor, Tensor]:
+    zeros = x.centre.new_zeros(x.centre.shape[2])
     gain, drift, leak = (
-        torch.as_tensor(n).float().flatten().expand(x.centre.shape[2]) for n in (gain, drift, leak)
+        zeros + (n.flatten().to(zeros) if isinstance(n, Tensor) else n) for n in (gain, drift, leak)
     )
     if norm:
         scale, shift = norm.scale_and_shift()

@@ -135,4 +135,5 @@ def _leads(logits: Tensor, y: Tensor) -> Tensor:
 
 def _spread(weight: Tensor, radius: Tensor, y: Tensor) -> Tensor:
     """How far inputs of that radius [T, N, F] can move each lead: [T, N, classes]."""
-    return ((weight.index_select(0, y)[:, None] - weight).abs() @ radius.permute(1, 2, 0)).permute(2, 0, 1)
+    own = torch.embedding(weight, y)  # On a GPU, the gradient of `index_select` differs from run to run.
+    return ((own[:, None] - weight).abs() @ radius.permute(1, 2, 0)).permute(2, 0, 1)

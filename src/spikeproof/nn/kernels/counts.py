@@ -1,6 +1,7 @@
-"""Batch norm and the bounds on a neuron's spikes as one kernel, joined to autograd. It runs on a CPU, in float32.
+"""Batch norm and the bounds on a neuron's spikes as one kernel, joined to autograd. It runs in float32.
 
-It serves training only. `graph/bounds` has the references, which also give the certificates.
+It serves training only, and on a GPU only for firing rates. `graph/bounds` has the references, which also give
+the certificates.
 """
 
 from typing import Any
@@ -23,16 +24,23 @@ def bound_spikes(
 
 
 def _launch(backward: bool, tensors: tuple[Tensor, ...], fields: dict[str, Any]) -> Tensor:
-    # Numba takes a while to import, so that waits for the first call.
-    from spikeproof.nn.kernels import count_sweeps, cpu
+    centre, *rest = tensors
+    fields = fields | dict(zip(("radius", "scale", "shift", "leaks"), rest, strict=True))
+    if centre.is_cpu:
+        return _on_cpu(backward, centre, fields)
+    from spikeproof.nn.kernels import count_tiles  # Triton takes a while to import.
 
-    centre, radius, scale, shift, leak = tensors
+    return count_tiles.launch(backward, centre, fields)
+
+
+def _on_cpu(backward: bool, centre: Tensor, fields: dict[str, Any]) -> Tensor:
+    from spikeproof.nn.kernels import count_sweeps, cpu  # So does numba.
+
     sweeps = count_sweeps.IN_TIME
     if (edges := fields.get("edges")) is not None:
         table = edges.float().reshape(-1, 1).repeat(1, count_sweeps.WIDTH)
         sweeps, fields = count_sweeps.ON_RATES, fields | {"edges": table, "levels": len(edges)}
-    named: dict[str, Any] = {"radius": radius, "scale": scale, "shift": shift, "leaks": leak}
-    return torch.from_numpy(cpu._launch(sweeps[backward], centre, len(scale), **named, **fields)).float()
+    return torch.from_numpy(cpu._launch(sweeps[backward], centre, centre.shape[-1], **fields)).float()
 
 
 class _Bounds(torch.autograd.Function):
