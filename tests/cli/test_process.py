@@ -41,7 +41,7 @@ from spikeproof.cli.app import main
 
 def watch(event, arguments):
     if event == "import" and arguments[0] in ("torch", "numba", "numpy"):
-        print(os.environ.get("OMP_WAIT_POLICY"), flush=True)
+        print(os.environ.get("OMP_WAIT_POLICY"), file=sys.__stdout__, flush=True)
         os._exit(0)
 
 sys.addaudithook(watch)

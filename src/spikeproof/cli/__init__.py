@@ -3,7 +3,7 @@
 Each command is a module of its name with one function, `command`, which `app` registers. It imports its work only
 when it runs, so `--help` never loads PyTorch. Results go to standard output and progress to standard error.
 
-- `options` has the flags that several commands share, and `output` prints.
+- `options` declares flags and has those that commands share, `own_model` those for a model, and `output` prints.
 - `status` turns every failure into a message and an exit status.
 - `process` tunes the process, which nothing but the command line may do.
 """

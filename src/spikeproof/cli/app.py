@@ -2,7 +2,6 @@
 
 import io
 import sys
-from contextlib import nullcontext
 from importlib import import_module
 from importlib.metadata import version
 from typing import Annotated
@@ -10,7 +9,7 @@ from typing import Annotated
 import typer
 
 from spikeproof import progress
-from spikeproof.cli.output import only_results, plain_warnings
+from spikeproof.cli.output import plain_warnings
 from spikeproof.cli.process import tune_allocator, wait_passively
 from spikeproof.cli.status import with_exit_status
 
@@ -53,6 +52,5 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A pipe on Windows may not be able to carry ε.
         sys.stdout.reconfigure(errors="backslashreplace")
-    as_json = "--json" in (sys.argv[1:] if arguments is None else arguments)
-    with progress.shown(), plain_warnings(), only_results() if as_json else nullcontext():
+    with progress.shown(), plain_warnings():
         app(arguments, prog_name="spikeproof")

@@ -6,7 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from spikeproof import progress
-from spikeproof.cli.options import Json
+from spikeproof.cli.options import (
+    flag,
+    with_flags,
+)
 from spikeproof.cli.output import columns, emit
 from spikeproof.errors import InputError
 
@@ -21,42 +24,37 @@ AXES = {
 }
 
 
+@with_flags(
+    flag("out", Path, "Draw a contact sheet to this .png, or into this folder."),
+    flag("range", str, "LOW,HIGH: the range of inputs that are not images, such as -1,1."),
+    flag("axes", str, "A letter for each axis of a sample, as in TF or CHWT."),
+    flag(
+        "recordings",
+        Path,
+        "Write simulated event recordings of moving-bars, or of any images, to this new folder.",
+    ),
+    flag("settings", list[str], "A data option, such as frames=10 or skip_bad=true.", "--set"),
+    flag("overwrite", bool, "Replace an existing contact sheet."),
+)
 def command(
     data: Annotated[str, typer.Argument(help="A name, such as fashion-mini, or a path.")],
-    out: Annotated[
-        Path | None, typer.Option(help="Draw a contact sheet to this .png, or into this folder.")
-    ] = None,
-    bounds: Annotated[
-        str | None,
-        typer.Option("--range", help="LOW,HIGH: the range of inputs that are not images, such as -1,1."),
-    ] = None,
-    axes: Annotated[
-        str | None, typer.Option(help="A letter for each axis of a sample, as in TF or CHWT.")
-    ] = None,
-    recordings: Annotated[
-        Path | None,
-        typer.Option(
-            help="Write simulated event recordings of moving-bars, or of any images, to this new folder."
-        ),
-    ] = None,
-    settings: Annotated[
-        list[str] | None, typer.Option("--set", help="A data option, such as frames=10 or skip_bad=true.")
-    ] = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace an existing contact sheet.")
-    ] = False,
-    as_json: Json = False,
+    out: Path | None,
+    recordings: Path | None,
+    settings: dict[str, Any],
+    overwrite: bool,
+    as_json: bool,
+    **flags: str | None,
 ) -> None:
     """Describe a data set: its sizes, classes, shape and range, and any samples that are in both splits."""
     from spikeproof.data.options import DataOptions
     from spikeproof.data.preview.summary import describe
     from spikeproof.data.simulated_recordings import write_recordings
     from spikeproof.records.settings import validate
-    from spikeproof.records.text import parse_assignments
 
-    values = {key.removeprefix("dataset."): value for key, value in parse_assignments(settings or []).items()}
-    flags = {key: value for key, value in {"range": bounds, "axes": axes}.items() if value}
-    options = validate(DataOptions, values | flags, "Data options")
+    values = {key.removeprefix("dataset."): value for key, value in settings.items()}
+    options = validate(
+        DataOptions, values | {key: value for key, value in flags.items() if value}, "Data options"
+    )
     sheet = _sheet_path(out, overwrite) if out else None
     if recordings:
         write_recordings(data, recordings, options)

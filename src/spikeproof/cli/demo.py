@@ -1,18 +1,20 @@
 from pathlib import Path
-from typing import Annotated
 
-import typer
-
-from spikeproof.cli.options import Device, Json, Overwrite
+from spikeproof.cli.options import (
+    DEVICE,
+    OVERWRITE,
+    flag,
+    with_flags,
+)
 from spikeproof.cli.output import columns, emit
 
 
-def command(
-    out: Annotated[Path, typer.Option(help="Folder for the runs, the audits and the report.")] = Path("demo"),
-    device: Device = None,
-    overwrite: Overwrite = False,
-    as_json: Json = False,
-) -> None:
+@with_flags(
+    flag("out", Path, "Folder for the runs, the audits and the report.", default=Path("demo")),
+    DEVICE,
+    OVERWRITE,
+)
+def command(out: Path, device: str | None, overwrite: bool, as_json: bool) -> None:
     """Train small spiking networks, audit them, harden one and write a report. Needs no network."""
     from spikeproof.records.audit import REPORT
     from spikeproof.reporting.audits.comparison import comparison_table, shared_conditions

@@ -1,37 +1,32 @@
 """`spikeproof export`."""
 
-import sys
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
-
-from spikeproof.cli.options import Assignments, Code, Dt, Json, Reading
+from spikeproof.cli.options import (
+    Target,
+    flag,
+    with_flags,
+)
 from spikeproof.cli.output import columns, emit
-from spikeproof.cli.own_model import with_model_flags
+from spikeproof.cli.own_model import TARGET_FLAGS
 
 if TYPE_CHECKING:
     from spikeproof.graph.export import Export
 
 
-@with_model_flags
+@with_flags(
+    flag("out", Path, "The file to write, ending in .nir or .c.", default=...),
+    flag("data", str, "The test data to compare on. Default: the run's."),
+    flag("samples", int, "How many test samples to compare on.", default=256, min=1),
+    flag("accept_loss", bool, "Write the file even if rounding costs much accuracy."),
+    flag("overwrite", bool, "Replace the file if it exists."),
+    *TARGET_FLAGS,
+)
 def command(
-    target: Annotated[str, typer.Argument(help="A run folder, a NIR file, or model.py:build.")],
-    out: Annotated[Path, typer.Option(help="The file to write, ending in .nir or .c.")],
-    assignments: Assignments = None,
-    data: Annotated[str | None, typer.Option(help="The test data to compare on. Default: the run's.")] = None,
-    samples: Annotated[int, typer.Option(min=1, help="How many test samples to compare on.")] = 256,
-    code: Code = None,
-    reading: Reading = None,
-    dt: Dt = None,
-    accept_loss: Annotated[
-        bool, typer.Option("--accept-loss", help="Write the file even if rounding costs much accuracy.")
-    ] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")] = False,
-    as_json: Json = False,
-    **flags: Any,
+    target: Target, out: Path, samples: int, accept_loss: bool, overwrite: bool, as_json: bool, **flags: Any
 ) -> None:
     """Write a spiking network as a NIR file or, with --set bits=8, also as a C file."""
     from spikeproof import usercode
@@ -41,16 +36,12 @@ def command(
     from spikeproof.nn.modes import evaluating
     from spikeproof.opening import open_driven
     from spikeproof.records.settings import merged
-    from spikeproof.records.text import parse_assignments
     from spikeproof.runs.run import run_of
 
     require_free(out, overwrite)
-    settings, code = parse_assignments(assignments or []), code or []
-    # What a user's model prints must not end up among the results.
-    with redirect_stdout(sys.stderr), ExitStack() as stack:
-        opened, driven = open_driven(
-            target, data=data, settings=settings, code=code, reading=reading, dt=dt, **flags
-        )
+    settings, code = flags["settings"], flags["code"]
+    with ExitStack() as stack:
+        opened, driven = open_driven(target, **flags)
         run, test = opened.run, driven.dataset.test
         chosen = balanced_indices(test.labels, samples, 0)
         if not run:

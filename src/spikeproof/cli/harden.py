@@ -1,72 +1,63 @@
 """`spikeproof harden`."""
 
-import sys
 from collections.abc import Iterator
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from spikeproof.cli.audit_summary import check_requirements, shortfalls
-from spikeproof.cli.options import Assignments, Code, Device, Json, Overwrite, Require, RequireCertified, Seed
+from spikeproof.cli.options import (
+    CODE,
+    DEVICE,
+    OVERWRITE,
+    REQUIREMENTS,
+    SEED,
+    SETTINGS,
+    flag,
+    with_flags,
+)
 from spikeproof.cli.output import columns, emit
-from spikeproof.cli.own_model import with_model_flags
+from spikeproof.cli.own_model import MODEL_FLAGS
 
 if TYPE_CHECKING:
     from spikeproof.records.hardening import Outcome
 
 
-@with_model_flags
+@with_flags(
+    flag("out", Path, "Folder for weights.pt, the two audits and the report.", default=...),
+    flag("data", str, "Training and test data. Default: the run's."),
+    flag("eps", list[str], "As for audit. It trains for the largest."),
+    flag("norm", str, "As for audit."),
+    flag("defense", str, "Default: ibp where there are bounds, else at."),
+    flag("epochs", int, "Default: by the data's size."),
+    SETTINGS,
+    flag("level", str, "Of both audits."),
+    flag("samples", int, "Of both audits.", min=1),
+    flag("attacks", list[str], "Of both audits."),
+    flag("batch_size", int, "Of both audits.", min=1),
+    *REQUIREMENTS,
+    CODE,
+    SEED,
+    DEVICE,
+    OVERWRITE,
+    *MODEL_FLAGS,
+)
 def command(
     target: Annotated[str, typer.Argument(help="file.py:factory, package.module:factory or a run folder.")],
-    out: Annotated[Path, typer.Option(help="Folder for weights.pt, the two audits and the report.")],
-    data: Annotated[str | None, typer.Option(help="Training and test data. Default: the run's.")] = None,
-    eps: Annotated[list[str] | None, typer.Option(help="As for audit. It trains for the largest.")] = None,
-    norm: Annotated[str | None, typer.Option(help="As for audit.")] = None,
-    defense: Annotated[str | None, typer.Option(help="Default: ibp where there are bounds, else at.")] = None,
-    epochs: Annotated[int | None, typer.Option(help="Default: by the data's size.")] = None,
-    assignments: Assignments = None,
-    level: Annotated[str | None, typer.Option(help="Of both audits.")] = None,
-    samples: Annotated[int | None, typer.Option(min=1, help="Of both audits.")] = None,
-    attacks: Annotated[list[str] | None, typer.Option(help="Of both audits.")] = None,
-    batch_size: Annotated[int | None, typer.Option(min=1, help="Of both audits.")] = None,
-    require: Require = None,
-    require_certified: RequireCertified = None,
-    code: Code = None,
-    seed: Seed = 0,
-    device: Device = None,
-    overwrite: Overwrite = False,
-    as_json: Json = False,
+    out: Path,
+    eps: list[str] | None,
+    require: float | None,
+    require_certified: float | None,
+    as_json: bool,
     **flags: Any,
 ) -> None:
     """Audit a model, train it to be robust, and audit it again. The same command resumes."""
     check_requirements(require, require_certified)
     from spikeproof.hardening.api import harden
     from spikeproof.records.audit import REPORT
-    from spikeproof.records.text import parse_assignments
 
-    # What a user's model prints must not end up among the results.
-    with redirect_stdout(sys.stderr):
-        result = harden(
-            target,
-            data,
-            ",".join(eps) if eps else None,
-            out=out,
-            defense=defense,
-            epochs=epochs,
-            settings=parse_assignments(assignments or []),
-            norm=norm,
-            level=level,
-            attacks=attacks,
-            samples=samples,
-            seed=seed,
-            batch_size=batch_size,
-            code=code or (),
-            device=device,
-            overwrite=overwrite,
-            **flags,
-        )
+    result = harden(target, eps=",".join(eps) if eps else None, out=out, **flags)
     outcome, after = result.outcome, result.after.record
     unmet = list(shortfalls(after, require, require_certified))
     heading = f"{after.samples} test samples, {after.threat.norm} eps {after.threat.eps:.4g}"

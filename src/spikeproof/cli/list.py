@@ -1,10 +1,13 @@
 import textwrap
 
-from spikeproof.cli.options import Json
+from spikeproof.cli.options import (
+    with_flags,
+)
 from spikeproof.cli.output import emit
 
 
-def command(as_json: Json = False) -> None:
+@with_flags()
+def command(as_json: bool) -> None:
     """List the models, defenses, attacks, data sets, recipes and studies."""
     from spikeproof.attacks.catalog import ATTACKS
     from spikeproof.data.sources import NAMES

@@ -16,7 +16,7 @@ _results: ContextVar[TextIO | None] = ContextVar("results", default=None)
 
 @contextmanager
 def only_results() -> Iterator[None]:
-    """Within the block, what a user's code prints goes to standard error, where it cannot spoil the JSON."""
+    """Within the block, what a user's code prints goes to standard error, where it cannot spoil the results."""
     token = _results.set(sys.stdout)
     try:
         with redirect_stdout(sys.stderr):

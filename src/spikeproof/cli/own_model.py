@@ -1,26 +1,13 @@
 """The flags that say how a user's own model is built and driven. Every command that takes one shares them."""
 
-import ast
-import inspect
-from collections.abc import Callable
-from contextlib import suppress
-from functools import wraps
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
 
-import typer
+from spikeproof.cli.options import CODE, flag
 
+_flag = partial(flag, rich_help_panel="Your own model")
 
-def _flag(name: str, kind: Any, help: str, *spellings: str) -> inspect.Parameter:
-    option = typer.Option(*spellings, help=help, rich_help_panel="Your own model")
-    annotation, default = (
-        Annotated[kind if kind is bool else kind | None, option],
-        False if kind is bool else None,
-    )
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
-
-
-FLAGS = [
+MODEL_FLAGS = [
     _flag("weights", Path, "Its checkpoint."),
     _flag("weights_key", str, "Which set of weights in the checkpoint, as in model_ema."),
     _flag("arguments", list[str], "KEY=VALUE for the factory. Repeat for several.", "--arg"),
@@ -44,34 +31,20 @@ FLAGS = [
         str,
         "How steps become logits: mean (the default), sum, last, max, or first for the output that fires first.",
     ),
-    _flag("population", bool, "Each class has a group of neighbouring outputs.", "--population"),
+    _flag("population", bool, "Each class has a group of neighbouring outputs."),
     _flag("mean", str, "Subtracted from the input, per channel: 0.485,0.456,0.406."),
     _flag("std", str, "The input is divided by it, per channel: 0.229,0.224,0.225."),
     _flag("spike", list[str], "A step function, class or submodule that was missed."),
 ]
-
-
-def _keywords(assignments: list[str]) -> dict[str, Any]:
-    """A value is Python's where it is a literal, as `False`, `None` and `(3, 3)` are, and else read as for --set."""
-    from spikeproof.records.text import parse_assignments
-
-    values: dict[str, Any] = {}
-    for assignment in assignments:
-        ((key, value),) = parse_assignments([assignment]).items()
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            value = ast.literal_eval(assignment.partition("=")[2].strip())
-        values[key] = value
-    return values
-
-
-def with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Offer the flags on a command, which gets their values through its `**flags`."""
-
-    @wraps(command)
-    def with_flags(*, arguments: list[str] | None, **values: Any) -> None:
-        command(arguments=_keywords(arguments or []), **values)
-
-    *own, _ = inspect.signature(command).parameters.values()
-    with_flags.__signature__ = inspect.Signature([*own, *FLAGS])  # type: ignore[attr-defined]
-    with_flags.__annotations__ = {each.name: each.annotation for each in (*own, *FLAGS)}
-    return with_flags
+# For a command that opens a trained model of any kind.
+TARGET_FLAGS = [
+    _flag(
+        "reading",
+        str,
+        "How a NIR file is run: nir (the default), subtract, multiples, or a library such as snntorch.",
+    ),
+    _flag("dt", float, "Seconds per step of a NIR file. Default: the reading's."),
+    flag("settings", list[str], "An inference setting, as in stod.kernels=false.", "--set"),
+    CODE,
+    *MODEL_FLAGS,
+]

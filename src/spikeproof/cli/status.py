@@ -8,6 +8,7 @@ from typing import Any
 
 import typer
 
+from spikeproof.cli.output import only_results
 from spikeproof.errors import InputError, is_disk_full, is_out_of_memory
 from spikeproof.progress import printable
 
@@ -31,7 +32,8 @@ def with_exit_status(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def run(**options: Any) -> None:
         try:
-            command(**options)
+            with only_results():
+                command(**options)
         except typer.Exit:
             raise
         except KeyboardInterrupt:

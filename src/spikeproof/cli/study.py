@@ -7,33 +7,43 @@ from typing import Annotated, Literal
 import typer
 
 from spikeproof import progress
-from spikeproof.cli.options import Device, Json
+from spikeproof.cli.options import (
+    DEVICE,
+    flag,
+    with_flags,
+)
 from spikeproof.cli.output import columns, emit
 from spikeproof.cli.status import FELL_SHORT
 
+Scale = Literal["small", "medium", "paper"]
 
+
+@with_flags(
+    flag("out", Path, "Folder for runs, audits and tables. Studies may share one.", default=...),
+    flag(
+        "scale",
+        Scale,
+        "On two cores a run takes minutes at small, and up to two hours at medium.",
+        default="small",
+    ),
+    flag("data", list[str], "Where the first data set lies, or NAME=PATH. Repeat for several."),
+    flag("seeds", int, "Run seeds 0 to N − 1.", min=1, max=100),
+    flag("shard", str, "Run only the K-th of N parts.", default="1/1", metavar="K/N"),
+    flag("minutes", float, "Stop cleanly after this long. The same command resumes.", min=0, max=10**6),
+    flag("dry_run", bool, "Take one step of each run, print the expected cost, and stop."),
+    DEVICE,
+)
 def command(
     study: Annotated[str, typer.Argument(help="A built-in study's name, or a TOML file.")],
-    out: Annotated[Path, typer.Option(help="Folder for runs, audits and tables. Studies may share one.")],
-    scale: Annotated[
-        Literal["small", "medium", "paper"],
-        typer.Option(help="On two cores a run takes minutes at small, and up to two hours at medium."),
-    ] = "small",
-    data: Annotated[
-        list[str] | None,
-        typer.Option(help="Where the first data set lies, or NAME=PATH. Repeat for several."),
-    ] = None,
-    seeds: Annotated[int | None, typer.Option(min=1, max=100, help="Run seeds 0 to N − 1.")] = None,
-    shard: Annotated[str, typer.Option(metavar="K/N", help="Run only the K-th of N parts.")] = "1/1",
-    minutes: Annotated[
-        float | None,
-        typer.Option(min=0, max=10**6, help="Stop cleanly after this long. The same command resumes."),
-    ] = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Take one step of each run, print the expected cost, and stop.")
-    ] = False,
-    device: Device = None,
-    as_json: Json = False,
+    out: Path,
+    scale: Scale,
+    data: list[str] | None,
+    seeds: int | None,
+    shard: str,
+    minutes: float | None,
+    dry_run: bool,
+    device: str | None,
+    as_json: bool,
 ) -> None:
     """Train a grid, audit each cell, and write its tables. The same command resumes."""
     deadline = math.inf if minutes is None else time.monotonic() + 60 * minutes
