@@ -7,22 +7,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from spikeproof import nn
-    from spikeproof.auditing.api import audit
-    from spikeproof.auditing.certify import certify
-    from spikeproof.auditing.result import load_audit
-    from spikeproof.data.sources import load_data
-    from spikeproof.defenses.base import Defense
-    from spikeproof.errors import InputError
-    from spikeproof.hardening.adversary import Adversary
-    from spikeproof.hardening.api import harden
-    from spikeproof.hardening.bounds import Bounds
-    from spikeproof.models.catalog import build
-    from spikeproof.reporting.api import report
-    from spikeproof.runs.run import load
-    from spikeproof.runs.to_sinabs import to_sinabs
-    from spikeproof.stressing.api import stress
-    from spikeproof.training.api import train
+    from spikeproof import nn as nn
+    from spikeproof.auditing.api import audit as audit
+    from spikeproof.auditing.certify import certify as certify
+    from spikeproof.auditing.result import load_audit as load_audit
+    from spikeproof.data.sources import load_data as load_data
+    from spikeproof.defenses.base import Defense as Defense
+    from spikeproof.errors import InputError as InputError
+    from spikeproof.hardening.adversary import Adversary as Adversary
+    from spikeproof.hardening.api import harden as harden
+    from spikeproof.hardening.bounds import Bounds as Bounds
+    from spikeproof.models.catalog import build as build
+    from spikeproof.reporting.api import report as report
+    from spikeproof.runs.run import load as load
+    from spikeproof.runs.to_sinabs import to_sinabs as to_sinabs
+    from spikeproof.stressing.api import stress as stress
+    from spikeproof.training.api import train as train
 
 # Names load on first use, so that `spikeproof --help` does not import torch.
 _HOMES = {
@@ -43,24 +43,8 @@ _HOMES = {
     "train": "spikeproof.training.api",
 }
 
-__all__ = [
-    "Adversary",
-    "Bounds",
-    "Defense",
-    "InputError",
-    "audit",
-    "build",
-    "certify",
-    "harden",
-    "load",
-    "load_audit",
-    "load_data",
-    "nn",
-    "report",
-    "stress",
-    "to_sinabs",
-    "train",
-]
+
+__all__ = sorted([*_HOMES, "nn"])
 
 
 def _load(name: str) -> Any:

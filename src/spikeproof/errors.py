@@ -4,7 +4,8 @@ import errno
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
-from typing import TypeVar
+from importlib import import_module
+from typing import Any, TypeVar
 
 Entry = TypeVar("Entry")
 
@@ -58,3 +59,11 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__
+
+
+def needed(module: str, extra: str, why: str) -> Any:
+    """A module that comes with one of spikeproof's extras. `why` begins the refusal, as in "a.h5 is HDF5"."""
+    try:
+        return import_module(module)
+    except ImportError:
+        raise InputError(f"{why}, which needs: pip install 'spikeproof[{extra}]'") from None

@@ -20,19 +20,17 @@ from spikeproof.records.audit import (
     read_adversarial,
     read_audit,
 )
-from spikeproof.records.folders import HoldsOtherWork, guard_folder
+from spikeproof.records.folders import HoldsOtherWork, guard_folder, relative_to
 from spikeproof.records.run import is_run
+from spikeproof.reporting.result import Result
 
 ADVICE = "Choose another folder, or give --overwrite to replace it."
 # Marks the arrays of adversarial.npz that show later whether the model is still the same.
 ANSWER = "replay_"
 
 
-class AuditResult:
-    """Every key of audit.json is an attribute, as in `result.robust.accuracy`.
-
-    `adversarial` holds the arrays of adversarial.npz, and `folder` is where the result was last saved.
-    """
+class AuditResult(Result[AuditRecord]):
+    """As in `result.robust.accuracy`, it has the keys of audit.json. `adversarial` has those of adversarial.npz."""
 
     def __init__(
         self,
@@ -41,27 +39,14 @@ class AuditResult:
         run: Path | None = None,
         answers: dict[str, torch.Tensor] | None = None,
     ) -> None:
-        self.record, self._adversarial, self._run, self._answers = record, adversarial, run, answers or {}
-        self.folder: Path | None = None
+        super().__init__(record, adversarial)
+        self._run, self._answers = run, answers or {}
 
     @property
     def adversarial(self) -> Adversarial:
-        if self._adversarial is None:
+        if self.arrays is None:
             raise InputError(f"{self.folder} had no {ADVERSARIAL}, so this result has only its figures.")
-        return self._adversarial
-
-    def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *AuditRecord.model_fields]
-
-    def _repr_html_(self) -> str:
-        from spikeproof.reporting.audits.page import Report
-
-        return Report.of([self])._repr_html_()
-
-    def __getattr__(self, key: str) -> Any:
-        if key not in AuditRecord.model_fields:
-            raise AttributeError(f"An audit result has no {key!r}.")
-        return getattr(self.record, key)
+        return self.arrays
 
     def __repr__(self) -> str:
         clean, robust = self.record.clean.accuracy, self.record.robust.accuracy
@@ -73,7 +58,7 @@ class AuditResult:
         run = None if record.subject.run is None else (folder / record.subject.run).resolve()
         result = cls(record, None, run)
         if (folder / ADVERSARIAL).exists():
-            result._adversarial = read_adversarial(folder)
+            result.arrays = read_adversarial(folder)
             with np.load(folder / ADVERSARIAL) as arrays:
                 names = [name for name in arrays if name.startswith(ANSWER)]
                 result._answers = {n.removeprefix(ANSWER): torch.from_numpy(arrays[n]) for n in names}
@@ -89,7 +74,7 @@ class AuditResult:
             self.read(folder)
         ):
             raise HoldsOtherWork(f"{folder} holds an audit of this model as it was before. {ADVICE}")
-        self.record.subject.run = _relative(self._run, folder)
+        self.record.subject.run = relative_to(folder, self._run) if self._run else None
         with replacing(folder / ADVERSARIAL) as scratch, scratch.open("wb") as file:
             arrays: dict[str, Any] = self.adversarial._asdict()
             arrays |= {ANSWER + name: values.numpy() for name, values in self._answers.items()}
@@ -97,10 +82,10 @@ class AuditResult:
             # Killed from here on, the folder must not pair an old record with new inputs.
             (folder / AUDIT).unlink(missing_ok=True)
         write_json(folder / AUDIT, self.record.model_dump(mode="json"))
-        write_report([folder], folder / REPORT, overwrite=True)
+        self.folder = folder
+        write_report([self], folder / REPORT, overwrite=True)
         if self.record.complete:
             (folder / JOURNAL).unlink(missing_ok=True)
-        self.folder = folder
 
     def _same_as(self, other: "AuditResult") -> bool:
         return (self.record.clean, self.record.robust) == (other.record.clean, other.record.robust)
@@ -130,12 +115,3 @@ def holds_finished(folder: Path, fingerprint: str, overwrite: bool) -> bool:
             f"{folder} holds an unfinished audit of another model, data set or setting. {ADVICE}"
         )
     return False
-
-
-def _relative(run: Path | None, folder: Path) -> str | None:
-    if run is None:
-        return None
-    try:
-        return Path(os.path.relpath(run.resolve(), folder.resolve())).as_posix()
-    except ValueError:  # On Windows, another drive.
-        return None

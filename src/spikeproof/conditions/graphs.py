@@ -1,7 +1,7 @@
 """Faults in a graph, which is how integer networks, NIR files and other libraries' neurons are reached."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,6 @@ from spikeproof.graph.layers import Conv, Fire, Graph, Layer, Linear, NeuronLaye
 from spikeproof.nn.step import Neuron, NeuronState
 
 
-@dataclass(frozen=True, eq=False)
 class _FaultyFire(Fire):
     sent: Callable[[Tensor], Tensor]
 

@@ -14,9 +14,10 @@ from spikeproof.diagnostics.collinearity import (
     network_weights,
     step_components,
 )
-from spikeproof.diagnostics.observing import layer_name, layers_of, same_draws, watching
+from spikeproof.diagnostics.observing import layer_name, layers_of, watching
 from spikeproof.models.classifier import step_logits
 from spikeproof.nn.neuron import LIF
+from spikeproof.nn.random import fixed_draws
 from spikeproof.records.diagnosis import Collinearity, GradientSplit
 
 
@@ -26,7 +27,7 @@ def measure_collinearity(
     by_logits, by_spikes = [], []
     for number, (x, y) in enumerate(batches):
         draw = seeds.derive(seed, "gtc", number)
-        with same_draws(model, draw, x.device):
+        with fixed_draws(model, draw, "diagnosis", device=x.device):
             by_logits.append(_cosines(step_components(model, x, y, per_step_loss)))
         by_spikes.append(_cosines(spike_components(model, x, y, per_step_loss, draw)))
     return Collinearity(batch_size=len(y), by_logits=_averaged(by_logits), by_spikes=_averaged(by_spikes))
@@ -66,7 +67,7 @@ def _spikes_and_logits(model: nn.Module, x: Tensor, draw: int, cut: bool) -> lis
         outputs.append(spikes)
         return spikes.detach() if cut else spikes.clone()
 
-    with watching(layers_of(model, LIF), keep), same_draws(model, draw, x.device):
+    with watching(layers_of(model, LIF), keep), fixed_draws(model, draw, "diagnosis", device=x.device):
         logits = step_logits(model, x)
     return [*outputs, logits]
 

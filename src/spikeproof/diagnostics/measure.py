@@ -15,7 +15,6 @@ from spikeproof.diagnostics.collinearity import gtc
 from spikeproof.diagnostics.curvature import measure_curvature
 from spikeproof.diagnostics.firing import measure_firing
 from spikeproof.diagnostics.layer_collinearity import measure_collinearity
-from spikeproof.diagnostics.observing import same_draws
 from spikeproof.diagnostics.operations import count_operations
 from spikeproof.diagnostics.orthogonality import measure_kernels
 from spikeproof.diagnostics.randomness import is_random, measure_randomness
@@ -24,6 +23,7 @@ from spikeproof.diagnostics.subset import Subset
 from spikeproof.errors import InputError
 from spikeproof.nn.backend import kernel_name, reference_kernels
 from spikeproof.nn.modes import evaluating
+from spikeproof.nn.random import fixed_draws
 from spikeproof.records.diagnosis import Curvature, Diagnosis, DiagnosisSubject, Operations, StepViews
 
 SHOWN_SAMPLES = 2
@@ -36,7 +36,7 @@ def measure_all(
 ) -> tuple[Diagnosis, StepViews]:
     """Measure `model`, which lies on the samples' device, in eval mode. It is left as it was found."""
     start, seed, notes = time.perf_counter(), subject.seed, list[str]()
-    with evaluating(model), same_draws(model, seed, samples.device), torch.enable_grad():
+    with evaluating(model), fixed_draws(model, seed, "diagnosis", device=samples.device), torch.enable_grad():
         with reference_kernels():
             accuracy = measure_accuracy(model, samples)
             views = step_views(model, *samples.first(SHOWN_SAMPLES), per_step_loss, seed)

@@ -1,4 +1,4 @@
-"""Watching a model's layers, and repeating its random draws."""
+"""Watching a model's layers, and counting values in bins."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -6,10 +6,8 @@ from functools import partial
 from types import UnionType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from spikeproof.nn.random import fixed_draws
 from spikeproof.records.diagnosis import Histogram
 
 BINS = 40
@@ -32,13 +30,6 @@ def watching(
     with ExitStack() as hooks:
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_hook(partial(hook, name)))
-        yield
-
-
-@contextmanager
-def same_draws(model: nn.Module, seed: int, device: torch.device) -> Iterator[None]:
-    """Every block with one seed sees the same noise, from our layers and from PyTorch's global generator."""
-    with fixed_draws(model, seed, "diagnosis", device=device):
         yield
 
 

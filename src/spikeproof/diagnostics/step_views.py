@@ -4,15 +4,15 @@ import torch
 from torch import Tensor, nn
 
 from spikeproof.defenses.base import cross_entropy
-from spikeproof.diagnostics.observing import same_draws
 from spikeproof.models.classifier import Classifier, step_logits
+from spikeproof.nn.random import fixed_draws
 from spikeproof.records.diagnosis import StepViews
 
 
 def step_views(model: nn.Module, x: Tensor, y: Tensor, per_step_loss: bool, seed: int) -> StepViews:
-    with torch.no_grad(), same_draws(model, seed, x.device):
+    with torch.no_grad(), fixed_draws(model, seed, "diagnosis", device=x.device):
         inputs = _stem_inputs(model, x)
-    with same_draws(model, seed, x.device):
+    with fixed_draws(model, seed, "diagnosis", device=x.device):
         gradients = input_components(model, x, y, per_step_loss)
     arrays = (x, y, inputs.transpose(0, 1), gradients.transpose(0, 1))
     return StepViews(*(array.cpu().numpy() for array in arrays))

@@ -7,7 +7,7 @@ bounding it need to know.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, dataclass_transform
 
 import torch
 import torch.nn.functional as F
@@ -27,12 +27,15 @@ class NotUnderstood(InputError):
     """The model does something for which there is no rule. The message says what, and where."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass_transform(frozen_default=True, eq_default=False)
 class Layer:
-    """Most layers treat every step alike, and define only `per_step`."""
+    """Its annotated attributes are its frozen settings. Most treat every step alike, and define only `per_step`."""
 
     # Set by a layer after which the whole network computes exactly, on whole numbers.
     whole_numbers: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False)(cls)
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         (x,) = inputs
@@ -65,7 +68,6 @@ class Layer:
         return f"{type(self).__name__}{tree_map_only(Tensor, lambda t: list(t.shape), self.settings())}"
 
 
-@dataclass(frozen=True, eq=False)
 class Weighted(Layer):
     """Each output is a bias plus a sum of entries times their weights."""
 
@@ -94,7 +96,6 @@ class Monotone(Layer):
     """No output falls when an entry rises."""
 
 
-@dataclass(frozen=True, eq=False)
 class Input(Layer):
     """The model's input. With `frames`, the axis after the batch is time."""
 
@@ -104,7 +105,6 @@ class Input(Layer):
         return inputs[0].transpose(0, 1) if self.frames else inputs[0][None]
 
 
-@dataclass(frozen=True, eq=False)
 class Conv(Weighted):
     """A convolution over one or two axes, padded with zeros."""
 
@@ -125,7 +125,6 @@ class Conv(Weighted):
         )
 
 
-@dataclass(frozen=True, eq=False)
 class TransposedConv(Weighted):
     stride: tuple[int, ...]
     padding: tuple[int, ...]
@@ -141,13 +140,11 @@ class TransposedConv(Weighted):
         return (F.conv_transpose1d if x.ndim == 3 else F.conv_transpose2d)(x, *self.settings().values())
 
 
-@dataclass(frozen=True, eq=False)
 class Linear(Weighted):
     def per_step(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
 
 
-@dataclass(frozen=True, eq=False)
 class PatchKernels(Layer):
     """STOD's input layer, which has one matrix for each step."""
 
@@ -158,7 +155,6 @@ class PatchKernels(Layer):
         return turn_patches(inputs[0].expand(len(self.kernels), -1, -1, -1, -1), self.kernels, self.patch)
 
 
-@dataclass(frozen=True, eq=False)
 class BatchNorm(Layer):
     """Batch norm on its running statistics. The channels are the first axis of a sample."""
 
@@ -177,7 +173,6 @@ class BatchNorm(Layer):
         return scale, (0 if self.bias is None else self.bias) - scale * self.mean
 
 
-@dataclass(frozen=True, eq=False)
 class Affine(Layer):
     """scale·x + shift, where both broadcast against one sample."""
 
@@ -188,7 +183,6 @@ class Affine(Layer):
         return x * self.scale + self.shift
 
 
-@dataclass(frozen=True, eq=False)
 class AveragePool(Averaging):
     """`avg_pool2d`. With a `divisor` of 1 it sums each window.
 
@@ -212,7 +206,6 @@ class AveragePool(Averaging):
         )
 
 
-@dataclass(frozen=True, eq=False)
 class AdaptivePool(Averaging):
     """`adaptive_avg_pool2d` to a size that does not divide the image's."""
 
@@ -222,7 +215,6 @@ class AdaptivePool(Averaging):
         return F.adaptive_avg_pool2d(x, self.size)
 
 
-@dataclass(frozen=True, eq=False)
 class MaxPool(Monotone):
     kernel: Pair
     stride: Pair
@@ -234,7 +226,6 @@ class MaxPool(Monotone):
         return F.max_pool2d(x, *self.settings().values())
 
 
-@dataclass(frozen=True, eq=False)
 class AdaptiveMaxPool(Monotone):
     size: Pair
 
@@ -242,7 +233,6 @@ class AdaptiveMaxPool(Monotone):
         return F.adaptive_max_pool2d(x, self.size)
 
 
-@dataclass(frozen=True, eq=False)
 class Softmax(Layer):
     """Over a sample's last axis, or with `log` its logarithm."""
 
@@ -252,7 +242,6 @@ class Softmax(Layer):
         return x.log_softmax(-1) if self.log else x.softmax(-1)
 
 
-@dataclass(frozen=True, eq=False)
 class Clip(Monotone):
     """A ReLU, plain or clipped. Either end may be infinite."""
 
@@ -263,7 +252,6 @@ class Clip(Monotone):
         return F.hardtanh(x, self.low, self.high)
 
 
-@dataclass(frozen=True, eq=False)
 class Reshape(Moving):
     """Each sample's entries in their order, in another shape."""
 
@@ -273,7 +261,6 @@ class Reshape(Moving):
         return x.reshape(len(x), *self.shape)
 
 
-@dataclass(frozen=True, eq=False)
 class Select(Moving):
     """Each sample's entries at the flat positions `index`, with zero for −1: slices, permutations, padding."""
 
@@ -283,7 +270,6 @@ class Select(Moving):
         return F.pad(x.reshape(len(x), -1), (0, 1))[:, self.index]
 
 
-@dataclass(frozen=True, eq=False)
 class Concat(Moving):
     """The inputs side by side, along this `axis` of a sample."""
 
@@ -294,13 +280,11 @@ class Concat(Moving):
         return torch.cat([x.expand(steps, *x.shape[1:]) for x in inputs], self.axis + 2)
 
 
-@dataclass(frozen=True, eq=False)
 class Add(Layer):
     def __call__(self, *inputs: Tensor) -> Tensor:
         return inputs[0] + inputs[1]
 
 
-@dataclass(frozen=True, eq=False)
 class Round(Monotone):
     """The whole number nearest to scale·x, in float64. The gradient passes straight through."""
 
@@ -312,7 +296,6 @@ class Round(Monotone):
         return with_gradient_of(scaled.round(), scaled) if x.requires_grad else scaled.round()
 
 
-@dataclass(frozen=True, eq=False)
 class Delay(Monotone):
     """Each entry of the input, so many `steps` later, and `initial` until then.
 
@@ -335,7 +318,6 @@ class Delay(Monotone):
         return torch.where(then >= 0, past.gather(0, then.clamp(min=0)), self.initial), past[-longest:]
 
 
-@dataclass(frozen=True, eq=False)
 class NeuronLayer(Layer):
     """A constant input is the neurons' current at each of the `steps`."""
 
@@ -356,21 +338,18 @@ class NeuronLayer(Layer):
         return torch.stack(outputs), state
 
 
-@dataclass(frozen=True, eq=False)
 class Fire(NeuronLayer):
     """Neurons that put out their spikes."""
 
     puts_out = "spikes"
 
 
-@dataclass(frozen=True, eq=False)
 class Integrate(NeuronLayer):
     """Neurons that put out their membrane. Most never fire."""
 
     puts_out = "membrane"
 
 
-@dataclass(frozen=True, eq=False)
 class Readout(Layer):
     """One value for all the `steps`, which is constant in time."""
 
@@ -380,7 +359,6 @@ class Readout(Layer):
         return x.expand(self.steps, *x.shape[1:]) if len(x) == 1 else x
 
 
-@dataclass(frozen=True, eq=False)
 class Total(Readout):
     """The sum over the steps, or their mean."""
 
@@ -391,13 +369,11 @@ class Total(Readout):
         return x.mean(0, keepdim=True) if self.mean else x.sum(0, keepdim=True)
 
 
-@dataclass(frozen=True, eq=False)
 class LastStep(Readout, Monotone):
     def __call__(self, *inputs: Tensor) -> Tensor:
         return inputs[0][-1:]
 
 
-@dataclass(frozen=True, eq=False)
 class Peak(Readout, Monotone):
     """The largest value of any step."""
 

@@ -9,9 +9,7 @@ from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
 
 from spikeproof.errors import InputError
 from spikeproof.records.input import InputSpec
-from spikeproof.records.run import parse_record
-from spikeproof.records.settings import validate
-from spikeproof.records.text import read_text
+from spikeproof.records.text import read_record
 
 FORMAT = 1
 AUDIT = "audit.json"
@@ -353,10 +351,9 @@ def is_audit(folder: Path) -> bool:
 
 
 def read_audit(folder: Path) -> AuditRecord:
-    path = folder / AUDIT
     if not is_audit(folder):
         raise InputError(f"{folder} is not an audit folder: it has no {AUDIT}. `spikeproof audit` makes one.")
-    return validate(AuditRecord, parse_record(read_text(path), FORMAT, path), str(path))
+    return read_record(AuditRecord, folder / AUDIT)
 
 
 def read_adversarial(folder: Path) -> Adversarial:

@@ -8,9 +8,7 @@ from pydantic import BaseModel
 
 from spikeproof.records.atomic import replacing, write_json
 from spikeproof.records.folders import HoldsOtherWork, guard_folder
-from spikeproof.records.run import parse_record
-from spikeproof.records.settings import validate
-from spikeproof.records.text import read_text
+from spikeproof.records.text import read_record
 
 FORMAT = 1
 DIAGNOSIS = "diagnosis.json"
@@ -272,8 +270,7 @@ class StepViews(NamedTuple):
 
 
 def read_diagnosis(folder: Path) -> Diagnosis:
-    path = folder / DIAGNOSIS
-    return validate(Diagnosis, parse_record(read_text(path), FORMAT, path), str(path))
+    return read_record(Diagnosis, folder / DIAGNOSIS)
 
 
 def guard_diagnosis_folder(folder: Path, subject: DiagnosisSubject, overwrite: bool) -> None:

@@ -69,3 +69,11 @@ def working_in(folder: Path) -> Iterator[None]:
         for leftover in folder.glob(PARTIAL_PATTERN):
             leftover.unlink()
         yield
+
+
+def relative_to(folder: Path, path: Path) -> str:
+    """`path` as a record in `folder` stores it, so that the two can be moved together."""
+    try:
+        return Path(os.path.relpath(path.resolve(), folder.resolve())).as_posix()
+    except ValueError:  # On Windows, another drive.
+        return str(path.resolve())

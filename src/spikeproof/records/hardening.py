@@ -6,9 +6,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from spikeproof.records.audit import Accuracy, AuditRecord, ThreatRecord
-from spikeproof.records.run import parse_record
-from spikeproof.records.settings import validate
-from spikeproof.records.text import read_text
+from spikeproof.records.text import read_record
 
 FORMAT = 1
 HARDENING = "hardening.json"
@@ -78,5 +76,4 @@ class HardeningRecord(BaseModel):
 
 
 def read_hardening(folder: Path) -> HardeningRecord:
-    path = folder / HARDENING
-    return validate(HardeningRecord, parse_record(read_text(path), FORMAT, path), str(path))
+    return read_record(HardeningRecord, folder / HARDENING)

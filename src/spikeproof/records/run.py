@@ -1,7 +1,6 @@
 """The files of a run folder, as far as they can be read without PyTorch."""
 
 import hashlib
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +8,7 @@ from pydantic import BaseModel, ConfigDict
 
 from spikeproof.errors import InputError
 from spikeproof.records.input import InputSpec, Orientation
-from spikeproof.records.settings import validate
-from spikeproof.records.text import check_format, read_text, read_toml
+from spikeproof.records.text import check_format, read_record, read_text, read_toml
 
 FORMAT = 1
 RECIPE = "recipe.toml"
@@ -112,21 +110,10 @@ def read_recipe(folder: Path) -> dict[str, Any]:
 
 
 def read_facts(folder: Path) -> RunFacts:
-    path = folder / FACTS
-    return validate(RunFacts, parse_record(read_text(path), FORMAT, path), str(path))
+    return read_record(RunFacts, folder / FACTS)
 
 
 def read_metrics(folder: Path) -> list[Epoch]:
     path = folder / METRICS
     lines = read_text(path).splitlines() if path.exists() else []
-    return [validate(Epoch, parse_record(line, FORMAT, path), str(path)) for line in lines if line.strip()]
-
-
-def parse_record(text: str, newest: int, path: Path) -> dict[str, Any]:
-    """One JSON object with a format number that this release reads."""
-    try:
-        record = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is damaged: {error}. Restore it from a copy, or make it again.") from None
-    check_format(record.get("format") if isinstance(record, dict) else None, newest, path)
-    return record
+    return [read_record(Epoch, path, line) for line in lines if line.strip()]

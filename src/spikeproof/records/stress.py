@@ -6,9 +6,7 @@ from pydantic import BaseModel, Field
 
 from spikeproof.errors import InputError
 from spikeproof.records.audit import Accuracy, Subject
-from spikeproof.records.run import parse_record
-from spikeproof.records.settings import validate
-from spikeproof.records.text import read_text
+from spikeproof.records.text import read_record
 
 FORMAT = 1
 STRESS = "stress.json"
@@ -67,7 +65,6 @@ def is_stress(folder: Path) -> bool:
 
 
 def read_stress(folder: Path) -> StressRecord:
-    path = folder / STRESS
     if not is_stress(folder):
         raise InputError(f"{folder} has no {STRESS}. `spikeproof stress` makes one.")
-    return validate(StressRecord, parse_record(read_text(path), FORMAT, path), str(path))
+    return read_record(StressRecord, folder / STRESS)

@@ -7,9 +7,7 @@ from pydantic import BaseModel
 
 from spikeproof.records.audit import Accuracy
 from spikeproof.records.ranking import Ranking
-from spikeproof.records.run import parse_record
-from spikeproof.records.settings import validate
-from spikeproof.records.text import read_text
+from spikeproof.records.text import read_record
 
 FORMAT = 1
 
@@ -117,4 +115,4 @@ class StudyRecord(BaseModel):
 
 
 def read_study(path: Path) -> StudyRecord:
-    return validate(StudyRecord, parse_record(read_text(path), FORMAT, path), str(path))
+    return read_record(StudyRecord, path)

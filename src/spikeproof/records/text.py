@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from spikeproof.errors import InputError
+from spikeproof.records.settings import Schema, validate
 
 MAX_TOML_BYTES, MAX_TOML_DEPTH = 1 << 20, 32
 # The parser's memory grows with the square of the number of a key's parts.
@@ -89,3 +90,19 @@ def check_format(found: object, newest: int, path: Path) -> None:
             f"{path} has format {found!r}, and this spikeproof reads formats up to {newest}. "
             "If a newer release wrote it, upgrade spikeproof."
         )
+
+
+def parse_record(text: str, newest: int, path: Path) -> dict[str, Any]:
+    """One JSON object with a format number that this release reads."""
+    try:
+        record = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: {error}. Restore it from a copy, or make it again.") from None
+    check_format(record.get("format") if isinstance(record, dict) else None, newest, path)
+    return record
+
+
+def read_record(schema: type[Schema], path: Path, text: str | None = None) -> Schema:
+    """The record in `path`, or in that line of it. The default of its `format` is the newest there is."""
+    newest = schema.model_fields["format"].default
+    return validate(schema, parse_record(read_text(path) if text is None else text, newest, path), str(path))

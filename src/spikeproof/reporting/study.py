@@ -7,9 +7,17 @@ from statistics import mean
 
 from spikeproof.records.outputs import write_output
 from spikeproof.records.study import Measured, RowRecord, StudyRecord, TableRecord
+from spikeproof.reporting.audits.comparison import BRACKET
 from spikeproof.reporting.document.blocks import Block, Document, Plot, Plots, Section
 from spikeproof.reporting.document.plots import Series, line_plot
-from spikeproof.reporting.document.tables import Cell, Percent, Table, accuracy_over_seeds, over_seeds
+from spikeproof.reporting.document.tables import (
+    Cell,
+    Percent,
+    Table,
+    accuracy_over_seeds,
+    over_seeds,
+    percent,
+)
 from spikeproof.reporting.formats import spreadsheet
 from spikeproof.reporting.formats.files import is_report, write_document, write_tables
 from spikeproof.reporting.ranking import BOLD, differences_table, finding, how_tested
@@ -106,7 +114,7 @@ def scales_table(records: Sequence[StudyRecord], data: str, compact: bool = True
                 [record.scale, *figures, *(cell(row) for cell in closing.values())]
             )
         if row.published:
-            figures = [None if n is None or (p := row.published[n]) is None else Percent(p) for n in places]
+            figures = [None if n is None else percent(row.published[n]) for n in places]
             published[row.name] = ["published", *figures, *[None] * len(closing)]
     rows = [[name, *row] for name, own in ours.items() for row in (*own, published.get(name)) if row]
     notes = [f"Published: {source}." for source in dict.fromkeys(r.source for r in records) if source]
@@ -194,7 +202,7 @@ def _mean(values: list[float]) -> float | None:
 
 def _meanings(found: list[Measured]) -> Iterator[str]:
     if any(measured.certified for measured in found):
-        yield "Certified: proved against every attack. The true accuracy lies between it and the audited one."
+        yield BRACKET
     if any(measured.clipped for measured in found):
         yield CLIPPED
 

@@ -21,11 +21,11 @@ from spikeproof.nn.neuron import LIF
 from spikeproof.records.atomic import write_json
 from spikeproof.records.audit import AUDIT, AuditRecord, is_audit, read_audit
 from spikeproof.records.folders import HoldsOtherWork
-from spikeproof.records.run import is_run, parse_record
+from spikeproof.records.run import is_run
 from spikeproof.records.settings import flattened
 from spikeproof.records.stress import STRESS, StressRecord, is_stress, read_stress
 from spikeproof.records.study import FORMAT, Measured
-from spikeproof.records.text import read_text
+from spikeproof.records.text import parse_record, read_text
 from spikeproof.runs.assembly import make_defenses
 from spikeproof.runs.recipe import for_inference
 from spikeproof.runs.run import Run

@@ -1,6 +1,5 @@
 """A study's record and the tables that are made from it, as files in the study's folder."""
 
-import os
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from itertools import groupby
@@ -11,7 +10,7 @@ from filelock import FileLock
 
 from spikeproof.errors import InputError
 from spikeproof.records.atomic import write_json
-from spikeproof.records.folders import LOCK, guard_folder
+from spikeproof.records.folders import LOCK, guard_folder, relative_to
 from spikeproof.records.ranking import Ranking
 from spikeproof.records.study import CellRecord, RowRecord, Scale, StudyRecord, TableRecord, read_study
 from spikeproof.records.text import read_toml
@@ -92,7 +91,7 @@ class StudyTables:
             source=self.study.source if cited else None,
             version=version("spikeproof"),
             name=self.file.stem,
-            file=self.file.stem if built_in else _relative(self.file, self.folder),
+            file=self.file.stem if built_in else relative_to(self.folder, self.file),
             scale=self.scale,
             columns=[column.name for column in self.study.columns],
             by_chance=[f"{c.name}: {c.condition}" for c in self.study.columns if c.condition],
@@ -140,10 +139,3 @@ def _rankings(folder: Path, table: TableRecord) -> list[Ranking]:
             groups.append([method])
     pairs = sum(comb(sum(method.trusted for method in group), 2) for group in groups)
     return [ranking for group in groups if (ranking := ranking_of(group, pairs))]
-
-
-def _relative(file: Path, folder: Path) -> str:
-    try:
-        return Path(os.path.relpath(file.resolve(), folder.resolve())).as_posix()
-    except ValueError:  # On Windows, another drive.
-        return str(file.resolve())

@@ -11,7 +11,7 @@ from spikeproof.data.events import Events, Sensor
 from spikeproof.data.formats.clocks import unwrapped
 from spikeproof.data.formats.limits import MAX_RECORDING_BYTES, check_expansion, damaged, reading
 from spikeproof.data.storage.workers import Crash, isolated
-from spikeproof.errors import InputError
+from spikeproof.errors import InputError, needed
 
 # An orientation, or the reading of the first release, which stored runs may need. See `editions`.
 Convention = Literal["inivation", "cifar10-dvs", "first"]
@@ -157,10 +157,7 @@ def _check_packets(content: bytes, path: Path) -> None:
 
 
 def _decode_version_4(path: Path) -> Events:
-    try:
-        import aedat
-    except ImportError:
-        raise InputError(f"{path} is AEDAT 4, which needs: pip install 'spikeproof[aedat]'") from None
+    aedat = needed("aedat", "aedat", f"{path} is AEDAT 4")
     with reading(path):
         return _gather(aedat.Decoder(path), path)
 

@@ -12,7 +12,7 @@ from spikeproof.data.formats.limits import (
     check_limit,
     reading,
 )
-from spikeproof.errors import InputError
+from spikeproof.errors import InputError, needed
 
 LABEL_COLUMNS = ("label", "fine_label", "labels", "class", "target", "category", "y")
 ROWS_PER_READ = 64
@@ -20,14 +20,11 @@ ROWS_PER_READ = 64
 
 class ParquetImages:
     def __init__(self, path: Path) -> None:
-        try:
-            import pyarrow.parquet
-        except ImportError:
-            raise InputError(f"{path} is parquet, which needs: pip install 'spikeproof[parquet]'") from None
+        parquet = needed("pyarrow.parquet", "parquet", f"{path} is parquet")
         self.path = path
         with reading(path):
             # Buffered reads keep a large row group from being loaded whole.
-            self.file = pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
+            self.file = parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
             footer = self.file.metadata
             check_limit(footer.num_rows, MAX_MEMBERS, "rows", path)
             unpacked = sum(footer.row_group(group).total_byte_size for group in range(footer.num_row_groups))

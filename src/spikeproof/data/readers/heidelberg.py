@@ -33,7 +33,7 @@ from spikeproof.data.options import DataOptions
 from spikeproof.data.readers.recordings import framing_for
 from spikeproof.data.storage.cache import Record, cached, remembered, stamp
 from spikeproof.data.storage.listing import Listing
-from spikeproof.errors import InputError
+from spikeproof.errors import InputError, needed
 from spikeproof.hashing import digest
 
 COCHLEA_CHANNELS = 700
@@ -118,10 +118,7 @@ def _survey(path: Path) -> Record:
 
 @contextmanager
 def _opened(path: Path, where: object) -> Iterator[Any]:
-    try:
-        import h5py
-    except ImportError:
-        raise InputError(f"{where} is HDF5, which needs: pip install 'spikeproof[hdf5]'") from None
+    h5py = needed("h5py", "hdf5", f"{where} is HDF5")
     with reading(where), h5py.File(path) as file:
         yield file
 

@@ -4,7 +4,7 @@ Batch norm takes its statistics from the centres of the intervals, averaged over
 clean forward pass, and the statistics mean the same for spikes as for the firing rates that stand in for them.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -39,12 +39,10 @@ class _LinearInTraining(layers.Linear):
         return faster.linear(x, self.weight, self.bias).to(self.weight.dtype)
 
 
-@dataclass(frozen=True, eq=False)
 class _BatchNormInTraining(layers.Layer):
     norm: layers.BatchNorm
 
 
-@dataclass(frozen=True, eq=False)
 class _FireInTraining(layers.Layer):
     """Neurons, with the batch norm that only they read. With `rates` they get their mean current at every step."""
 

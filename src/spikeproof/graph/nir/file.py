@@ -4,12 +4,11 @@ import io
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from spikeproof.errors import InputError
+from spikeproof.errors import InputError, needed
 
 MAX_NODES = 2_000
 MAX_ENTRIES = 20 * MAX_NODES  # the groups and arrays of the file
@@ -40,12 +39,8 @@ class FlatGraph:
     entered: list[str] = field(default_factory=list)  # the nodes that an edge names from outside their graph
 
 
-def nir_package() -> ModuleType:
-    try:
-        import nir
-    except ImportError:
-        raise InputError("NIR files need the extra nir: pip install 'spikeproof[nir]'.") from None
-    return nir
+def nir_package() -> Any:
+    return needed("nir", "nir", "This is a NIR file")
 
 
 def kind(node: Any) -> str:

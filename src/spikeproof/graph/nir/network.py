@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -23,7 +23,6 @@ from spikeproof.graph.run import GraphNetwork
 from spikeproof.records.settings import validate
 
 
-@dataclass(frozen=True, eq=False)
 class Levels(layers.Round):
     """Rounds the input of a network that goes on in floats, as a library runs an integer file."""
 

@@ -31,7 +31,6 @@ class Rows:
     numbers: Tensor
 
 
-@dataclass(frozen=True, eq=False)
 class Unread(Layer):
     """A value that has no bounds, such as a neuron's state. The model may hand it on, but not make logits of it."""
 

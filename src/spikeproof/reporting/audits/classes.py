@@ -2,10 +2,9 @@
 
 from spikeproof.records.audit import AuditRecord
 from spikeproof.records.intervals import wilson
-from spikeproof.reporting.audits.comparison import optional_percent, percent
 from spikeproof.reporting.audits.entries import Entry
 from spikeproof.reporting.audits.names import threat_text
-from spikeproof.reporting.document.tables import Percent, Table
+from spikeproof.reporting.document.tables import Percent, Table, percent
 
 MOST_CLASSES = 20
 
@@ -25,7 +24,7 @@ def class_table(entry: Entry) -> Table | None:
             each.samples,
             Percent(each.clean),
             percent(wilson(each.robust, each.samples), strong=True),
-            optional_percent(each.certified),
+            percent(each.certified),
         ]
         for each in weakest
     ]

@@ -10,7 +10,13 @@ from spikeproof.reporting.audits.entries import Entry, StressEntry
 from spikeproof.reporting.audits.methods import Method, methods_of, mismatches, ranking_of
 from spikeproof.reporting.audits.names import claimed_key, eps_text, literature_name, threat_text
 from spikeproof.reporting.document.blocks import Bar, Bars
-from spikeproof.reporting.document.tables import Cell, Percent, Table, accuracy_over_seeds, over_seeds
+from spikeproof.reporting.document.tables import (
+    Cell,
+    Table,
+    accuracy_over_seeds,
+    over_seeds,
+    percent,
+)
 from spikeproof.reporting.ranking import BOLD, how_tested
 
 FOOTNOTES = {
@@ -21,18 +27,6 @@ FOOTNOTES = {
 }
 BRACKET = "Certified: proved against every attack. The true accuracy lies between it and the audited one."
 MEDIAN = "Median ε: the smallest audited ε that broke half of the samples."
-
-
-def percent(accuracy: Accuracy, strong: bool = False) -> Percent:
-    return Percent(accuracy.accuracy, (accuracy.low, accuracy.high), strong=strong)
-
-
-def optional_accuracy(accuracy: Accuracy | None, strong: bool = False) -> Percent | None:
-    return None if accuracy is None else percent(accuracy, strong)
-
-
-def optional_percent(value: float | None) -> Percent | None:
-    return None if value is None else Percent(value)
 
 
 def comparison_table(entries: Sequence[Entry]) -> Table:
@@ -127,7 +121,7 @@ def _flat_row(entry: Entry, point: CurvePoint) -> dict[str, Cell]:
         **{f"protocol_{name}": percent(s) for name, s in point.protocols or () if isinstance(s, Accuracy)},
         "split_hash": audit.subject.split_hash,
         "data_hash": audit.subject.data_hash,
-        "certified": optional_accuracy(point.certified),
+        "certified": percent(point.certified),
         "complete": str(audit.complete).lower(),
         "bits": audit.subject.bits,
         "audit": entry.label,

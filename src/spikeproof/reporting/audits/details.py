@@ -3,13 +3,12 @@
 from spikeproof.records.audit import AttackRecord, AuditRecord, Check, Protocols
 from spikeproof.records.checks import CHECKS
 from spikeproof.reporting.audits.classes import class_table
-from spikeproof.reporting.audits.comparison import optional_accuracy, optional_percent, percent
 from spikeproof.reporting.audits.curves import draws_plots, eps_plot
 from spikeproof.reporting.audits.entries import Entry
 from spikeproof.reporting.audits.examples import example_blocks
 from spikeproof.reporting.audits.names import eps_text, literature_name, norm_text, threat_text
 from spikeproof.reporting.document.blocks import Block, CheckCard, Facts, Plots, Tone
-from spikeproof.reporting.document.tables import Cell, Percent, Table
+from spikeproof.reporting.document.tables import Cell, Percent, Table, percent
 
 PROTOCOLS = {
     "known": ("Draw known", "the attacker knows the draw that will score the input"),
@@ -49,9 +48,9 @@ def curve_table(entry: Entry) -> Table:
     rows: list[list[Cell]] = [
         [
             eps_text(p.eps),
-            *(optional_percent(p.literature.get(key)) for key in keys),
+            *(percent(p.literature.get(key)) for key in keys),
             percent(p.robust, True),
-            optional_accuracy(p.certified, strong=True),
+            percent(p.certified, strong=True),
         ]
         for p in entry.points
     ]
@@ -78,7 +77,7 @@ def _attack_blocks(audit: AuditRecord) -> list[Block]:
         return ["No attack within the budget had a sample to work on."]
     columns = ["Attack", "Attacked", "Broken", "New", "Accuracy alone, %", *COSTS, "Role", "Spike gradient"]
     rows = [
-        [a.name, a.attacked, a.broken, a.added, optional_percent(a.accuracy), *_cost(a), a.role, a.gradient]
+        [a.name, a.attacked, a.broken, a.added, percent(a.accuracy), *_cost(a), a.role, a.gradient]
         for a in audit.attacks
     ]
     notes = [

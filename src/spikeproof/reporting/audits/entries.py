@@ -1,6 +1,5 @@
 """What a report is about: audits, stress tests and training histories."""
 
-import zipfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,13 +8,19 @@ from pathlib import Path
 
 import numpy as np
 
-from spikeproof.records.audit import ADVERSARIAL, Adversarial, AuditRecord, CurvePoint, Subject
+from spikeproof.errors import InputError
+from spikeproof.records.audit import (
+    Adversarial,
+    AuditRecord,
+    CurvePoint,
+    Subject,
+    read_adversarial,
+)
 from spikeproof.records.run import Epoch
 from spikeproof.records.stress import StressRecord
 
 # Where `spikeproof audit` writes when it is given no folder.
 DEFAULT_PARENT = Path("audits")
-UNREADABLE = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
 
 
 @dataclass(frozen=True)
@@ -48,15 +53,20 @@ class Entry:
         hashes = (self.subject.model_hash, self.subject.weights_hash)
         return {each for each in hashes if each} or {id(self.audit)}
 
+    def adversarial(self) -> Adversarial | None:
+        """None if they cannot be read. They may be large, and so are not kept."""
+        with suppress(InputError):
+            return self.arrays or (read_adversarial(self.folder) if self.folder else None)
+        return None
+
     @cached_property
     def scores(self) -> np.ndarray | None:
         """Each sample's part in the audited accuracy, in the test set's order, or None if that was not kept."""
         audit = self.audit
         places, correct = np.array(audit.sample_ids), np.array(audit.correct)
-        if not audit.correct and self.folder:
+        if not audit.correct and (saved := self.adversarial()):
             # The saved predictions tell as well, if they add up. A randomized model's are only its commonest.
-            with suppress(*UNREADABLE), np.load(self.folder / ADVERSARIAL) as saved:
-                places, correct = saved["index"], (saved["prediction"] == saved["y"]).astype(float)
+            places, correct = saved.index, (saved.prediction == saved.y).astype(float)
         whole = len(places) == len(correct) == audit.samples
         return (
             correct[places.argsort()]

@@ -1,23 +1,18 @@
 """Adversarial examples beside their originals, each drawn as the kind of input that it is."""
 
-import math
-import zipfile
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib import format as npy
 
-from spikeproof.records.audit import ADVERSARIAL
+from spikeproof.records.audit import ADVERSARIAL, Adversarial, AuditRecord
 from spikeproof.reporting.audits.classes import class_name
-from spikeproof.reporting.audits.entries import UNREADABLE, Entry
+from spikeproof.reporting.audits.entries import Entry
 from spikeproof.reporting.document.blocks import Block, Gallery, Picture, Plot, Plots
 from spikeproof.reporting.document.pictures import MOST_FRAMES, input_frames, signed_frames
 from spikeproof.reporting.document.plots import BLUE, GREY, ORANGE, Series, line_plot, raster_plot
 
 SHOWN = {"image": 6, "frames": 2, "signal": 3, "spikes": 2, "features": 2}
 MOST_CHANNELS = 2
-LABELS = ("y", "index", "prediction_clean", "prediction")
 STRETCHED = "The change is stretched to full contrast: red was raised, blue lowered."
 
 
@@ -45,10 +40,9 @@ class Example(NamedTuple):
 def example_blocks(entry: Entry) -> list[Block]:
     audit, subject = entry.audit, entry.audit.subject
     kind = subject.kind or ("frames" if subject.events or len(subject.shape) == 4 else "image")
-    try:
-        examples = _read_examples(entry, SHOWN[kind])
-    except UNREADABLE:
+    if (arrays := entry.adversarial()) is None:
         return [f"No examples are shown, because {ADVERSARIAL} is missing or cannot be read."]
+    examples = _examples(audit, arrays, SHOWN[kind])
     answer = "commonest answer" if audit.randomized else "answer"
     caption = f"Each input is shown with the model's {answer}. Samples that the audit broke come first."
     if kind in ("image", "frames"):
@@ -73,21 +67,12 @@ def choose_rows(y: np.ndarray, before: np.ndarray, after: np.ndarray, count: int
     return np.lexsort((repeat, kind))[:count].tolist()
 
 
-def _read_examples(entry: Entry, count: int) -> list[Example]:
-    audit = entry.audit
-    if held := entry.arrays:
-        y, index, before, after = (getattr(held, key) for key in LABELS)
-        rows = choose_rows(y, before, after, count)
-        clean, worst = list(held.x_clean[rows]), list(held.x[rows])
-    elif entry.folder is None:
-        raise FileNotFoundError(ADVERSARIAL)
-    else:
-        with np.load(entry.folder / ADVERSARIAL, allow_pickle=False) as arrays:
-            y, index, before, after = (arrays[key] for key in LABELS)
-            rows = choose_rows(y, before, after, count)
-            clean, worst = (_read_rows(arrays.zip, key, rows) for key in ("x_clean", "x"))
+def _examples(audit: AuditRecord, arrays: Adversarial, count: int) -> list[Example]:
+    y, index, before, after = arrays.y, arrays.index, arrays.prediction_clean, arrays.prediction
+    rows = choose_rows(y, before, after, count)
+    clean, worst = arrays.x_clean[rows], arrays.x[rows]
     if spec := audit.subject.input:
-        clean, worst = (list(spec.from_taken(np.stack(each))) for each in (clean, worst))
+        clean, worst = spec.from_taken(clean), spec.from_taken(worst)
     return [
         Example(
             f"Sample {index[row]}: {class_name(audit, int(y[row]))}",
@@ -97,22 +82,6 @@ def _read_examples(entry: Entry, count: int) -> list[Example]:
         )
         for row, original, adversarial in zip(rows, clean, worst, strict=True)
     ]
-
-
-def _read_rows(archive: zipfile.ZipFile, key: str, rows: Sequence[int]) -> list[np.ndarray]:
-    """Only these rows are kept in memory: an ImageNet audit's arrays fill gigabytes."""
-    with archive.open(f"{key}.npy") as member:
-        read_header = (
-            npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
-        )
-        shape, fortran_order, dtype = read_header(member)
-        if fortran_order:
-            return list(np.frombuffer(member.read(), dtype).reshape(shape, order="F")[rows])
-        start, size, samples = member.tell(), math.prod(shape[1:]) * dtype.itemsize, {}
-        for row in sorted(rows):
-            member.seek(start + row * size)
-            samples[row] = np.frombuffer(member.read(size), dtype).reshape(shape[1:])
-        return [samples[row] for row in rows]
 
 
 def _pictures(example: Example, events: bool, norm: str) -> list[Picture]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from spikeproof import progress
 from spikeproof.errors import InputError
@@ -16,19 +16,10 @@ from spikeproof.records.run import RECIPE, WEIGHTS, Epoch, is_run, read_facts, r
 from spikeproof.records.stress import STRESS, StressRecord, is_stress, read_stress
 from spikeproof.records.study import TableRecord, read_study
 from spikeproof.reporting.audits.entries import DEFAULT_PARENT, Entry, History, StressEntry
+from spikeproof.reporting.result import Result
 
 # A copied folder's files get new dates, in any order.
 SECONDS_TO_COPY = 2.0
-
-
-class Result(Protocol):
-    """What `spikeproof.audit` or `spikeproof.stress` returns."""
-
-    @property
-    def record(self) -> AuditRecord | StressRecord: ...
-
-    @property
-    def folder(self) -> Path | None: ...
 
 
 Source = str | os.PathLike[str] | Result
@@ -88,17 +79,14 @@ def _entries_of(source: Source) -> Sequence[Entry | StressEntry]:
 
 
 def _held(result: Result) -> Entry | StressEntry:
-    record = getattr(result, "record", None)
-    if not isinstance(record, AuditRecord | StressRecord):
+    if not isinstance(result, Result):
         raise InputError(
             f"A report takes results and their folders, and was given a {type(result).__name__}."
         )
     folder = result.folder and result.folder.resolve()
-    if isinstance(record, StressRecord):
-        return StressEntry("", folder, record)
-    with suppress(InputError):
-        return Entry("", folder, record, arrays=getattr(result, "adversarial", None))
-    return Entry("", folder, record)
+    if isinstance(result.record, StressRecord):
+        return StressEntry("", folder, result.record)
+    return Entry("", folder, result.record, arrays=result.arrays)
 
 
 def study_entries(folder: Path, tables: Sequence[TableRecord]) -> list[Entry]:

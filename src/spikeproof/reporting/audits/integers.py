@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from spikeproof.records.audit import Accuracy
-from spikeproof.reporting.audits.comparison import marked_label, optional_accuracy
+from spikeproof.reporting.audits.comparison import marked_label
 from spikeproof.reporting.audits.entries import Entry
 from spikeproof.reporting.audits.methods import Method, mismatches
-from spikeproof.reporting.document.tables import Cell, Points, Table
+from spikeproof.reporting.document.tables import Cell, Points, Table, percent
 
 
 def integer_table(entries: Sequence[Entry]) -> Table | None:
@@ -34,10 +34,10 @@ def _is_made_from(entry: Entry, original: Entry) -> bool:
 
 def _rows(original: Entry, rounded: Sequence[Entry]) -> Iterator[list[Cell]]:
     before = _scores(original)
-    yield [_name(original), "Float", *map(optional_accuracy, before)]
+    yield [_name(original), "Float", *map(percent, before)]
     for entry in rounded:
         after, bits = _scores(entry), entry.audit.subject.bits
-        yield [_name(entry), f"{bits} bits", *map(optional_accuracy, after)]
+        yield [_name(entry), f"{bits} bits", *map(percent, after)]
         changes = (
             Points(new.accuracy - old.accuracy) if new and old else None
             for new, old in zip(after, before, strict=True)

@@ -6,10 +6,9 @@ from itertools import pairwise
 import numpy as np
 
 from spikeproof.records.diagnosis import Diagnosis, Firing, Kernels, Operations
-from spikeproof.reporting.audits.comparison import optional_percent
 from spikeproof.reporting.document.blocks import Block, Facts, Plot, Plots
 from spikeproof.reporting.document.plots import Series, cosine_plot, line_plot
-from spikeproof.reporting.document.tables import Cell, Percent, Table, cell_text
+from spikeproof.reporting.document.tables import Cell, Percent, Table, cell_text, percent
 
 MOST_LINES = 6
 
@@ -20,7 +19,7 @@ def firing_blocks(layers: Sequence[Firing]) -> list[Block]:
     spiking = any(layer.spiking for layer in layers)
     columns = ["Layer", "Neurons", "Firing, %" if spiking else "Positive, %", "Dead, %", "Saturated, %"]
     rows = [
-        (f.layer, f.neurons, *map(Percent, (f.rate, f.dead, f.saturated)), optional_percent(f.near_threshold))
+        (f.layer, f.neurons, *map(Percent, (f.rate, f.dead, f.saturated)), percent(f.near_threshold))
         for f in layers
     ]
     note = (

@@ -50,6 +50,13 @@ class Table:
         return replace(self, columns=[self.columns[i] for i in kept], rows=rows)
 
 
+def percent(score: Accuracy | float | None, strong: bool = False) -> Percent | None:
+    """The cell for an accuracy with its interval, for a bare fraction, or for nothing."""
+    if isinstance(score, Accuracy):
+        return Percent(score.accuracy, (score.low, score.high), strong=strong)
+    return None if score is None else Percent(score)
+
+
 def over_seeds(values: Sequence[float], strong: bool = False) -> Percent | None:
     """The mean, with the standard deviation if there are several."""
     if not values:
@@ -59,10 +66,8 @@ def over_seeds(values: Sequence[float], strong: bool = False) -> Percent | None:
 
 def accuracy_over_seeds(seeds: Sequence[Accuracy | None], strong: bool = False) -> Percent | None:
     """One seed has its interval. A seed without a certificate has proved nothing, and counts as 0 beside others."""
-    if not any(seeds):
-        return None
-    if len(seeds) == 1 and seeds[0]:
-        return Percent(seeds[0].accuracy, (seeds[0].low, seeds[0].high), strong=strong)
+    if len(seeds) == 1 or not any(seeds):
+        return percent(next(iter(seeds), None), strong)
     return over_seeds([seed.accuracy if seed else 0.0 for seed in seeds], strong)
 
 

@@ -6,9 +6,8 @@ from dataclasses import replace
 from spikeproof.errors import InputError, unknown
 from spikeproof.records.settings import parse_fraction
 from spikeproof.records.stress import StressPoint, StressRecord
-from spikeproof.reporting.audits.comparison import percent
 from spikeproof.reporting.audits.entries import StressEntry
-from spikeproof.reporting.document.tables import Cell, Table, accuracy_over_seeds
+from spikeproof.reporting.document.tables import Cell, Table, accuracy_over_seeds, percent
 
 BY_CHANCE = (
     "Accuracies under noise and faults are means over what happens by chance. An attacker can do more harm."
