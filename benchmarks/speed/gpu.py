@@ -1,26 +1,23 @@
 """The comparison on a GPU, where a step is so short that how its kernels are launched matters as much.
 
-    python -m benchmarks.speed.gpu [--release COMMAND]
-
-COMMAND is the `spikeproof` of an installed earlier release, whose whole audit is then timed too.
+python -m benchmarks.speed.gpu
 """
 
 import argparse
 import gc
-import itertools
 import json
-import statistics
-import subprocess
-import sys
 import tempfile
+from contextlib import nullcontext
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import spikeproof
 from benchmarks import results
 from benchmarks.speed import networks, peers
 from benchmarks.speed.networks import PEERS, SpikingJelly
@@ -41,7 +38,7 @@ from spikeproof.training.update import Updater
 
 NETWORKS = ("spiking-convnet", "spiking-vgg11")
 ROUNDS, STEPS_PER_TIMING = 9, 10
-AUDIT_ROUNDS = 3
+AUDITED = 200
 
 
 def as_trained(model: nn.Module, x: Tensor, y: Tensor) -> Step:
@@ -57,38 +54,26 @@ def as_audited(model: Adapter, x: Tensor, y: Tensor) -> Step:
     return lambda: (x + target.gradient(x, partial(margin, y=y)).gradient.sign() / 255).clamp(0, 1)
 
 
-def audits(network: str, release: str | None) -> dict:
-    """Whole `standard` audits of one trained run, in turns: median seconds, and what each side found."""
-    ours = [sys.executable, "-m", "spikeproof"]
-    sides = {"spikeproof": [*ours, "audit"], "spikeproof-64": [*ours, "audit", "--batch-size", "64"]}
-    sides |= {"release": [release, "audit"]} if release else {}
-    records: dict[str, list[dict]] = {side: [] for side in sides}
-    with tempfile.TemporaryDirectory() as folder:
-        run = partial(subprocess.run, cwd=folder, check=True, stdout=subprocess.PIPE)
-        # The earlier release trains, so that both can open the run.
-        run(
-            [
-                *([release] if release else ours),
-                "train",
-                "--model",
-                network,
-                "--defense",
-                "at",
-                "--out",
-                "run",
-            ]
-        )
-        for number, side in itertools.product(range(AUDIT_ROUNDS), sides):
-            records[side].append(
-                json.loads(run([*sides[side], "run", "--out", f"{side}{number}", "--json"]).stdout)
-            )
-    return {
-        side: {
-            "seconds": statistics.median(record["seconds"] for record in found),
-            **{key: found[0].get(key) for key in ("robust", "batch_size", "notes")},
-        }
-        for side, found in records.items()
+def audits(network: str) -> dict:
+    """Whole `standard` audits of one briefly trained run, with and without each speed-up."""
+    data = spikeproof.load_data("fashion-mini", size=32)
+    sides = {
+        "spikeproof": nullcontext,
+        "launched": partial(patch, "spikeproof.auditing.audit.with_captures", lambda model, *_: model),
+        "float32": partial(patch, "spikeproof.nn.kernels.tensor_cores.serves", lambda _: False),
     }
+    with tempfile.TemporaryDirectory() as folder:
+        run = spikeproof.train(
+            folder, data=data, model=network, defense="at", epochs=2, eps=0.05, gtc_batches=0
+        )
+        model, found = run.load().cuda(), {}
+    x, y = data.test.take(slice(AUDITED)), data.test.labels[:AUDITED]
+    spikeproof.audit(model, x[:20], y[:20], 0.05, level="quick")  # This compiles the kernels.
+    for side, switched in sides.items():
+        with switched():
+            record = spikeproof.audit(model, x, y, 0.05).record
+        found[side] = {"seconds": round(record.seconds, 1), "audited": record.robust.accuracy}
+    return found
 
 
 def capturing(work: Step) -> Step:
@@ -122,7 +107,7 @@ def timed(steps: dict[str, Step]) -> dict[str, float]:
     return {name: round(ms / STEPS_PER_TIMING, 3) for name, ms in interleaved(loops, ROUNDS, "cuda").items()}
 
 
-def measure(network: str, release: str | None) -> dict:
+def measure(network: str) -> dict:
     def ours() -> nn.Module:
         return networks.ours(network, device="cuda")
 
@@ -160,18 +145,17 @@ def measure(network: str, release: str | None) -> dict:
     }
     packages = ("torch", "triton", "spikingjelly", "snntorch", "norse")
     machine = "; ".join([torch.cuda.get_device_name(), *(f"{name} {version(name)}" for name in packages)])
-    found = {"training": timed(steps), "attack": attack, "audit": audits(network, release)}
+    found = {"training": timed(steps), "attack": attack, "audit": audits(network)}
     return {**found, "mib": memory, "gaps": gaps, "machine": machine}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.speed.gpu", description=__doc__)
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=NETWORKS)
-    parser.add_argument("--release", metavar="COMMAND")
     parser.add_argument("--out", type=Path, default=results.path("speed/gpu"))
     arguments = parser.parse_args()
     records = json.loads(arguments.out.read_text(encoding="utf-8")) if arguments.out.exists() else {}
     for name in arguments.networks:
-        records[name] = measure(name, arguments.release)
+        records[name] = measure(name)
         print(name, json.dumps(records[name]))
         write_json(arguments.out, results.VERSION | records)

@@ -4,6 +4,7 @@ import torch
 import spikeproof
 from spikeproof.devices import repeatable_convolutions
 from spikeproof.nn import LIF, backend
+from spikeproof.nn.kernels import tensor_cores
 from tests.nn.comparing import assert_blocks_match, assert_neurons_match, assert_rates_match, noise
 
 
@@ -27,6 +28,17 @@ def test_the_kernel_passes_its_own_check():
 
 def test_neurons_match_the_reference():
     assert_neurons_match("cuda")
+
+
+@pytest.mark.parametrize(("channels", "stride"), [(3, 1), (64, 1), (24, 2)])
+@repeatable_convolutions(full_precision=True)
+def test_a_searchs_convolution_is_as_exact_as_float32_and_its_gradient_as_bfloat16(channels, stride):
+    layer = torch.nn.Conv2d(channels, 40, 3, stride, 1).requires_grad_(False).cuda()
+    x = noise(5, channels, 9, 12).cuda().requires_grad_()
+    found, expected = tensor_cores.convolve(x, layer), layer(x)
+    assert (found - expected).norm() < 1e-5 * expected.norm()
+    found, expected = (torch.autograd.grad(out, x, expected)[0] for out in (found, expected))
+    assert (found - expected).norm() < 1e-2 * expected.norm()
 
 
 def test_bounds_on_rates_match_their_formula():

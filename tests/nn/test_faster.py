@@ -142,10 +142,10 @@ def test_a_model_in_eval_mode_keeps_its_logits_unless_it_is_proposing(name):
     fast = FasterForms()
     with torch.no_grad():
         before = model(x)
-        assert not fast.used
+        assert not fast.differed(x.device)
         with fast.allowed():
             proposed = model(x)
-        assert fast.used
+        assert fast.differed(x.device)
         assert torch.equal(model(x), before)
     assert not torch.equal(proposed, before)
     torch.testing.assert_close(proposed, before, rtol=0, atol=1e-4)

@@ -110,7 +110,8 @@ class Target:
         with self._fast.allowed() if self._access.approximate else nullcontext():
             value, gradient, logits = self._slope(x, loss, rows)
         # An attack must not stop on an input that fools only the faster form.
-        if self._fast.used and (doubted := self.fooled(logits, self._y[rows])).any():
+        inexact = self._access.approximate and self._fast.differed(x.device)
+        if inexact and (doubted := self.fooled(logits, self._y[rows])).any():
             logits = logits.index_put((doubted,), self.logits(x[doubted], rows[doubted]))
         self.trace.note(rows, logits, gradient)
         if self._access.keeps_fooling:

@@ -115,7 +115,7 @@ def conclude(
         kernel=adapter.kernel(),
         device=str(adapter.device),
         precision=str(precision).removeprefix("torch."),
-        gradient_precision=str(coarse_type() if coarse else precision).removeprefix("torch."),
+        gradient_precision=str(coarse_type(adapter.device) if coarse else precision).removeprefix("torch."),
         products=products,
         batch_size=findings.batch_size,
         ranks=ranks(),

@@ -36,6 +36,7 @@ class Step:
     memory: dict[str, Tensor] = field(default_factory=dict)  # lasts between steps, and is checkpointed
     count: int = 1  # of the steps in the whole run
     logit_scale: float = 1.0
+    smoothing: float = 0.0  # of the labels
     spec: InputSpec | None = None  # what the inputs are
     chip: Callable[[], AbstractContextManager[object]] = nullcontext  # entered around each pass of the model
     clock: Tensor | None = None  # `progress` in a CUDA graph, which would hold a plain number at one value
@@ -60,14 +61,13 @@ class Step:
 
     def task_loss(self, logits: Tensor) -> Tensor:
         """The recipe's cross-entropy of [T, N, classes] logits."""
-        return cross_entropy(logits, self.y, self.per_step_loss)
+        return cross_entropy(logits, self.y, self.per_step_loss, self.smoothing)
 
 
-def cross_entropy(logits: Tensor, y: Tensor, per_step: bool = True) -> Tensor:
+def cross_entropy(logits: Tensor, y: Tensor, per_step: bool = True, smoothing: float = 0.0) -> Tensor:
     """The mean over steps of the cross-entropy, or else the cross-entropy of the mean logits."""
-    if per_step:
-        return nn.functional.cross_entropy(logits.flatten(0, 1), y.repeat(len(logits)))
-    return nn.functional.cross_entropy(logits.mean(0), y)
+    logits, y = (logits.flatten(0, 1), y.repeat(len(logits))) if per_step else (logits.mean(0), y)
+    return nn.functional.cross_entropy(logits, y, label_smoothing=smoothing)
 
 
 class Descend(Protocol):

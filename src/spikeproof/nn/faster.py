@@ -1,4 +1,4 @@
-"""Faster forms of convolutions and dense layers on a CPU, whose rounding flips a spike now and then.
+"""Faster forms of convolutions and dense layers, whose rounding flips a spike now and then.
 
 A layer may take one in train mode, and while an attack proposes. It never does where a model is scored or
 certified. The shape and the processor choose the form, so a seed gives one result on one machine.
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from spikeproof.nn.backend import device_kernel, kernel_takes
-from spikeproof.nn.kernels import dense, direct, processor
+from spikeproof.nn.kernels import dense, direct, processor, tensor_cores
 from spikeproof.nn.kernels.packing import Products
 from spikeproof.nn.kernels.winograd.forms import WinogradForm, form_for
 from spikeproof.nn.modes import unobserved
@@ -32,10 +32,9 @@ class FasterForms:
         self.coarse = coarse
         self.products = Products(backward=coarse_type() if coarse else torch.float32, kept={})
 
-    @property
-    def used(self) -> bool:
-        """Whether any pass so far may have differed from the model's own."""
-        return bool(self.products.kept)
+    def differed(self, device: torch.device) -> bool:
+        """Whether any pass so far may have differed from the model's own. A GPU's may be replayed unseen."""
+        return bool(self.products.kept) or (self.coarse and tensor_cores.serves(device))
 
     @contextmanager
     def allowed(self) -> Iterator[None]:
@@ -49,13 +48,16 @@ class FasterForms:
 _allowing: ContextVar[FasterForms | None] = ContextVar("faster_forms", default=None)
 
 
-def coarse_type() -> torch.dtype:
-    """The cheapest type for a product's factors on this processor."""
-    return torch.bfloat16 if processor.multiplies_bfloat16() else torch.float32
+def coarse_type(device: torch.device | None = None) -> torch.dtype:
+    """The cheapest type for a product's factors on that GPU, or else on this processor."""
+    fast = (device and tensor_cores.serves(device)) or processor.multiplies_bfloat16()
+    return torch.bfloat16 if fast else torch.float32
 
 
 def products_name(device: torch.device) -> str:
     """For a record: what takes the float32 products of the faster forms, where a layer has one."""
+    if tensor_cores.serves(device):
+        return "cuDNN"
     if device.type != "cpu" or device_kernel(device) != "numba" or not torch.backends.mkl.is_available():
         return "none"
     return "numba and oneDNN" if processor.mkl_lags() else "numba and MKL"
@@ -71,6 +73,11 @@ def is_coarse() -> bool:
     return not torch.compiler.is_compiling() and allowed_products().backward == torch.bfloat16
 
 
+def in_search() -> bool:
+    """Whether the pass at hand is one of the audit's own searches."""
+    return bool((allowing := _allowing.get()) and allowing.coarse)
+
+
 def faster_call(layer: object, x: Tensor) -> Tensor | None:
     """`layer(x)` in a faster form, or None unless it is a layer that has one and may take it."""
     if torch.compiler.is_compiling() or type(layer) not in (nn.Conv2d, nn.Linear):
@@ -79,13 +86,15 @@ def faster_call(layer: object, x: Tensor) -> Tensor | None:
     allowing, replaced = _allowing.get(), "forward" in vars(layer) or "_conv_forward" in vars(layer)
     if not (layer.training or allowing) or replaced or not unobserved(layer):
         return None
-    if allowing and allowing.coarse and torch.is_autocast_enabled("cpu"):
+    if in_search() and torch.is_autocast_enabled("cpu"):
         return None  # In bfloat16, a faster forward pass would stray too far from the one that is scored.
     products = allowed_products()
     if isinstance(layer, nn.Linear):
         return faster_linear(x, layer.weight, layer.bias, products)
     if layer.padding_mode != "zeros":
         return None
+    if in_search() and tensor_cores.serves(x.device):
+        return tensor_cores.convolve(x, layer)
     geometry = layer.stride, layer.padding, layer.dilation, layer.groups
     return faster_conv2d(x, layer.weight, layer.bias, geometry, products)
 

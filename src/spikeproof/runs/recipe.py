@@ -89,6 +89,8 @@ class Recipe(ModelSettings):
     """The fraction of the run over which the rate rises from zero."""
     loss: Literal["per-step", "mean"] = "per-step"
     """The mean of each step's cross-entropy, or the cross-entropy of the mean logits."""
+    label_smoothing: float | None = Field(None, gt=0, lt=1)
+    """The share of each label that the cross-entropy spreads over all classes."""
     logit_scale: float | None = Field(None, gt=0, le=LARGEST)
     """A factor on the logits in the loss. About 8 suits outputs that are firing rates."""
     precision: Literal["float32", "bfloat16"] = "float32"

@@ -146,6 +146,7 @@ class Loop:
             per_step_loss=recipe.loss == "per-step",
             count=steps,
             logit_scale=recipe.logit_scale or 1.0,
+            smoothing=recipe.label_smoothing or 0.0,
             memory=self.state.memory,
             spec=self.request.dataset.spec,
         )

@@ -18,6 +18,7 @@ from spikeproof.adapters.adapter import Adapter
 from spikeproof.adapters.comparing import differ
 from spikeproof.auditing.setup.preflight import Findings
 from spikeproof.cuda_capture import Recorder
+from spikeproof.nn.faster import in_search
 from spikeproof.nn.gradients import GradientRun
 from spikeproof.nn.modes import unobserved
 from spikeproof.nn.random import RandomLayer, random_layers
@@ -72,7 +73,7 @@ class CapturingAdapter(Adapter):
         size = next(size for size in self._sizes if size >= len(x))
         differentiable = torch.is_grad_enabled() and x.requires_grad
         run = self._spiking[0].swapped if differentiable and self._spiking else None
-        kind = size, x.shape[1:], x.dtype, differentiable, rules, run and run.updating
+        kind = size, x.shape[1:], x.dtype, differentiable, rules, run and run.updating, in_search()
         if kind not in self._passes:
             self._launches[kind] += 1
             if self._launches[kind] > LAUNCHES_BEFORE_CAPTURE and size <= self._room:

@@ -9,5 +9,5 @@ and `memory`.
 
 The layers between the neurons have faster forms on a CPU: `winograd`, `direct` and `dense`. `processor` says
 which library should get their products, `panels` takes those that none does well, and `packing` keeps rearranged
-weights.
+weights. On a GPU, an attack's convolutions have `tensor_cores`.
 """
