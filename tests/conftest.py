@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 from dataclasses import dataclass
 
 import pytest
@@ -10,6 +11,16 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # All but tests/gpu are written for the CPU. `make test-gpu` shows that folder the GPU.
 if not os.environ.get("SPIKEPROOF_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the bytecode of what the tests import. Without it, each process that they start compiles PyTorch anew."""
+    before, sys.dont_write_bytecode = sys.dont_write_bytecode, False
+    try:
+        return (yield)
+    finally:
+        sys.dont_write_bytecode = before
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,7 +1,5 @@
 """Runs on the installed SpikingJelly, and once more, in a process of its own, on 0.0.0.0.14."""
 
-import os
-import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -22,6 +20,7 @@ from tests.adapters.kit import (
     through,
 )
 from tests.adapters.laws import BY_STEP, WHOLE, Case, Laws, X
+from tests.forks import python
 
 neuron = pytest.importorskip("spikingjelly.activation_based.neuron")
 from spikingjelly.activation_based import encoding, functional, surrogate  # noqa: E402
@@ -152,14 +151,10 @@ def test_a_missing_time_axis_is_refused_although_the_library_would_run(mode, opt
 
 
 @pytest.mark.skipif(IS_OLD or not OLD_RELEASE.is_dir(), reason="needs SpikingJelly 0.0.0.0.14 beside 2.0")
-def test_all_this_holds_for_the_old_release():
+def test_all_this_holds_for_the_old_release(tmp_path):
     here = Path(__file__).parent
     files = [__file__, here / "test_same_weights.py", here.parent / "docs" / "test_own_model_examples.py"]
-    path = os.pathsep.join([str(OLD_RELEASE), *filter(None, [os.environ.get("PYTHONPATH")])])
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-k", "spikingjelly", *files],
-        env={**os.environ, "PYTHONPATH": path, "PYTEST_ADDOPTS": ""},
-        capture_output=True,
-        text=True,
+    done = python(
+        tmp_path, "pytest", "-p", "no:cacheprovider", "-rs", "-k", "spikingjelly", *files, path=[OLD_RELEASE]
     )
-    assert done.returncode == 0, done.stdout[-4000:]
+    assert done.returncode == 0 and "0.0.0.0.14 has no DSR neuron" in done.stdout, done.stdout[-4000:]

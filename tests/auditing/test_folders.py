@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +13,7 @@ from spikeproof.auditing.result import AuditResult
 from spikeproof.auditing.running import resume as journal
 from spikeproof.records.audit import read_audit
 from tests.auditing.toys import EPS, Tricked, blobs, trained
+from tests.forks import COMMAND_LINE, torchrun
 
 X, Y = blobs(40, 1)
 ROOT = Path(__file__).parents[2]
@@ -110,9 +109,7 @@ def test_two_ranks_count_each_sample_once_and_agree_with_one_process(tmp_path, c
     np.savez(tmp_path / "test.npz", x=X, y=Y)
     arguments = ["audit", "tests.auditing.toys:trained", "--data", tmp_path / "test.npz", "--eps", EPS]
     arguments += ["--level", "quick", "--batch-size", 8, "--json", "--out"]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    command = [*torchrun, "--nproc-per-node", 2, "-m", "--", "spikeproof", *arguments, tmp_path / "two"]
-    two = subprocess.run(list(map(str, command)), cwd=ROOT, capture_output=True, text=True, timeout=600)
+    two = torchrun(tmp_path, COMMAND_LINE, *arguments, tmp_path / "two")
     assert two.returncode == 0, two.stderr
     assert json.loads(two.stdout)["ranks"] == 2 and cli(*arguments, tmp_path / "one").json["ranks"] == 1
     sharded, single = AuditResult.read(tmp_path / "two"), AuditResult.read(tmp_path / "one")

@@ -94,6 +94,7 @@ def shrunk(name, *words):
         smaller += ["--set twin.epochs=1"] * ("robust" in words and "--init" not in words)
     if name == "audit" and "--attacks" not in words:
         smaller.append("--attacks random")
+    smaller += ["--steps 2"] * ("--steps" in words)
     if "--level" in words:
         words = words[: words.index("--level")] + words[words.index("--level") + 2 :]
     return [name, *located(words), *" ".join(smaller).split()]

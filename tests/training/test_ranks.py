@@ -1,15 +1,12 @@
 """Two gloo ranks on this machine, started by torchrun."""
 
-import os
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import spikeproof
+from tests.forks import COMMAND_LINE, torchrun
 from tests.training import tiny
 
 WITNESS = """
@@ -43,19 +40,12 @@ for late in "01":
 """
 
 
-def launch(folder, *arguments):
-    launcher = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
-    command = [sys.executable, *launcher.split(), "--local-addr", "127.0.0.1", *arguments]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)
-
-
-def torchrun(folder, out):
-    command = "-m spikeproof train --data d.npz --defense stod,at,witness.py:Witness --epochs 4"
+def train(folder, out):
+    command = "train --data d.npz --defense stod,at,witness.py:Witness --epochs 4"
     settings = (
         "--set width=0.125 --set batch_size=8 --set encoder=rate --set accumulate=2 --device cpu --json"
     )
-    return launch(folder, *command.split(), *settings.split(), "--out", out)
+    return torchrun(folder, COMMAND_LINE, *command.split(), *settings.split(), "--out", out)
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +53,7 @@ def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     np.savez(folder / "d.npz", **tiny.images(count=27))
     (folder / "witness.py").write_text(WITNESS)
-    done = torchrun(folder, "whole")
+    done = train(folder, "whole")
     assert done.returncode == 0, done.stderr
     return folder, done, [load_file(folder / f"rank{rank}.safetensors") for rank in (0, 1)]
 
@@ -86,8 +76,8 @@ def test_one_rank_writes_and_prints(job):
 def test_a_killed_rank_ends_the_job_and_the_same_command_resumes_it(job):
     folder, *_ = job
     (folder / "kill").touch()
-    assert torchrun(folder, "killed").returncode != 0
-    assert "after 2 epochs" in torchrun(folder, "killed").stderr
+    assert train(folder, "killed").returncode != 0
+    assert "after 2 epochs" in train(folder, "killed").stderr
     assert (folder / "killed/model.safetensors").read_bytes() == (
         folder / "whole/model.safetensors"
     ).read_bytes()
@@ -95,5 +85,5 @@ def test_a_killed_rank_ends_the_job_and_the_same_command_resumes_it(job):
 
 def test_a_script_may_join_the_ranks_again_as_when_it_trains_and_then_audits(tmp_path):
     (tmp_path / "twice.py").write_text(TWICE)
-    done = launch(tmp_path, "twice.py")
+    done = torchrun(tmp_path, "twice.py")
     assert done.stdout.count("2.0 joined") == 4, done.stderr
