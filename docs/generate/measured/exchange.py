@@ -45,11 +45,12 @@ def readers() -> str:
         same = row["same_predictions"][library]
         return "fails" if same is None else f"**{same}**" if library in row["promised"] else str(same)
 
-    rows = (
-        [row["network"], _weights(row), *(cell(row, library) for library in LIBRARIES)]
-        for row in record["networks"]
-        if "refused" not in row
-    )
+    alike: dict[tuple[str, ...], list[str]] = {}
+    for row in (row for row in record["networks"] if "refused" not in row):
+        alike.setdefault((row["network"], *(cell(row, library) for library in LIBRARIES)), []).append(
+            _weights(row)
+        )
+    rows = ([network, ", ".join(weights), *cells] for (network, *cells), weights in alike.items())
     head = [f"{name} {record['versions'][library]}" for library, name in LIBRARIES.items()]
     return paragraphs(
         f"A cell counts the predictions, of {record['samples']}, that equal ours. It is bold where `export` "

@@ -8,13 +8,11 @@ RECORD = "foreign/public-models"
 
 
 def public_models() -> str:
-    rows = (
-        [
-            row["title"],
-            "briefly trained" if row["updates"] else "published",
-            f"{row['layers_reached']}/{row['layers_found']}",
-            "trusted" if row["trusted"] else f"fails {codes(row['doubts'])}",
-        ]
-        for row in results.read(RECORD).values()
-    )
-    return paragraphs(table(["Model", "Weights", "Spiking layers reached", "Verdict"], rows), version(RECORD))
+    groups: dict[tuple[str, str], list[str]] = {}
+    for row in results.read(RECORD).values():
+        weights = "briefly trained" if row["updates"] else "published"
+        verdict = "trusted" if row["trusted"] else f"fails {codes(row['doubts'])}"
+        layers = f"{row['layers_reached']}/{row['layers_found']}"
+        groups.setdefault((weights, verdict), []).append(f"{row['title']} ({layers})")
+    rows = (["; ".join(models), *group] for group, models in groups.items())
+    return paragraphs(table(["Models (spiking layers reached)", "Weights", "Verdict"], rows), version(RECORD))

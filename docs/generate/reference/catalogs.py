@@ -22,7 +22,6 @@ from spikeproof.models.catalog import MODELS, build
 from spikeproof.nn.gradients import RULES
 from spikeproof.records.checks import CHECKS
 from spikeproof.records.settings import flattened
-from spikeproof.reporting.audits.comparison import FOOTNOTES
 from spikeproof.runs.recipe import RECIPES
 from spikeproof.studies.definition import STUDIES
 
@@ -129,10 +128,6 @@ def checks() -> str:
     return table(["Check", "It fails if", "What the audit does"], rows)
 
 
-def marks() -> str:
-    return table(["Mark", "Meaning"], FOOTNOTES.items())
-
-
 def levels() -> str:
     def longest(stages: Any, setting: str = "steps") -> int:
         return max(stage.settings.get(setting, 0) for stage in stages)
@@ -156,13 +151,15 @@ def levels() -> str:
 
 
 def recipes() -> str:
-    rows = []
+    """The rows of one table in a paper share a row here."""
+    rows: dict[str, list[str]] = {}
     for name, path in RECIPES.items():
         text = path.read_text(encoding="utf-8")
         comment = " ".join(line[2:] for line in takewhile(lambda s: s.startswith("#"), text.splitlines()))
         link = f"[`{name}`](../../src/spikeproof/runs/recipes/{path.name})"
-        rows.append([link, re.split(r"(?<=\.) ", comment)[0]])
-    return table(["Recipe", "What it is"], rows)
+        about = re.sub(r"^The \S+ row of", "That data's row of", re.split(r"(?<=\.) ", comment)[0])
+        rows.setdefault(about, []).append(link)
+    return table(["Recipe", "What it is"], ([", ".join(links), about] for about, links in rows.items()))
 
 
 def studies() -> str:

@@ -36,10 +36,30 @@ def settings_table(schema: type[BaseModel], shown: Callable[[str], bool] = lambd
     return table(["Key and default", "Meaning"], ([codes(names), text] for text, names in keys.items()))
 
 
+# Their names say enough.
+HOW_IT_RAN = {
+    "format",
+    "samples",
+    "level",
+    "seed",
+    "version",
+    "kernel",
+    "device",
+    "batch_size",
+    "ranks",
+    "seconds",
+}
+HOW_IT_RAN |= {"precision", "gradient_precision", "products", "fingerprint"}
+
+
 def record_table(schema: type[BaseModel]) -> str:
     """The top level of a record. Its inner fields are described in the source."""
-    rows = ([f"`{path}`", text] for path, _, text in _walk(schema, "") if text and "." not in path)
-    return paragraphs(table(["Field", "Meaning"], rows), source_link("Every field, with its type", schema))
+    fields = {path: text for path, _, text in _walk(schema, "") if text and "." not in path}
+    rows = ([f"`{path}`", text] for path, text in fields.items() if path not in HOW_IT_RAN)
+    others = f"{codes(path for path in fields if path in HOW_IT_RAN)} say how it was made."
+    return paragraphs(
+        table(["Field", "Meaning"], rows), f"{others} {source_link('Every field, with its type', schema)}"
+    )
 
 
 def arrays_table(arrays: Any) -> str:

@@ -29,7 +29,7 @@ def commands() -> str:
         rows = _rows(command)
         if takes_models := all(row in rows for row in for_models):
             rows = [row for row in rows if row not in for_models]
-        shared = [row[0] for row in rows if row in described and row[0].startswith("`--")]
+        shared = [row[0] for row in rows if row in described]
         own = [row for row in rows if row[0] not in shared]
         shared += ["the [flags for your own model](#flags-for-your-own-model)"] * takes_models
         parts += [
