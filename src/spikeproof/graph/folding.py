@@ -26,6 +26,7 @@ from spikeproof.graph.membranes import (
     input_gain,
     one_number,
 )
+from spikeproof.graph.rewriting import as_convolution, placing, subsampling
 from spikeproof.nn.step import Number
 
 WEIGHTED = (layers.Conv, layers.Linear)
@@ -185,7 +186,7 @@ class _Folder:
                 return replace(value, readout=value.readout or layer)
             case layers.Peak() if not value.readout:
                 return self.emit(node, layer, self._close(node, value))
-            case layers.Select() if pool := _subsampling(layer.index, value.bias.shape):
+            case layers.Select() if pool := subsampling(layer.index, value.bias.shape):
                 return self.through(replace(node, layer=pool), value)
             case layers.Reshape() | layers.Select():
                 terms = tuple(self._rearranged(term, node, _moved(layer, term.gain)) for term in value.terms)
@@ -203,11 +204,11 @@ class _Folder:
                 parts, before = (value, *others), torch.arange(math.prod(node.shape)).view(node.shape)
                 places = before.split([part.bias.shape[layer.axis] for part in parts], layer.axis)
                 placed = [
-                    self.through(_placing(node, own), part) for own, part in zip(places, parts, strict=True)
+                    self.through(placing(node, own), part) for own, part in zip(places, parts, strict=True)
                 ]
                 return functools.reduce(functools.partial(self._add, node), placed)
             case layers.TransposedConv():
-                spaced, conv = _as_convolution(node, layer, value.bias.shape)
+                spaced, conv = as_convolution(node, layer, value.bias.shape)
                 return self.through(conv, self.through(spaced, value))
             case layers.Conv():
                 return self._weigh(node, layer, value)
@@ -360,48 +361,6 @@ def _at_last_weights(term: _Term, wanted: Tensor, through: type = layers.Layer) 
     origins = passed(torch.arange(len(found)).to(found)) / counts
     found[origins[counts > 0].long()] = (wanted / counts)[counts > 0]
     return found if torch.allclose(passed(found), wanted, rtol=1e-12, atol=1e-12) else None
-
-
-def _subsampling(index: Tensor, shape: torch.Size) -> layers.AveragePool | None:
-    """Taking every n-th row and column, as a strided 1×1 convolution does, is pooling over single pixels."""
-    if index.ndim != 3 or len(shape) != 3:
-        return None
-    rows = int(index[0, 1, 0]) // shape[2] if index.shape[1] > 1 else shape[1]
-    columns = int(index[0, 0, 1]) if index.shape[2] > 1 else shape[2]
-    positions = torch.arange(shape.numel()).view(shape)
-    if min(rows, columns) < 1 or not torch.equal(index, positions[:, ::rows, ::columns]):
-        return None
-    return layers.AveragePool((1, 1), (rows, columns))
-
-
-def _placing(node: Node, places: Tensor) -> Node:
-    """Puts a sample's entries at these flat `places` of the node's output, and zeros elsewhere."""
-    index = torch.full((math.prod(node.shape),), -1)
-    index[places.flatten()] = torch.arange(places.numel())
-    return replace(node, layer=layers.Select(index.view(node.shape)))
-
-
-def _as_convolution(node: Node, layer: layers.TransposedConv, taken: torch.Size) -> tuple[Node, Node]:
-    """A transposed convolution spaces its input out with zeros, and convolves that with its kernel turned round."""
-    axes, index, padding = range(1, len(taken)), torch.arange(taken.numel()).view(taken), []
-    for axis in axes:
-        reach = layer.dilation[axis - 1] * (layer.weight.shape[axis + 1] - 1)
-        padding.append(max(reach - layer.padding[axis - 1], 0))
-        cut, stride = max(layer.padding[axis - 1] - reach, 0), layer.stride[axis - 1]
-        spaced = torch.arange(node.shape[axis] + reach - 2 * padding[-1]) + cut
-        source = torch.where((spaced % stride == 0) & (spaced // stride < taken[axis]), spaced // stride, -1)
-        index = torch.nn.functional.pad(index.movedim(axis, -1), (0, 1), value=-1)[..., source].movedim(
-            -1, axis
-        )
-    weight = (
-        layer.weight.unflatten(0, (layer.groups, -1))
-        .transpose(1, 2)
-        .flatten(0, 1)
-        .flip([a + 1 for a in axes])
-    )
-    conv = layers.Conv(weight, layer.bias, (1,) * len(axes), tuple(padding), layer.dilation, layer.groups)
-    spacing = replace(node, layer=layers.Select(index), shape=tuple(index.shape))
-    return spacing, replace(node, name=f"{node.name} (turned)", layer=conv)
 
 
 def _moved(layer: layers.Reshape | layers.Select, gain: Tensor) -> Tensor:

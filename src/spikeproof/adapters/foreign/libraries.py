@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from spikeproof.adapters.foreign.intercept import tensors_in
 from spikeproof.graph import NotUnderstood
+from spikeproof.graph.membranes import everywhere
 from spikeproof.graph.tracing.leaves import leaf_of
 from spikeproof.nn.step import Neuron
 
@@ -52,8 +53,8 @@ def simple_neuron(module: nn.Module) -> Neuron | None:
         neuron = leaf.neuron()
     except NotUnderstood:
         return None
-    more = neuron.synapse or _nonzero(neuron.drift) or (neuron.hard_reset and _nonzero(neuron.reset))
-    return None if more or neuron.most_spikes != 1 else neuron
+    plain = everywhere(neuron.drift == 0) and (not neuron.hard_reset or everywhere(neuron.reset == 0))
+    return neuron if plain and not neuron.synapse and neuron.most_spikes == 1 else None
 
 
 def state_keys(model: nn.Module) -> set[str]:
@@ -78,7 +79,3 @@ def _norse_base(module: nn.Module) -> str | None:
     bases = (cls.__name__ for cls in type(module).__mro__ if cls.__module__.startswith("norse."))
     base = next((name for name in bases if name in NORSE_BASES), None)
     return base if base and hasattr(getattr(module, "p", None), "method") else None
-
-
-def _nonzero(value: Tensor | float) -> bool:
-    return bool(value.any() if isinstance(value, Tensor) else value)

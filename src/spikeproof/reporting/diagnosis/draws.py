@@ -1,9 +1,7 @@
 """The part of a diagnosis about a randomized model's draws."""
 
-from collections.abc import Sequence
-
-from spikeproof.records.diagnosis import Histogram, Randomness, RandomWeights
-from spikeproof.reporting.document.blocks import Block, Facts, Heading, Plot, Plots
+from spikeproof.records.diagnosis import Randomness, RandomWeights
+from spikeproof.reporting.document.blocks import Block, Facts, Heading, Plots
 from spikeproof.reporting.document.plots import histogram_plot
 
 
@@ -17,11 +15,13 @@ def randomness_blocks(randomness: Randomness | None) -> list[Block]:
         ("Two draws give the same class", f"{randomness.agreement:.1%}"),
     ]
     plots = [
-        _plot("Spread of the true-class logit", randomness.logit_offsets, "Logit, less its sample's mean")
+        histogram_plot(
+            "Spread of the true-class logit", randomness.logit_offsets, "Logit, less its sample's mean"
+        )
     ]
     if randomness.gradient_cosines and cosine is not None:
         title = "Input gradients under two draws"
-        plots.insert(0, _plot(title, randomness.gradient_cosines, "Cosine", [("mean", cosine)]))
+        plots.insert(0, histogram_plot(title, randomness.gradient_cosines, "Cosine", [("mean", cosine)]))
     intro = (
         f"Over {randomness.draws} draws on each of {randomness.samples} samples. A random defense wants gradients "
         "that differ between draws and answers that do not. An attacker who averages over draws undoes the first."
@@ -45,11 +45,9 @@ def _weight_blocks(weights: RandomWeights) -> list[Block]:
     ]
     bounds = [("lower bound", weights.floor), ("upper bound", weights.ceiling), ("mean", weights.sigma_mean)]
     plots = [
-        _plot("σ between its bounds", weights.sigmas, "σ", bounds),
-        _plot("Weights under two draws", weights.cosines, "Cosine", [("expected", weights.expected_cosine)]),
+        histogram_plot("σ between its bounds", weights.sigmas, "σ", bounds),
+        histogram_plot(
+            "Weights under two draws", weights.cosines, "Cosine", [("expected", weights.expected_cosine)]
+        ),
     ]
     return [Heading(f"Random weights: {weights.layer}"), Facts(facts), Plots(plots)]
-
-
-def _plot(title: str, histogram: Histogram, x_label: str, marks: Sequence[tuple[str, float]] = ()) -> Plot:
-    return histogram_plot(title, histogram.edges, histogram.shares, x_label, marks=marks)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from spikeproof.records.diagnosis import Histogram
 from spikeproof.reporting.document.blocks import Plot
 
 if TYPE_CHECKING:
@@ -84,19 +85,15 @@ def line_plot(
 
 
 def histogram_plot(
-    title: str,
-    edges: Sequence[float],
-    shares: Sequence[float],
-    x_label: str,
-    caption: str = "",
-    *,
-    marks: Sequence[tuple[str, float]] = (),
+    title: str, histogram: Histogram, x_label: str, marks: Sequence[tuple[str, float]] = ()
 ) -> Plot:
     with _axes(x_label, "Share, %") as axes:
-        axes.stairs([100 * share for share in shares], edges, fill=True, color=BLUE, alpha=0.75)
+        axes.stairs(
+            [100 * share for share in histogram.shares], histogram.edges, fill=True, color=BLUE, alpha=0.75
+        )
         legend = _mark(axes, marks)
         axes.locator_params(axis="x", nbins=6)
-        return Plot(title, _svg(axes), legend, caption)
+        return Plot(title, _svg(axes), legend)
 
 
 def cosine_plot(title: str, cosines: Sequence[Sequence[float]], label: str, caption: str = "") -> Plot:
