@@ -18,7 +18,7 @@ def flag(
     """`name` is the keyword that takes its value, and `option` goes to typer. A default of `...` requires it."""
     spelt = typer.Option(spelling or f"--{name.replace('_', '-')}", help=help, **option)
     default = False if kind is bool else default
-    annotation = Annotated[kind | None if default is None else kind, spelt]
+    annotation: Any = Annotated[kind | None if default is None else kind, spelt]
     return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 

@@ -28,6 +28,7 @@ class NotUnderstood(InputError):
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
+@dataclass(frozen=True, eq=False)
 class Layer:
     """Its annotated attributes are its frozen settings. Most treat every step alike, and define only `per_step`."""
 
