@@ -36,7 +36,13 @@ RUNS = {
     "spiking": {**BRIEF, "width": 0.5},
     "spiking-wide": {**BRIEF, "width": 1},
     "robust-twin": {"recipe": "robust-twin", "data": "fashion-mini", "width": 0.25, "epochs": 4},
-    "robust": {"recipe": "robust", "data": "fashion-mini", "width": 0.25, "init": "robust-twin"},
+    "robust": {
+        "recipe": "robust",
+        "defense": "at,dither",
+        "data": "fashion-mini",
+        "width": 0.25,
+        "init": "robust-twin",
+    },
     "ctrw": {**FASHION, "model": "convnet", "defense": "ctrw,at", "epochs": 3},
 }
 MLP_STEPS, MLP_UPDATES = 25, 300

@@ -1,10 +1,14 @@
-"""SDA and SpikeFool, whose output must be a stream of events."""
+"""SDA, SpikeFool and swap, whose output must be a stream of events."""
 
 import pytest
 import torch
 
+from spikeproof.attacks.best import Best
+from spikeproof.attacks.climb import Iterate
 from spikeproof.attacks.route import Route
+from spikeproof.attacks.swap import swapping
 from spikeproof.attacks.target import Access
+from spikeproof.attacks.threat import Threat
 from spikeproof.nn.gradients import PDSG
 from tests.attacks.bench import (
     FRAMES,
@@ -62,3 +66,12 @@ def test_one_entry_goes_as_far_as_the_largest_count_allows(name):
     model[1].weight.copy_(torch.tensor([[0, 0, 0], [1, 0, 0.1]]))
     model[1].bias.copy_(torch.tensor([3.5, 0]))
     assert run(name, model, x, torch.tensor([0]), threat_for("l0", FRAMES, 1)).flatten().tolist() == [4, 4, 0]
+
+
+@pytest.mark.parametrize(("rival", "expected"), [(1.05, [0, 0, 0, 0]), (1.2, [1, 2, 0, 0])])
+def test_swap_gives_up_a_change_of_its_best_input_only_for_a_clearly_better_one(rival, expected):
+    x, row = torch.tensor([[1.0, 0, 0, 0]]), torch.tensor([0])
+    best = Best(None, torch.zeros_like(x), row)
+    move = swapping(x, Threat("l0", 1, 0, 2), 10, 1.0, best)
+    gradient = torch.tensor([[-1.0, rival / 2, -9, 0.1]])
+    assert move(Iterate(x, x, x), gradient, row, 0, None).x_adv[0].tolist() == expected

@@ -10,9 +10,11 @@ import torch
 import spikeproof
 from benchmarks.audit.exact import withstands
 from benchmarks.audit.families import FAMILIES, draw
+from spikeproof.attacks.route import Route
 from spikeproof.auditing.cascade.levels import LEVELS
 from spikeproof.auditing.cascade.probes import ruled_out, samples_to_rule_out
-from tests.auditing.toys import Tricked, check, exactly_robust, linear
+from spikeproof.nn.gradients import ARCTAN
+from tests.auditing.toys import EPS, Tricked, blobs, check, exactly_robust, linear, trained
 
 pytestmark = pytest.mark.usefixtures("no_certificates")
 
@@ -63,6 +65,23 @@ def test_a_far_survivor_that_falls_gives_the_long_run_to_all(monkeypatch):
     result = spikeproof.audit(model, x, y, 0.05, level="quick")
     assert check(result, "far-survivors").resolved and check(result, "far-survivors").escalation
     assert standing(result).equal(exactly_robust(model, x, y, 0.05))
+
+
+@pytest.mark.parametrize("misleads_if_detached", [True, False])
+def test_a_longer_run_overrules_the_trials_on_the_path_through_the_reset(monkeypatch, misleads_if_detached):
+    quick, spiking, tuned = LEVELS["quick"], trained(True), Route(ARCTAN(6.0), detach_reset=True)
+    contest = next(stage for stage in LEVELS["standard"].stages if stage.if_better)
+    contest = replace(contest, settings={"steps": 8}, near=None, only=None, if_better=quick.stages[0])
+    monkeypatch.setitem(LEVELS, "quick", replace(quick, stages=(quick.stages[0], contest), probe_queries=8))
+    monkeypatch.setattr("spikeproof.auditing.cascade.tuning.tune", lambda cascade: cascade.use_routes(tuned))
+
+    def mislead(x):
+        return 2 * x.detach() - x if spiking.neuron.detach_reset == misleads_if_detached else x
+
+    result = spikeproof.audit(Tricked(spiking, before=mislead), *blobs(12, 1), EPS / 2, level="quick")
+    openings = [attack for attack in result.attacks if "rivals=9" in attack.name]
+    assert result.record.gradient == str(tuned._replace(detach_reset=not misleads_if_detached))
+    assert len(openings) == 1 + misleads_if_detached
 
 
 def test_a_probe_says_what_it_rules_out():

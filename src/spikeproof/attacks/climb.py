@@ -43,9 +43,10 @@ def climb(
     steps: int,
     loss: LossName,
     toward: int,
+    best: Best | None = None,
 ) -> Tensor:
-    """The first misclassified iterate, or else the one of highest margin loss."""
-    best, goal = Best(target, x, y), goals(target.logits(x), y, toward) if toward else None
+    """The first misclassified iterate, or else the one of highest margin loss. `best` is kept up to date."""
+    best, goal = best or Best(target, x, y), goals(target.logits(x), y, toward) if toward else None
     x_adv = threat.start(x, target.uniform(x.shape[1:])) if start is None else start
     rows, here = best.standing(), Iterate(x_adv, torch.zeros_like(x), torch.zeros_like(x))
     for step in range(steps):

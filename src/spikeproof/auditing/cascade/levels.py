@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from spikeproof.attacks.route import Gradient, Method
@@ -17,13 +18,14 @@ class Tuned(Enum):
 
     BEST = auto()
     SECOND = auto()  # The best of another kind.
+    OTHER_RESET = auto()  # The best, with the path through the reset cut if it has one, or else restored.
     FIXED = auto()  # The best that needs no steps to adapt, for short runs.
     SHARPER = auto()  # Without spikes, this and the next are one more random start.
     SOFTER = auto()
     SHARPEST = auto()  # For long runs of small steps. Without spikes the stage is left out.
 
 
-BEST, SECOND, FIXED, SHARPER, SOFTER, SHARPEST = Tuned
+BEST, SECOND, OTHER_RESET, FIXED, SHARPER, SOFTER, SHARPEST = Tuned
 OWN = None
 MAIN, RACE, BREED, EVOLVE, SOLVE = "main", "race", "breed", "evolve", "solve"
 # The settings that say how long a stage runs. With one of them at zero, the stage is left out.
@@ -45,6 +47,8 @@ class Stage:
     only: Literal["spikeless", "large", "continuous", "discrete", "driven"] | None = None
     checked: bool = False  # A few of the survivors that are not near take part, to show that they need not.
     again: int = 0  # It runs up to this many more times, for as long as it breaks a sample.
+    # If it gets further than all before it on most samples, its gradient becomes the best, and this stage follows.
+    if_better: "Stage | None" = None
 
 
 @dataclass(frozen=True)
@@ -107,8 +111,11 @@ def _level(budget: int) -> Level:
     def kept(*stages: Stage) -> tuple[Stage, ...]:
         return tuple(stage for stage in stages if all(stage.settings.get(key, 1) for key in LENGTHS))
 
+    widest = partial(_race, by(80, 120, 200), by(0.25, 0.35, 0.8), checked=True)
     long_runs = (
-        _race(by(80, 120, 200), by(0.25, 0.35, 0.8), by(1, 2, 3), checked=True),
+        widest(by(1, 2, 3)),
+        # Short trials cannot tell whether a long run does better with the path through the reset.
+        _race(by(0, 80, 150), by(0, 0.2, 0.5), 1, OTHER_RESET, if_better=widest(3, restarts=1)),
         _race(by(0, 80, 150), by(0, 0.2, 0.5), 1, SECOND),
         _race(by(0, 340, 500), by(0, 0.13, 0.35), 1),
         _polish(by(120, 300, 500), by(0.4, 0.55, None), by(0.3, 0.35, 0.35), checked=by(False, True, True)),

@@ -7,11 +7,12 @@ import torch
 from spikeproof.attacks.breed import FAMILY, STEPS
 from spikeproof.attacks.route import Route
 from spikeproof.attacks.spec import AttackSpec
-from spikeproof.attacks.threat import COUNTED
+from spikeproof.attacks.threat import COUNTED, FLOAT_SLACK
 from spikeproof.auditing.cascade.levels import BREED, EVOLVE, RACE, SMALL, SOLVE, Stage, Tuned
 from spikeproof.auditing.cascade.probes import samples_to_rule_out
 from spikeproof.auditing.cascade.state import Cascade, FarTrial
 from spikeproof.auditing.cascade.tuning import FIRST_SURROGATE
+from spikeproof.auditing.running.runner import Outcome
 from spikeproof.nn.gradients import ARCTAN, ASSG
 
 SHARPENING = {Tuned.BEST: 1.0, Tuned.SHARPER: 1.3, Tuned.SOFTER: 1 / 1.3, Tuned.SHARPEST: 3.0}
@@ -34,8 +35,16 @@ def run_stage(cascade: Cascade, stage: Stage) -> None:
             rest = far[~torch.isin(far, controls)] if fell else far[:0]
             more = cascade.run(spec, rest, "escalation").fell
             cascade.far_trials.append(FarTrial(len(far), len(controls), fell, more))
+        if stage.if_better and _outdoes(outcome):
+            cascade.use_routes(spec.route, *cascade.routes[1:])
+            run_stage(cascade, stage.if_better)
         if not outcome.fell:
             return
+
+
+def _outdoes(outcome: Outcome) -> bool:
+    """Whether a run got further than all before it on most of its samples."""
+    return 2 * int((outcome.danger > outcome.danger_before + FLOAT_SLACK).sum()) > len(outcome.rows)
 
 
 def _spec_of(cascade: Cascade, stage: Stage) -> AttackSpec | None:
@@ -50,7 +59,7 @@ def _spec_of(cascade: Cascade, stage: Stage) -> AttackSpec | None:
     if route is None or not suited or (stage.source and stage.source not in cascade.sources):
         return None
     # One stage keeps to the plain gradient, in case what was made of the model's inside misleads.
-    plain = bool(stage.source) or stage.gradient not in (*SHARPENING, Tuned.FIXED)
+    plain = bool(stage.source) or stage.gradient not in (*SHARPENING, Tuned.FIXED, Tuned.OTHER_RESET)
     spec = cascade.own_attack(stage.attack, route, plain, **stage.settings)
     if cascade.threat.norm not in spec.attack.norms:
         return None
@@ -88,6 +97,9 @@ def _route_of(cascade: Cascade, stage: Stage) -> Route | None:
         return min(cascade.routes[:2], key=lambda route: route.rule is ASSG)
     if wanted is Tuned.SECOND:
         return cascade.routes[1] if len(cascade.routes) > 1 else None
+    if wanted is Tuned.OTHER_RESET:
+        choice = spiking and cascade.model.may_detach_resets()
+        return best._replace(detach_reset=not best.detach_reset) if choice else None
     if wanted is Tuned.SHARPEST and not spiking:
         return None
     if isinstance(wanted, Tuned):
