@@ -37,7 +37,7 @@ from spikeproof.runs.recipe import Recipe
 from spikeproof.training.update import Updater
 
 NETWORKS = ("spiking-convnet", "spiking-vgg11")
-ROUNDS, STEPS_PER_TIMING = 9, 10
+ROUNDS, STEPS_PER_TIMING = 5, 10
 AUDITED = 200
 
 
@@ -48,19 +48,18 @@ def as_trained(model: nn.Module, x: Tensor, y: Tensor) -> Step:
     return repeatable_convolutions()(lambda: update(step))
 
 
-def as_audited(model: Adapter, x: Tensor, y: Tensor) -> Step:
-    """`attack_step` on the way that an audit's gradients take."""
-    target = Target(model, x, y, Threat("linf", 0), Access(Route(ASSG())))
+def as_audited(model: Adapter, x: Tensor, y: Tensor, approximate: bool) -> Step:
+    """`attack_step` as an audit takes it: in a search, or else in a named attack."""
+    target = Target(model, x, y, Threat("linf", 0), Access(Route(ASSG()), approximate=approximate))
     return lambda: (x + target.gradient(x, partial(margin, y=y)).gradient.sign() / 255).clamp(0, 1)
 
 
 def audits(network: str) -> dict:
-    """Whole `standard` audits of one briefly trained run, with and without each speed-up."""
+    """Whole `standard` audits of one briefly trained run, with CUDA graphs and without."""
     data = spikeproof.load_data("fashion-mini", size=32)
     sides = {
         "spikeproof": nullcontext,
         "launched": partial(patch, "spikeproof.auditing.audit.with_captures", lambda model, *_: model),
-        "float32": partial(patch, "spikeproof.nn.kernels.tensor_cores.serves", lambda _: False),
     }
     with tempfile.TemporaryDirectory() as folder:
         run = spikeproof.train(
@@ -118,10 +117,11 @@ def measure(network: str) -> dict:
         attacker, peer = ours(), SpikingJelly(ours()).under(peer_run := GradientRun("assg"))
         gaps["attack"] = peers.attack_gap(attacker, run := GradientRun("assg"), peer, peer_run, x, y)
         with (plain := Adapter(ours())).prepared(x):
-            replaying = CapturingAdapter(plain, len(x), len(x))
+            replaying = CapturingAdapter(plain, len(x), 2 * len(x))
             attack = timed(
                 {
-                    "spikeproof": as_audited(replaying, x, y),
+                    "spikeproof": as_audited(replaying, x, y, approximate=True),
+                    "spikeproof-float32": as_audited(replaying, x, y, approximate=False),
                     "spikeproof-launched": attack_step(attacker, run, x, y),
                     "spikingjelly": attack_step(peer, peer_run, x, y),
                 }
@@ -145,7 +145,8 @@ def measure(network: str) -> dict:
     }
     packages = ("torch", "triton", "spikingjelly", "snntorch", "norse")
     machine = "; ".join([torch.cuda.get_device_name(), *(f"{name} {version(name)}" for name in packages)])
-    found = {"training": timed(steps), "attack": attack, "audit": audits(network)}
+    found = {"training": timed(steps), "attack": attack}
+    found |= {"audit": audits(network)} if network == NETWORKS[0] else {}
     return {**found, "mib": memory, "gaps": gaps, "machine": machine}
 
 

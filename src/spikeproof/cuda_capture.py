@@ -19,7 +19,7 @@ class Recorder:
     def __init__(self, device: torch.device) -> None:
         # An earlier run's graph, if freed in the middle of a capture, would spoil it.
         gc.collect()
-        self._stream, self._graphs = torch.cuda.Stream(device), list[CUDAGraph]()
+        self._device, self._stream, self._graphs = device, torch.cuda.Stream(device), list[CUDAGraph]()
 
     @contextmanager
     def capturing(
@@ -41,6 +41,8 @@ class Recorder:
                 _never_waiting(),
             ):
                 yield graph
+        # A capture resets the generators on its own stream, which could else follow the first replay's seeding.
+        torch.cuda.synchronize(self._device)
 
     def release(self) -> None:
         """Free every graph. One cannot go alone, since it takes the stream's cuBLAS workspace with it."""

@@ -108,6 +108,7 @@ def install(monkeypatch):
         "graph": Graph.capture,
         "Stream": lambda _: None,
         "stream": nullcontext,
+        "synchronize": lambda _=None: None,
         "get_sync_debug_mode": int,
         "set_sync_debug_mode": lambda _: None,
     }.items():

@@ -52,6 +52,7 @@ def test_an_audit_fills_the_device_and_gives_its_memory_back(replays):
     y, held = bench.labels(model, x.cuda()).cpu(), []
     for _ in range(2):
         assert spikeproof.audit(model, x, y, eps=0.003, attacks="sa-pgd").batch_size == 512
+        torch._C._cuda_clearCublasWorkspaces()  # PyTorch 2.11 keeps one for each stream.
         torch.cuda.empty_cache()
         held.append(torch.cuda.memory_reserved())
     assert replays and held[1] <= held[0]

@@ -13,7 +13,7 @@ from spikeproof.errors import InputError, look_up
 from spikeproof.models.blueprint import Blueprint, ModelSettings
 from spikeproof.models.classifier import Classifier, Normalize
 from spikeproof.models.compact import compact, perceptron, signal_convnet
-from spikeproof.models.convnet import convnet, vgg11
+from spikeproof.models.convnet import convnet, vgg7, vgg11
 from spikeproof.models.nf_resnet import nf_resnet18
 from spikeproof.models.resnet import cifar_resnet, resnet18
 from spikeproof.models.sew_resnet import SEW_NEURON, sew_resnet18
@@ -59,11 +59,13 @@ MODELS = {
     "spiking-speck": Architecture(
         speck, spiking=True, defaults={"neuron": SPECK_NEURON}, takes=("frames", "spikes")
     ),
+    "spiking-vgg7": Architecture(vgg7, spiking=True, twin="vgg7"),
     "spiking-vgg11": Architecture(vgg11, spiking=True, twin="vgg11"),
     "spiking-wrn16": Architecture(spiking_wrn16, spiking=True),
     "spiking-nf-resnet18": Architecture(nf_resnet18, spiking=True),
     "sew-resnet18": Architecture(sew_resnet18, spiking=True, defaults={"neuron": SEW_NEURON}),
     "convnet": Architecture(convnet),
+    "vgg7": Architecture(vgg7),
     "vgg11": Architecture(vgg11),
     "resnet18": Architecture(resnet18),
     "resnet20": Architecture(partial(cifar_resnet, depth=20)),

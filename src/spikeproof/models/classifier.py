@@ -39,7 +39,7 @@ class Classifier(nn.Module):
         """Run the layers up to and including the one named `position`."""
         if not isinstance(x, Tensor):
             raise InputError(f"This model takes a tensor, and got {type(x).__name__}. Use torch.as_tensor.")
-        timed = isinstance(self.layers[0], FrameEncoder)
+        timed = int(isinstance(self.layers[0], FrameEncoder))
         if x.ndim != len(self.shape) + 1 or x.shape[1 + timed] != self.shape[timed]:
             raise InputError(f"This model takes a batch of {list(self.shape)}, and got {list(x.shape)}.")
         if not timed and not x.is_floating_point():

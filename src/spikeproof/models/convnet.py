@@ -1,4 +1,4 @@
-"""Plain stacks of convolutions: the small convnet, and VGG-11 as the STOD authors' code has it."""
+"""Plain stacks of convolutions: the small convnet, and two forms of VGG."""
 
 from collections.abc import Sequence
 
@@ -15,6 +15,11 @@ def convnet(plan: Blueprint) -> dict[str, nn.Module]:
     A block is a 3×3 convolution, batch norm, the activation and 2×2 average pooling.
     """
     return _stack(plan, [[32], [64], [128]])
+
+
+def vgg7(plan: Blueprint) -> dict[str, nn.Module]:
+    """Six convolutions of 64 to 256 channels, and one linear layer. It needs at least 16×16 pixels."""
+    return _stack(plan, [[64], [128], [192, 192], [256, 256]])
 
 
 def vgg11(plan: Blueprint) -> dict[str, nn.Module]:

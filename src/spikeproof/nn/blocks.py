@@ -7,13 +7,11 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from spikeproof.nn.backend import kernel_takes
-from spikeproof.nn.faster import faster_call
+from spikeproof.nn.faster import faster_call, with_more_channels
 from spikeproof.nn.kernels.fused import normalize_and_fire, ramp_plan
 from spikeproof.nn.kernels.layout import channels_last, constant_in_time
 from spikeproof.nn.modes import unobserved
 from spikeproof.nn.neuron import LIF, inherits
-
-PADDED_CHANNELS = 16
 
 
 def over_time(module: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -84,10 +82,8 @@ class ConvBlock(nn.Module):
         # PyTorch gives a lone image to another algorithm, whose rounding would flip some of its spikes.
         if images.shape[0] == 1 and images.device.type == "cpu" and isinstance(self.activation, LIF):
             return conv(channels_last(images.expand(2, -1, -1, -1)))[:1]
-        # With an image's few channels, cuDNN's deterministic weight gradient can take a third of a step.
-        if images.is_cuda and conv.training and conv.in_channels < 4 and conv.groups == 1:
-            missing = PADDED_CHANNELS - conv.in_channels
-            images, weight = (nn.functional.pad(t, (0, 0, 0, 0, 0, missing)) for t in (images, conv.weight))
+        if images.is_cuda and conv.training and conv.groups == 1:
+            images, weight = with_more_channels(images, conv.weight)
             return conv._conv_forward(channels_last(images), weight, conv.bias)
         return conv(images)
 

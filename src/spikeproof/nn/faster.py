@@ -19,6 +19,7 @@ from spikeproof.nn.kernels.winograd.forms import WinogradForm, form_for
 from spikeproof.nn.modes import unobserved
 
 Sizes = int | Sequence[int]
+PADDED_CHANNELS = 16
 
 
 class FasterForms:
@@ -97,6 +98,12 @@ def faster_call(layer: object, x: Tensor) -> Tensor | None:
         return tensor_cores.convolve(x, layer)
     geometry = layer.stride, layer.padding, layer.dilation, layer.groups
     return faster_conv2d(x, layer.weight, layer.bias, geometry, products)
+
+
+def with_more_channels(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Zeros pad an image's few channels, for which cuDNN's deterministic weight gradient can take most of a step."""
+    missing = (0, 0, 0, 0, 0, PADDED_CHANNELS - x.shape[1])
+    return (F.pad(x, missing), F.pad(weight, missing)) if x.shape[1] < 4 else (x, weight)
 
 
 def conv2d(

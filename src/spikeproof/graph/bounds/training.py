@@ -29,6 +29,9 @@ class _ConvInTraining(layers.Conv):
     """Takes a faster form where a plain training step would. Under autocast, only its products are bfloat16."""
 
     def per_step(self, x: Tensor) -> Tensor:
+        if x.is_cuda and x.ndim == 4 and self.groups == 1:
+            x, weight = faster.with_more_channels(x, self.weight)
+            return layers.Conv.per_step(replace(self, weight=weight), x).to(weight.dtype)
         if self.weight.shape[2:] != (3, 3):
             return super().per_step(x).to(self.weight.dtype)
         return faster.conv2d(channels_last(x), *self.settings().values()).to(self.weight.dtype)
