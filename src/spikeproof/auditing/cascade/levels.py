@@ -47,7 +47,7 @@ class Stage:
     only: Literal["spikeless", "large", "continuous", "discrete", "driven"] | None = None
     checked: bool = False  # A few of the survivors that are not near take part, to show that they need not.
     again: int = 0  # It runs up to this many more times, for as long as it breaks a sample.
-    # If it gets further than all before it on most samples, its gradient becomes the best, and this stage follows.
+    # If it outdoes all the runs before it, its gradient becomes the best, and this stage follows.
     if_better: "Stage | None" = None
 
 

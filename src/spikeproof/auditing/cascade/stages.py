@@ -19,6 +19,8 @@ SHARPENING = {Tuned.BEST: 1.0, Tuned.SHARPER: 1.3, Tuned.SOFTER: 1 / 1.3, Tuned.
 GRADIENT_WORK = 2.5  # In forward passes.
 # A population that could not have this many rounds or queries is left out.
 SHORTEST = {"rounds": 2, "queries": 640}
+# A contending run has about this share of all steps so far, so with an equal gradient it leads about as often.
+FAIR_SHARE = 1 / 3
 
 
 def run_stage(cascade: Cascade, stage: Stage) -> None:
@@ -43,8 +45,9 @@ def run_stage(cascade: Cascade, stage: Stage) -> None:
 
 
 def _outdoes(outcome: Outcome) -> bool:
-    """Whether a run got further than all before it on most of its samples."""
-    return 2 * int((outcome.danger > outcome.danger_before + FLOAT_SLACK).sum()) > len(outcome.rows)
+    """Whether a run got further than all before it on more than its fair share of the samples."""
+    further = outcome.danger > outcome.danger_before + FLOAT_SLACK
+    return int(further.sum()) > FAIR_SHARE * len(further)
 
 
 def _spec_of(cascade: Cascade, stage: Stage) -> AttackSpec | None:
