@@ -38,6 +38,7 @@ RUNS = {
     "robust-twin": {"recipe": "robust-twin", "data": "fashion-mini", "width": 0.25, "epochs": 4},
     "robust": {
         "recipe": "robust",
+        "steps": 8,
         "defense": "at,dither",
         "data": "fashion-mini",
         "width": 0.25,

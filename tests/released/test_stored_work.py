@@ -21,7 +21,7 @@ from spikeproof.records.run import read_facts
 TRAIN = "train --data garments.npz --set batch_size=8 --set gtc_batches=1"
 TRAINED = {
     "finished": "--defense at --set width=0.125 --epochs 12",
-    "robust": "robust --set width=0.125 --set twin.epochs=8 --epochs 1",
+    "robust": "robust --defense at,dither --set steps=8 --set width=0.125 --set twin.epochs=8 --epochs 1",
     "own-code": "--model network.py:Network --defense network.py:SmallLogits --epochs 20",
 }
 OF_A_RUN = "runs/finished --eps 0.05,0.1 --level quick"
