@@ -31,6 +31,12 @@ def snntorch() -> nn.Module:
     return nn.Sequential(*_layers(lambda: snn.Leaky(beta=0.9, init_hidden=True)))
 
 
+def without_bias() -> nn.Module:
+    """snnTorch's, with neither batch norm nor a bias, as for a chip that has none."""
+    kept = [layer for layer in snntorch()[:-1] if not isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d)]
+    return nn.Sequential(*kept, nn.Linear(200, 10, bias=False))
+
+
 def norse() -> nn.Module:
     from norse.torch import LIFCell, SequentialState
 
@@ -84,5 +90,6 @@ FLAGS = {
     "snntorch": BY_STEP,
     "norse": BY_STEP,
     "sinabs": {"layout": "N*T", "steps": STEPS},
+    "without_bias": BY_STEP,
     "HandMade": {},
 }
