@@ -9,7 +9,7 @@ import numpy as np
 from spikeproof.nn.kernels import sweeps
 from spikeproof.nn.kernels.lanes import WIDTH, Lanes, full, if_at_least, if_below, magnitude, multiply_add
 from spikeproof.nn.kernels.memory import lanes_at, load, store
-from spikeproof.nn.kernels.sweeps import FLOAT, SCRATCH_PER_STEP, Job, Tile, inlined
+from spikeproof.nn.kernels.sweeps import FLOAT, Job, Tile, inlined
 
 _ADDRESSES = ("radius", "out_radius", "upstream_radius", "leaks", "of_leaks", "edges")
 _SHARED = sweeps.job_type(np.float32, *_ADDRESSES, "levels", "summed", "joined")
@@ -91,11 +91,11 @@ def _hand_back(job: Job, at: int, tile: Tile, scale: Lanes, of_centre: Lanes, of
 
 
 @inlined
-def _run(job: Job, chunk: int, tile: Tile, channels: Tile, forward: bool) -> None:
+def _run(job: Job, tile: Tile, channels: Tile, forward: bool) -> None:
     """Two runs, whose counts are put out; or if they are `joined` after each step, their spikes."""
     scale, shift = load(FLOAT, job.scale, 0, channels), load(FLOAT, job.shift, 0, channels)
     leak = load(FLOAT, job.leaks, 0, channels)
-    membranes = lanes_at(job.scratch + chunk * job.steps * 2 * SCRATCH_PER_STEP)
+    membranes = lanes_at(job.scratch)
     low = high = leak * job.initial
     least = greatest = fewest_so_far = most_so_far = full(0.0)
     for step in range(job.steps):
@@ -118,8 +118,8 @@ def _run(job: Job, chunk: int, tile: Tile, channels: Tile, forward: bool) -> Non
 
 
 @inlined
-def _bounds(job: Job, chunk: int, tile: Tile, out_tile: Tile, channels: Tile) -> None:
-    _run(job, chunk, tile, channels, True)
+def _bounds(job: Job, tile: Tile, out_tile: Tile, channels: Tile) -> None:
+    _run(job, tile, channels, True)
 
 
 @inlined
@@ -140,14 +140,14 @@ def _through_reset(
 
 
 @inlined
-def _bounds_backward(job: Job, chunk: int, tile: Tile, out_tile: Tile, channels: Tile) -> None:
+def _bounds_backward(job: Job, tile: Tile, out_tile: Tile, channels: Tile) -> None:
     """The gradients of x, radius and each neuron's leak, and per channel those of shift and scale.
 
     A spike's slope is 1 within ½ of its threshold.
     """
-    _run(job, chunk, tile, channels, False)
+    _run(job, tile, channels, False)
     scale, leak = load(FLOAT, job.scale, 0, channels), load(FLOAT, job.leaks, 0, channels)
-    membranes = lanes_at(job.scratch + chunk * job.steps * 2 * SCRATCH_PER_STEP)
+    membranes = lanes_at(job.scratch)
     of_fewest = of_most = of_low = of_high = of_least = of_greatest = full(0.0)
     of_centre = of_radius = later_centre = later_radius = of_shift = of_scale = of_leak = full(0.0)
     for step in range(job.steps - 1, -1, -1):
@@ -173,7 +173,7 @@ def _bounds_backward(job: Job, chunk: int, tile: Tile, out_tile: Tile, channels:
             of_scale = of_scale + _hand_back(job, step * job.x_stride, tile, scale, of_centre, of_radius)
     if job.of_leaks:
         store(FLOAT, job.of_leaks, 0, tile, of_leak + job.initial * (of_low + of_high))
-    sweeps.add_sums(job, chunk, channels, of_shift, of_scale)
+    sweeps.add_sums(job, channels, of_shift, of_scale)
 
 
 @inlined
@@ -189,14 +189,14 @@ def _rate(job: Job, current: Lanes) -> Lanes:
 
 
 @inlined
-def _rates(job: Job, chunk: int, tile: Tile, out_tile: Tile, channels: Tile) -> None:
+def _rates(job: Job, tile: Tile, out_tile: Tile, channels: Tile) -> None:
     scale, shift = load(FLOAT, job.scale, 0, channels), load(FLOAT, job.shift, 0, channels)
     low, high = _ends(job, 0, tile, scale, shift)
     _put(job, 0, tile, _rate(job, low), _rate(job, high))
 
 
 @inlined
-def _rates_backward(job: Job, chunk: int, tile: Tile, out_tile: Tile, channels: Tile) -> None:
+def _rates_backward(job: Job, tile: Tile, out_tile: Tile, channels: Tile) -> None:
     """The slope is 1 from 0 to the most spikes. The lower end's goes on `below`, and the upper end's `above`."""
     scale, shift = load(FLOAT, job.scale, 0, channels), load(FLOAT, job.shift, 0, channels)
     low, high = _ends(job, 0, tile, scale, shift)
@@ -206,7 +206,7 @@ def _rates_backward(job: Job, chunk: int, tile: Tile, out_tile: Tile, channels: 
         of_high * _between(high, 0.0, job.most + job.above),
     )
     of_scale = _hand_back(job, 0, tile, scale, of_high + of_low, of_high - of_low)
-    sweeps.add_sums(job, chunk, channels, of_high + of_low, of_scale)
+    sweeps.add_sums(job, channels, of_high + of_low, of_scale)
 
 
 IN_TIME = sweeps.over_tiles(_bounds), sweeps.over_tiles(_bounds_backward)

@@ -33,7 +33,9 @@ def _launch(sweep: Callable, x: Tensor, channels: int, steps: int = 1, **fields:
         fields |= {"height": height, "width": width}
     chunks = max(1, min(MOST_CHUNKS, windows, size * steps // CHUNK))
     sums = np.zeros((chunks, 2, channels * summing), np.float32)
-    scratch = x.new_empty((2 * chunks * steps + 1) * sweeps.SCRATCH_PER_STEP, dtype=torch.uint8)
+    # All threads or one: OpenMP ends the spare threads of a smaller team, and must start them again.
+    threads = torch.get_num_threads() if chunks > 1 else 1
+    scratch = np.empty(threads * sweeps.scratch_size(steps, channels) + sweeps.PAGE, np.uint8)
     fields |= {
         "x": x,
         "x_stride": x.stride(0) if len(x) > 1 else 0,
@@ -44,12 +46,11 @@ def _launch(sweep: Callable, x: Tensor, channels: int, steps: int = 1, **fields:
         "channels": channels,
         "windows": windows,
         "chunks": chunks,
-        "scratch": scratch.data_ptr() + -scratch.data_ptr() % sweeps.SCRATCH_PER_STEP,
+        "scratch": -(-scratch.ctypes.data // sweeps.PAGE) * sweeps.PAGE,
         "sums": sums.ctypes.data if summing else None,
     }
     job_type = count_sweeps.JOB_TYPE if "radius" in fields else _JOB_TYPES[x.dtype]
-    # All threads or one: OpenMP ends the spare threads of a smaller team, and must start them again.
-    launch(sweep, job_type, fields, torch.get_num_threads() if chunks > 1 else 1)
+    launch(sweep, job_type, fields, threads)
     return sums.sum(0, dtype=np.float64)
 
 

@@ -15,7 +15,8 @@ from spikeproof.nn.kernels.lanes import HAS_BFLOAT, LANES, VECTOR, WIDTH, intrin
 _INT32, _BYTES = ir.IntType(32), ir.IntType(8).as_pointer()
 _FOUR = types.UniTuple(types.int64, 4)
 _TILE = types.UniTuple(_FOUR, 2)
-_AHEAD = 8192  # bytes; the best of 1 to 24 KiB on an EPYC
+# In bytes. Pooling reads two lines of pixels at once, so this must reach past both. In VGG a line has 8 KiB.
+_AHEAD = 16384
 
 
 def call(builder: Any, name: str, result: ir.Type, *arguments: Any) -> Any:
@@ -156,6 +157,19 @@ def clear(_: Any, address: Any, size: Any) -> Any:
         cgutils.memset(builder, builder.inttoptr(arguments[0], cgutils.voidptr_t), arguments[1], 0)
 
     return types.void(types.int64, types.int64), generate
+
+
+@intrinsic
+def copied(_: Any, record: Any) -> Any:
+    """The record on this thread's stack. No store to a tensor can reach it there, so its fields stay in registers."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        own = cgutils.alloca_once(builder, arguments[0].type.pointee)
+        own.align = 8
+        cgutils.raw_memcpy(builder, own, arguments[0], ir.IntType(64)(record.size), 1)
+        return own
+
+    return record(record), generate
 
 
 @intrinsic

@@ -26,7 +26,16 @@ from spikeproof.nn.kernels.lanes import (
     power_of_two,
     sum_of_quarters,
 )
-from spikeproof.nn.kernels.memory import fetch_ahead, lanes_at, load, store, take_ticket
+from spikeproof.nn.kernels.memory import (
+    array_at,
+    clear,
+    copied,
+    fetch_ahead,
+    lanes_at,
+    load,
+    store,
+    take_ticket,
+)
 
 Job: TypeAlias = Any  # a record of `job_type`
 Tile: TypeAlias = Any  # see memory.py
@@ -45,9 +54,22 @@ _ADDRESSES = (
     "scratch",
 )
 _STRIDES = ("step_size", "x_stride", "out_stride", "upstream_stride")
-_COUNTS = ("next_chunk", "chunks", "windows", "steps", "height", "width", "channels", "surrogate")
+_COUNTS = (
+    "next_thread",
+    "next_chunk",
+    "chunks",
+    "windows",
+    "steps",
+    "height",
+    "width",
+    "channels",
+    "surrogate",
+)
 FLOAT, BFLOAT = np.float32(0), np.uint16(0)
-SCRATCH_PER_STEP = 16 * WIDTH  # bytes
+SCRATCH_PER_STEP = 32 * WIDTH  # bytes, for two `Lanes`
+# A core fetches ahead within a page, and so takes lines from any other that writes there.
+PAGE = 4096
+_WHOLE = (WIDTH,) * 4
 inlined = register_jitable(forceinline=True, error_model="numpy")
 
 
@@ -112,10 +134,9 @@ def _write(job: Job, step: int, tile: Tile, value: Lanes) -> None:
 
 
 @inlined
-def add_sums(job: Job, chunk: int, channels: Tile, first: Lanes, second: Lanes) -> None:
-    at = 2 * chunk * job.channels
-    store(FLOAT, job.sums, at, channels, load(FLOAT, job.sums, at, channels) + sum_of_quarters(first))
-    at += job.channels
+def add_sums(job: Job, channels: Tile, first: Lanes, second: Lanes) -> None:
+    store(FLOAT, job.sums, 0, channels, load(FLOAT, job.sums, 0, channels) + sum_of_quarters(first))
+    at = job.channels
     store(FLOAT, job.sums, at, channels, load(FLOAT, job.sums, at, channels) + sum_of_quarters(second))
 
 
@@ -207,7 +228,7 @@ def _ramp(job: Job, membrane: Lanes) -> Lanes:
 
 
 @inlined
-def _fire(job: Job, chunk: int, tile: Tile, out_tile: Tile, channels: Tile) -> None:
+def _fire(job: Job, tile: Tile, out_tile: Tile, channels: Tile) -> None:
     """out = pool(LIF(scale·x + shift)). Updates ASSG's statistics if they are given."""
     scale, shift = load(FLOAT, job.scale, 0, channels), load(FLOAT, job.shift, 0, channels)
     carried = _start(job, tile)
@@ -221,10 +242,10 @@ def _fire(job: Job, chunk: int, tile: Tile, out_tile: Tile, channels: Tile) -> N
 
 
 @inlined
-def _fire_backward(job: Job, chunk: int, tile: Tile, out_tile: Tile, channels: Tile) -> None:
+def _fire_backward(job: Job, tile: Tile, out_tile: Tile, channels: Tile) -> None:
     """out = scale·g for the currents' gradient g; Σg and Σg·(x − centre). Computes the membranes again."""
     scale, shift = load(FLOAT, job.scale, 0, channels), load(FLOAT, job.shift, 0, channels)
-    membranes, carried = lanes_at(job.scratch + chunk * job.steps * SCRATCH_PER_STEP), _start(job, tile)
+    membranes, carried = lanes_at(job.scratch), _start(job, tile)
     for step in range(job.steps):
         membrane = carried + multiply_add(read(job.element, job.x, step * job.x_stride, tile), scale, shift)
         membranes[step], carried = membrane, _carry(job, membrane)
@@ -249,35 +270,55 @@ def _fire_backward(job: Job, chunk: int, tile: Tile, out_tile: Tile, channels: T
         if job.out_stride or step == 0:
             _write(job, step, tile, scale * (gradient if job.out_stride else total))
     if job.sums:
-        add_sums(job, chunk, channels, total, product)
+        add_sums(job, channels, total, product)
 
 
 @inlined
-def _moments(job: Job, chunk: int, tile: Tile, out_tile: Tile, channels: Tile) -> None:
+def _moments(job: Job, tile: Tile, out_tile: Tile, channels: Tile) -> None:
     """Σ(x − centre) and Σ(x − centre)² for each channel."""
     offset = read(job.element, job.x, 0, tile) - load(FLOAT, job.centre, 0, (channels[0], tile[1]))
-    add_sums(job, chunk, channels, offset, offset * offset)
+    add_sums(job, channels, offset, offset * offset)
 
 
 @inlined
-def _add_affine(job: Job, chunk: int, tile: Tile, out_tile: Tile, channels: Tile) -> None:
+def _add_affine(job: Job, tile: Tile, out_tile: Tile, channels: Tile) -> None:
     """out += scale·x + shift."""
     scale, shift = load(FLOAT, job.scale, 0, channels), load(FLOAT, job.shift, 0, channels)
     change = multiply_add(read(job.element, job.x, 0, tile), scale, shift)
     store(job.element, job.out, 0, tile, read(job.element, job.out, 0, tile) + change)
 
 
-def over_tiles(visit: Callable[[Job, int, Tile, Tile, Tile], None]) -> Callable[[Job], None]:
+@inlined
+def scratch_size(steps: int, channels: int) -> int:
+    """A thread's bytes: its membranes, and then the sums of the chunk at hand."""
+    return -(-(steps * SCRATCH_PER_STEP + 8 * channels) // PAGE) * PAGE
+
+
+def over_tiles(visit: Callable[[Job, Tile, Tile, Tile], None]) -> Callable[[Job], None]:
     """What one thread runs: `visit` on every tile of each chunk that it can get."""
 
-    def sweep(job: Job) -> None:
-        chunk = take_ticket(job.next_chunk)
+    def sweep(shared: Job) -> None:
+        job = copied(shared)
+        job.scratch += take_ticket(job.next_thread) * scratch_size(job.steps, job.channels)
+        job.sums = job.scratch + job.steps * SCRATCH_PER_STEP if job.sums else 0
+        chunk, summed = take_ticket(job.next_chunk), 2 * job.channels if job.sums else 0
         while chunk < job.chunks:
+            clear(job.sums, 4 * summed)
             for window in range(chunk * job.windows // job.chunks, (chunk + 1) * job.windows // job.chunks):
                 pixels, outputs = _locate(job, window)
-                for first in range(0, job.channels, WIDTH):
+                # The compiler makes far shorter code of a tile that it knows to be whole.
+                whole = max(pixels[1][3], 0) // WIDTH * WIDTH
+                for first in range(0, whole, WIDTH):
+                    tile, channels = (_tile(pixels, first)[0], _WHOLE), _same(first, WIDTH)
+                    if job.pooled:
+                        visit(job, tile, _same(outputs[0][0] + first, WIDTH), channels)
+                    else:
+                        visit(job, tile, tile, channels)
+                for first in range(whole, job.channels, WIDTH):
                     channels = _same(first, min(WIDTH, job.channels - first))
-                    visit(job, chunk, _tile(pixels, first), _tile(outputs, first), channels)
+                    visit(job, _tile(pixels, first), _tile(outputs, first), channels)
+            for at in range(summed):
+                array_at(FLOAT, shared.sums)[chunk * summed + at] = array_at(FLOAT, job.sums)[at]
             chunk = take_ticket(job.next_chunk)
 
     sweep.__name__ = visit.__name__
