@@ -72,6 +72,6 @@ def test_one_entry_goes_as_far_as_the_largest_count_allows(name):
 def test_swap_gives_up_a_change_of_its_best_input_only_for_a_clearly_better_one(rival, expected):
     x, row = torch.tensor([[1.0, 0, 0, 0]]), torch.tensor([0])
     best = Best(None, torch.zeros_like(x), row)
-    move = swapping(x, Threat("l0", 1, 0, 2), 10, 1.0, best)
+    move = swapping(None, x, Threat("l0", 1, 0, 2), 10, 1.0, best)
     gradient = torch.tensor([[-1.0, rival / 2, -9, 0.1]])
     assert move(Iterate(x, x, x), gradient, row, 0, None).x_adv[0].tolist() == expected

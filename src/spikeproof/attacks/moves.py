@@ -15,7 +15,7 @@ from spikeproof.attacks.threat import Threat
 def move_for(target: Target, x: Tensor, threat: Threat, steps: int, relative_step: float = 1.0) -> Move:
     """For runs of `steps` steps around the clean inputs `x`."""
     if threat.norm == "l0":
-        return swapping(x, threat, steps, relative_step)
+        return swapping(target, x, threat, steps, relative_step)
     if threat.norm == "shift":
         return retiming(target, x, threat, steps, relative_step)
     if isinstance(target, InteriorTarget) and target.recodes:

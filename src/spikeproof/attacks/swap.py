@@ -12,6 +12,8 @@ from spikeproof.attacks.threat import TINY, Threat, per_sample
 # A run that goes back to its best input: the head start of that input's changes, as a share of a typical gain
 # among the best, and the least weight of a new gradient in the mean, without which nothing would overtake them.
 HEAD_START, LEAST_WEIGHT = 0.1, 0.05
+# After its first step it raises each gain by up to this share at random, or it would go round in circles.
+JITTER = 0.12
 
 
 def swap(
@@ -33,11 +35,13 @@ def swap(
     loss is the margin to the k-th likeliest wrong class.
     """
     best = Best(target, x, y)
-    move = swapping(x, threat, steps, relative_step, best)
+    move = swapping(target, x, threat, steps, relative_step, best)
     return climb(target, x, y, threat, start, move, steps, loss, toward, best)
 
 
-def swapping(x: Tensor, threat: Threat, steps: int, relative_step: float, best: Best | None = None) -> Move:
+def swapping(
+    target: Target, x: Tensor, threat: Threat, steps: int, relative_step: float, best: Best | None = None
+) -> Move:
     least, most = count_range(x, threat)
     down, up, budget = (least - x).flatten(1), (most - x).flatten(1), min(int(threat.eps), x[0].numel())
 
@@ -53,6 +57,8 @@ def swapping(x: Tensor, threat: Threat, steps: int, relative_step: float, best: 
         weight = max(relative_step * settling(step, steps), LEAST_WEIGHT if best else 0)
         mean = mean.lerp(gradient / per_sample(unit, clean), min(weight, 1))
         slope = mean.add(_favouring(best.x[rows] - clean), alpha=HEAD_START) if best else mean
+        if best and step:
+            slope.addcmul_(slope, target.uniform(x.shape[1:], rows).to(x.dtype), value=JITTER)
         places = best_changes(slope)[1]
         slope, low, high = (each.flatten(1).gather(1, places) for each in (slope, low, high))
         changes = low * (slope < 0) + high * (slope > 0)

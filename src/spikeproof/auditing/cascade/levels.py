@@ -27,7 +27,7 @@ class Tuned(Enum):
 
 BEST, SECOND, OTHER_RESET, FIXED, SHARPER, SOFTER, SHARPEST = Tuned
 OWN = None
-MAIN, RACE, BREED, EVOLVE, SOLVE = "main", "race", "breed", "evolve", "solve"
+MAIN, RACE, BREED, EVOLVE, SOLVE, SWAP = "main", "race", "breed", "evolve", "solve", "swap"
 # The settings that say how long a stage runs. With one of them at zero, the stage is left out.
 LENGTHS = ("steps", "rounds", "queries")
 # A model is small if a pass of one sample takes less work than this. Its calls then cost more than its samples.
@@ -122,6 +122,11 @@ def _level(budget: int) -> Level:
         _race(by(0, 140, 300), by(0, 0.06, 0.2), 1, SHARPER, restarts=3),
         _polish(by(0, 400, 800), by(0, 0.15, 0.35), 0.25),
         _race(by(0, 200, 500), by(0, 0.04, 0.12), 1, SOFTER, restarts=by(0, 1, 3)),
+        # The last of the margin goes by luck under l0, and each sharpness tries other swaps.
+        *(
+            Stage(SWAP, {"steps": by(0, 600, 1500), "relative_step": 0.1}, by(0, 0.04, 0.12), each, warm=True)
+            for each in (SHARPER, SHARPEST, BEST)
+        ),
     )
     # What others have published, as a guard against a blind spot of our own searches.
     peers = (

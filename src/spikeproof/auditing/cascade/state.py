@@ -17,14 +17,14 @@ from spikeproof.attacks.route import Route
 from spikeproof.attacks.solve import solve
 from spikeproof.attacks.spec import SOURCES, AttackSpec
 from spikeproof.attacks.threat import THREATS, Threat
-from spikeproof.auditing.cascade.levels import BREED, EVOLVE, MAIN, RACE, SOLVE, Level
+from spikeproof.auditing.cascade.levels import BREED, EVOLVE, MAIN, RACE, SOLVE, SWAP, Level
 from spikeproof.auditing.running.runner import CutShort, Outcome, Runner
 from spikeproof.auditing.running.scoring import mean
 from spikeproof.auditing.setup.preflight import Findings
 from spikeproof.records.audit import Accuracy, ActivityRecord, Check, DrawsPoint, Role
 
 # What `MAIN` stands for. Each takes a start, `steps`, `relative_step`, `loss` and `toward`.
-MAIN_ATTACKS = {"linf": "sa-pgd", "l2": "sa-pgd", "l0": "swap", "shift": "retime"}
+MAIN_ATTACKS = {"linf": "sa-pgd", "l2": "sa-pgd", "l0": SWAP, "shift": "retime"}
 RECODE = "recode"
 # `--attacks` does not offer these.
 SEARCHES = {
@@ -98,7 +98,7 @@ class Cascade:
     def own_attack(self, name: str, route: Route, plain: bool = False, **settings: Any) -> AttackSpec:
         """An attack of the audit's choosing. Unless `plain`, the searches use what is known of the model's inside."""
         recodes = bool(self.interior.encoder) and name in (MAIN, RACE, BREED) and not plain
-        finer = bool(self.interior.counts) and name in (MAIN, RACE, EVOLVE) and not plain
+        finer = bool(self.interior.counts) and name in (MAIN, RACE, EVOLVE, SWAP) and not plain
         inside = recodes or finer or name in (BREED, SOLVE)
         if name == MAIN:
             name = RECODE if recodes else MAIN_ATTACKS[self.threat.norm]
