@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from benchmarks.speed import networks
+from benchmarks.speed.panels import block_products
 from benchmarks.speed.steps import Step, attack_step, interleaved, training_step
 from spikeproof.nn.faster import coarse_type
 from spikeproof.nn.gradients import GradientRun
@@ -94,7 +96,7 @@ def _ours(shape: LayerShape, dtype: torch.dtype) -> Iterator[tuple[Step, Tensor,
 
 
 def _whole_layer(shape: LayerShape, dtype: torch.dtype) -> Step:
-    """Both passes of a narrow layer, whose products cannot be timed apart from its transforms."""
+    """Both passes of a narrow layer, with its transforms."""
     images, upstream = (
         torch.randn(shape.rows // 4, 8, 8, channels).movedim(3, 1).to(dtype).requires_grad_()
         for channels in (shape.inputs, shape.outputs)
@@ -112,7 +114,11 @@ def _layer_times(shape: LayerShape, dtype: torch.dtype, rounds: int) -> Counter[
         ms["best library"] = min(time for side, time in ms.items() if side != "spikeproof")
         total.update({side: slabs * time for side, time in ms.items()})
     if shape.narrow:
-        total.update(interleaved({"spikeproof": _whole_layer(shape, dtype)}, rounds))
+        layer = _whole_layer(shape, dtype)
+        in_slabs = patch.object(convolution, "WIDEST_NARROW_LAYER", 0)(layer)
+        alone = block_products(shape.rows, shape.inputs, shape.outputs, dtype)
+        sides = {"spikeproof": alone, "with the transforms": layer, "with them, in slabs": in_slabs}
+        total.update(interleaved(sides, rounds))
     return total
 
 
