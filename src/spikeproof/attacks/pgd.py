@@ -1,5 +1,6 @@
 """Projected gradient descent (Madry et al., 2018) and its one-step case, FGSM (Goodfellow et al., 2015)."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from spikeproof.attacks.losses import LOSSES, LossName
 from spikeproof.attacks.retime import retime_for_training
 from spikeproof.attacks.target import Target
-from spikeproof.attacks.threat import Threat
+from spikeproof.attacks.threat import Threat, per_sample
 
 
 def perturb(
@@ -33,7 +34,27 @@ def perturb(
     start = threat.random_start(x, generator) if random_start else x
     if threat.norm == "shift":
         return retime_for_training(gradient_at, start, x, threat, steps)
+    if threat.norm == "l0":
+        return _with_entries_changed(gradient_at, start, x, threat, steps)
     return ascend(gradient_at, start, x, threat, steps, step_size)
+
+
+def _with_entries_changed(
+    gradient_at: Callable[[Tensor], Tensor], at: Tensor, x: Tensor, threat: Threat, steps: int
+) -> Tensor:
+    """Each step spends its share of an l0 budget on the entries that gain most by going to an end of their range.
+
+    A count with no limit goes up to the sample's largest, or by one.
+    """
+    (low, high), found = threat.limits(x), x
+    top = per_sample(x.flatten(1).amax(1), x).maximum(x + 1) if math.isinf(threat.high) else high
+    for step in range(1, steps + 1):
+        gradient = gradient_at(at)
+        wanted = torch.where(found != x, found, torch.where(gradient > 0, top, low))
+        gains = (gradient * (wanted - x)).masked_fill(found != x, math.inf).flatten(1)
+        best = gains.topk(min(int(threat.eps) * step // steps, gains.shape[1]), dim=1).indices
+        at = found = x.flatten(1).scatter(1, best, wanted.flatten(1).gather(1, best)).view(x.shape)
+    return found
 
 
 def training_step(steps: int) -> float:

@@ -64,8 +64,7 @@ class InnerAttack(Traits):
         return [] if self.eps is None else [self.eps]
 
     def check_threat(self, name: str, threat: Threat) -> None:
-        if threat.norm == "l0":
-            raise InputError(f"{name} has no attack to train with under l0. Use the defense ibp.")
+        """Every threat has an attack. That this hook is defined tells the recipe that its ε is needed."""
 
     def check_users_model(self, name: str, model: nn.Module, x: Tensor) -> None:
         if self.surrogate and not any(isinstance(layer, SpikingLayer) for layer in model.modules()):
