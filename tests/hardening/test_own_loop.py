@@ -1,6 +1,8 @@
 """`Adversary` and `Bounds` in a training loop of the user's."""
 
+import contextlib
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -10,6 +12,10 @@ from torch import nn
 
 import spikeproof
 from spikeproof.adapters.driving import drive
+from spikeproof.adapters.foreign.detection.staircases import find_staircase
+from spikeproof.adapters.foreign.faster_layers import faster_layers
+from spikeproof.attacks.pgd import perturb
+from spikeproof.attacks.threat import Threat
 from spikeproof.errors import InputError
 from tests.adapters.kit import library
 from tests.devices.stand_in import stand_in
@@ -154,3 +160,32 @@ def test_both_run_on_a_stand_in_for_a_gpu(kind):
 def test_a_built_in_model_refuses_the_flags(tmp_path):
     with pytest.raises(InputError, match="loop, steps: only a model of your own"):
         tiny.train(tmp_path, **BY_STEP)
+
+
+def test_faster_layers_keep_the_values_and_their_order_in_memory():
+    model = seeded(lambda: nn.Sequential(nn.Conv2d(1, 16, 4, 2, 1), nn.Linear(4, 3))).requires_grad_(False)
+    x, found = X.clone().requires_grad_(), []
+    for way in (contextlib.nullcontext(), faster_layers(model)):
+        with way:
+            logits = model[1](model[0](x).view(-1, 4))
+        found.append((logits, *torch.autograd.grad(logits.sum(), x)))
+    torch.testing.assert_close(found[0][0], found[1][0])
+    assert (found[0][1] - found[1][1]).norm() < 0.02 * found[0][1].norm()
+    assert "_conv_forward" not in vars(model[0]) and "forward" not in vars(model[1])
+
+
+@pytest.mark.parametrize(("most", "beyond"), [(3, 15.2), (math.inf, 0.2)])
+def test_an_even_staircase_gives_the_distance_to_its_nearest_threshold(most, beyond):
+    stairs = find_staircase(lambda v: (2 * v).floor().clamp(0, most), torch.zeros(4, 256), None)
+    distances, factor = stairs.nearest_edge(torch.tensor([-1.0, 0.6, 0.9, 9.1]))
+    assert [*distances.tolist(), factor] == pytest.approx([-3, 0.2, -0.2, beyond, 2], abs=0.01)
+    uneven = find_staircase(lambda v: v.clamp(0, 3).square().floor(), torch.zeros(4, 256), None)
+    assert uneven.nearest_edge(distances) is None
+
+
+@pytest.mark.parametrize(("high", "expected"), [(3, [0, 3, 0, 0]), (math.inf, [0, 2, 0, 0])])
+@pytest.mark.parametrize("steps", [1, 2])
+def test_under_l0_training_changes_the_entries_that_gain_most(high, expected, steps):
+    x, slope = torch.tensor([[2.0, 0, 0, 0]]), torch.tensor([-2.0, 3, -9, 1])
+    found = perturb(lambda at: at @ slope, x, Threat("l0", 2, 0, high), steps=steps, step_size=1)
+    assert found.tolist() == [expected]

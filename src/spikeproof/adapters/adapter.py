@@ -16,6 +16,7 @@ from spikeproof.errors import InputError
 from spikeproof.graph.bounds.proof import Proof, prove
 from spikeproof.graph.run import Neurons
 from spikeproof.nn.backend import kernel_name
+from spikeproof.nn.faster import FasterForms
 from spikeproof.nn.gradients import GradientRun, SpikeGradient, swapped_layers
 from spikeproof.nn.modes import detached_resets, evaluating, frozen
 from spikeproof.nn.neuron import LIF
@@ -58,6 +59,10 @@ class Adapter:
         """As `prepared`, for a model that has been prepared before, and whose weights may have changed since."""
         with evaluating(self.model), frozen(self.model), self.draw(seed), self.runnable():
             yield
+
+    def hurried(self) -> AbstractContextManager[object]:
+        """Passes may round otherwise, and their gradients be coarser. That serves training, and scores nothing."""
+        return FasterForms(coarse=True).allowed()
 
     def runnable(self) -> AbstractContextManager[object]:
         """Neurons whose own backend cannot run here take another."""

@@ -103,7 +103,7 @@ class Adversary:
         # The attack has no reason to stop at the first wrong answer, which `transfer` says.
         access = Access(route, draws=self._draws, transfer=True, batch_size=len(x))
         kind = TARGETS.get(route.gradient, Target)
-        with self._adapter.resumed(seed):
+        with self._adapter.resumed(seed), self._adapter.hurried():
             target = kind(self._adapter, x, y, threat, access, range(seed, seed + len(x)))
             found = self._spec.attack.function(target, x, y, threat, **self._spec.settings)
         return threat.project(found.detach(), x)

@@ -20,6 +20,7 @@ from spikeproof.adapters.foreign.calling.driver import DrivenModel
 from spikeproof.adapters.foreign.calling.fitting import Trial, fit_driver
 from spikeproof.adapters.foreign.calling.suggesting import advice
 from spikeproof.adapters.foreign.copying.computation import Uncopyable
+from spikeproof.adapters.foreign.faster_layers import faster_layers
 from spikeproof.adapters.foreign.intercept import replaced
 from spikeproof.adapters.foreign.loading import unwrapped
 from spikeproof.adapters.foreign.probe import probe
@@ -49,7 +50,7 @@ class ForeignAdapter(Adapter):
         super().__init__(unwrapped(model))
         self._options, self._taken = options, taken
         self._run: GradientRun | None = None
-        self._through = self._detach = False
+        self._through = self._detach = self._hurried = False
         self._clean = torch.zeros(0)  # The samples on which copies are made and checked.
         self._copies: dict[_Way, Callable | None] = {}  # The first serves passes without gradients too.
 
@@ -125,6 +126,11 @@ class ForeignAdapter(Adapter):
         return runnable_backends(self.model, self.device)
 
     @contextmanager
+    def hurried(self) -> Iterator[None]:
+        with faster_layers(self.model), replaced(vars(self), "_hurried", True):
+            yield
+
+    @contextmanager
     def swapped(self, run: GradientRun) -> Iterator[None]:
         if run.gradient.rate_based:
             self._rates.require(run.gradient)  # Refuses before any work is done.
@@ -192,6 +198,7 @@ class ForeignAdapter(Adapter):
             "through": way.through,
             "cuts": self.probe.opens_cuts,
             "detach_resets": way.detached,
+            "nearest_only": self._hurried,
         }
         if run is None or not run.gradient.rate_based:
             return self._passes.rewired(x, Rewiring(self.probe.spike_map, run, **how), encoded)

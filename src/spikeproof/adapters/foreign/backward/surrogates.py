@@ -12,6 +12,7 @@ from spikeproof.adapters.foreign.backward.lending import Lenders, lend
 from spikeproof.adapters.foreign.backward.resets import ARITHMETIC, ResetCutter
 from spikeproof.adapters.foreign.backward.straight_through import StraightThrough
 from spikeproof.adapters.foreign.detection.layers import SpikeCall, SpikeMap
+from spikeproof.adapters.foreign.detection.staircases import Staircase
 from spikeproof.adapters.foreign.detection.thresholds import COMPARISONS, shaped_like
 from spikeproof.adapters.foreign.intercept import Call, Key, Watcher, tensors_in
 from spikeproof.nn.gradients import ARCTAN, GradientRun
@@ -24,7 +25,8 @@ DETACHING = ("detach", "data")
 class Rewiring(Watcher):
     """`run` gives the spikes' slopes. Without one they keep the model's own gradient, where it has any.
 
-    `on_spikes` is told of each call that is swapped, with its spikes and their distance.
+    `on_spikes` is told of each call that is swapped, with its spikes and their distance. With `nearest_only`, a
+    staircase of even steps has the slope of one threshold, which costs far less than that of all around it.
     """
 
     def __init__(
@@ -35,9 +37,11 @@ class Rewiring(Watcher):
         cuts: bool = False,
         detach_resets: bool = False,
         on_spikes: Callable[[Key, Tensor, Tensor], None] | None = None,
+        nearest_only: bool = False,
     ) -> None:
         super().__init__()
         self._map, self._run, self._cuts, self._on_spikes = spike_map, run, through and cuts, on_spikes
+        self._nearest_only = nearest_only
         self._lenders, self._before_detach = Lenders(), Lenders()
         self._through = StraightThrough(self._lenders, cuts) if through else None
         self.resets = ResetCutter() if detach_resets else None
@@ -157,7 +161,9 @@ class Rewiring(Watcher):
     def _lent(self, spike: SpikeCall, values: Tensor, distance: Tensor) -> Tensor:
         """`values`, with the sum of the rule's slopes at the thresholds as their derivative by `distance`."""
         run, slopes = self._run or GradientRun(DEFAULT_GRADIENT), []
-        for slot, (edge, height) in enumerate(spike.step.edges(distance.detach())):
+        step, at = spike.step, distance.detach()
+        one = self._nearest_only and isinstance(step, Staircase) and step.nearest_edge(at)
+        for slot, (edge, height) in enumerate([one] if one else step.edges(at)):
             slope = run.slope((spike.layer, slot), spike.axis.time_first(edge), sample_axis=1)
             slope = spike.axis.restored(slope, distance)
             slopes.append(slope * height if isinstance(height, Tensor) or height != 1 else slope)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -59,6 +60,26 @@ class Staircase:
             distance = (rows - self.thresholds.gather(1, index)) / self.spacing
             factor = (self.heights.gather(1, index) / self.spacing).expand_as(rows)
             yield _from_rows(distance, self.groups, membrane), _from_rows(factor, self.groups, membrane)
+
+    def nearest_edge(self, membrane: Tensor) -> tuple[Tensor, float] | None:
+        """As `edges`, for the nearest threshold alone. None unless all steps of all neurons are alike."""
+        if self._even is None:
+            return None
+        (first, spacing, height), (low, high) = self._even, self.limits
+        place = (membrane.float() - first).div_(spacing)
+        ends = 0 if low == -math.inf else -math.inf, self.count - 1 if high == math.inf else math.inf
+        return place.sub_(place.round().clamp_(*ends)), height / spacing
+
+    @cached_property
+    def _even(self) -> tuple[float, float, float] | None:
+        """The first threshold, the gap between two and the height of each."""
+        gaps, height = self.thresholds.diff(dim=1), self.heights[0, 0]
+        if len(gaps) > 1 or not gaps.numel():
+            return None
+        even = torch.allclose(gaps, gaps.mean(), rtol=0.01) and torch.allclose(
+            self.heights, height, rtol=0.01
+        )
+        return (float(self.thresholds[0, 0]), float(gaps.mean()), float(height)) if even else None
 
     def spanning(self, like: Tensor, width: float = 1.0) -> Tensor:
         """Membranes in the shape of `like`, each within `width` half stairs of one of the thresholds."""
