@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any, ClassVar
 
 import torch
@@ -12,16 +13,20 @@ from torch import Tensor, nn
 
 from spikeproof import progress
 from spikeproof.attacks.threat import Threat
+from spikeproof.data.sampling import spread
 from spikeproof.defenses.base import Descend, Preparation, Step
 from spikeproof.defenses.sparsity import SparseWeights
 from spikeproof.errors import InputError
 from spikeproof.graph import Graph, NotUnderstood, walk
 from spikeproof.graph.bounds.inputs import require_bounded
 from spikeproof.graph.bounds.margins import Margins
+from spikeproof.graph.bounds.rescaling import recentre, step_shares
 from spikeproof.graph.bounds.sharpening import can_sharpen, sharpen
 from spikeproof.graph.bounds.training import training_margins
 from spikeproof.nn.modes import batch_norms
 from spikeproof.records.settings import LARGEST, Number
+
+MEASURED_BATCHES, MEASURED_SAMPLES = 64, 128
 
 
 class IntervalTraining(SparseWeights):
@@ -43,6 +48,9 @@ class IntervalTraining(SparseWeights):
     """For neurons with a leak or a hard reset, on images. Above 1, the whole run takes one time step, and after it
     the hidden currents grow by this factor, so that a neuron fires at every step or never. It needs a bias before each.
     """
+    rescale: bool | None = None
+    """Whether hidden currents on images start centred on their neurons' thresholds, and each layer's steps fit its
+    neurons and its width."""
     leniency: float = Field(0.0, ge=0, le=1)
     """The loss is (1 − pᵠ) / q for this q and the worst-case probability p (Zhang and Sabuncu, 2018). At 0 it is
     cross-entropy. Above that it spends less on samples that are far from a proof.
@@ -56,6 +64,8 @@ class IntervalTraining(SparseWeights):
 
     _walked: tuple[nn.Module, Graph] | None = PrivateAttr(None)
     _sharpens: bool = PrivateAttr(False)
+    _shares: dict[Tensor, float] = PrivateAttr(default_factory=dict)
+    _before: dict[Tensor, Tensor] = PrivateAttr(default_factory=dict)
 
     replayable_steps: ClassVar[bool] = True
     recipe_defaults: ClassVar[dict[str, Any]] = {
@@ -81,14 +91,18 @@ class IntervalTraining(SparseWeights):
         return self.conflicts | (stretched if self.sharpen > 1 else {})
 
     def phase(self, step: Step) -> Hashable:
-        # Other threats read their budget as a number, and sharpening moves the weights between epochs.
-        return None if step.threat.norm != "linf" or self.sharpen > 1 else step.progress < self.rates
+        # Other threats read their budget as a number, and these two settings act on the weights around each step.
+        moves_weights = self.sharpen > 1 or self.rescale
+        return None if step.threat.norm != "linf" or moves_weights else step.progress < self.rates
 
     def check_threat(self, name: str, threat: Threat) -> None:
         require_bounded(threat)
 
     def prepare(self, model: nn.Module, preparation: Preparation) -> None:
-        self._graph(model, next(preparation.batches())[0])
+        graph = self._graph(model, next(preparation.batches())[0])
+        if self.rescale and graph.nodes[0].steps == 1:
+            x = torch.cat([x for x, _ in islice(preparation.batches(), MEASURED_BATCHES)])
+            recentre(graph, x[spread(len(x), MEASURED_SAMPLES)], self._sharpens)
         if self.sharpen > 1 and not self._sharpens:
             progress.say(
                 "Nothing is sharpened: that is for leaky or hard-reset neurons on images, each with a bias."
@@ -100,12 +114,15 @@ class IntervalTraining(SparseWeights):
         # Between epochs the model is sharp, so that what is validated and stored is what the run is making.
         if self._sharpens and step.progress and _begins_an_epoch(step):
             sharpen(walked.current(), 1 / self.sharpen)
+        self._before = {tensor: tensor.detach().clone() for tensor in self._shares}
         rates = self._sharpens or (step.progress < self.rates and walked.nodes[0].steps == 1)
         given = {field.name: getattr(step, field.name) for field in fields(Step)}
         given["threat"] = replace(step.threat, eps=step.threat.eps * self.relative_eps * ramp)
         descend(_BoundedStep(**given, walked=walked, rates=rates, sharp=self._sharpens, settings=self))
 
     def after_update(self, step: Step) -> None:
+        for tensor, before in self._before.items():
+            tensor.lerp_(before, 1 - self._shares[tensor])
         if self._sharpens and _begins_an_epoch(step, ahead=1):
             sharpen(self._graph(step.model, step.x).current(), self.sharpen)
 
@@ -116,6 +133,7 @@ class IntervalTraining(SparseWeights):
             except NotUnderstood as reason:
                 raise InputError(f"ibp needs bounds for every layer. {reason} Use another model.") from None
             self._sharpens = self.sharpen > 1 and can_sharpen(self._walked[1])
+            self._shares = step_shares(self._walked[1], self._sharpens) if self.rescale else {}
         return self._walked[1]
 
 

@@ -27,12 +27,13 @@ SHARED: dict[str, Any] = {
 BOUNDS: dict[str, Any] = {
     "learning_rate": 0.02,
     "ibp": {
-        "relative_eps": 1.1,
+        "relative_eps": 1.2,
         "warmup": 0.5,
         "rates": 0.9,
         "sharpen": 64,
-        "leniency": 0.3,
-        "central": 0.02,
+        "rescale": True,
+        "leniency": 0.5,
+        "central": 0.2,
         "l1": 3e-5,
         "proportional": True,
     },
@@ -45,7 +46,7 @@ ADVERSARIAL: dict[str, Any] = {
 }
 SETTINGS = {"bounds": BOUNDS, "adversarial": ADVERSARIAL, "named": {"learning_rate": 0.002}}
 # By default a run shows the network about this many samples, within these numbers of epochs.
-SAMPLES_SHOWN = {"bounds": 480_000, "adversarial": 120_000, "named": 120_000}
+SAMPLES_SHOWN = {"bounds": 600_000, "adversarial": 120_000, "named": 120_000}
 FEWEST_EPOCHS, MOST_EPOCHS = 5, 100
 LARGEST_LOGIT = 8.0
 

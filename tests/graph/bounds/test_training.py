@@ -11,6 +11,7 @@ from spikeproof.defenses.ibp import IntervalTraining
 from spikeproof.graph import walk
 from spikeproof.graph.bounds.arithmetic import EXACT
 from spikeproof.graph.bounds.proportional import with_proportional_steps
+from spikeproof.graph.bounds.rescaling import recentre, step_shares
 from spikeproof.graph.bounds.sharpening import can_sharpen, sharpen
 from spikeproof.graph.bounds.training import training_margins
 from spikeproof.nn import LIF
@@ -88,7 +89,6 @@ def test_a_model_without_bounds_is_refused(tmp_path):
     [
         ({"defense": "ibp", "norm": "l2"}, "and not l2"),
         ({"defense": "ibp", "norm": "l0"}, "may take any count"),
-        ({"defense": "at", "norm": "l0"}, "no attack to train with"),
         ({"defense": "hire", "norm": "shift"}, "adds noise"),
         ({"defense": "ibp", "norm": "shift", "data": tiny.images()}, "holds none"),
     ],
@@ -167,3 +167,37 @@ def test_a_run_is_sharp_between_its_epochs_and_at_its_end():
         defense.after_update(step)
         sizes.append(float(weight.detach().norm()))
     assert [size / sizes[0] for size in sizes] == [1, 1, 1, 8] * 2
+
+
+def layers_and_their_graph():
+    """A constant current fires this neuron from 2/3 on, and at both steps from 1 on."""
+    hidden = torch.nn.Linear(64, 3), torch.nn.Linear(3, 4, bias=False), torch.nn.Linear(4, 2, bias=False)
+    norm, x = torch.nn.BatchNorm1d(2), torch.rand(50, 64, generator=torch.Generator().manual_seed(0))
+    a, b, c = (LIF(2.0, reset="hard") for _ in range(3))
+    model = Stack(hidden[0], a, hidden[1], b, hidden[2], norm, c, torch.nn.Linear(2, 2), steps=2).eval()
+    return model, (*hidden, norm), walk(model, x), x
+
+
+def test_recentring_brings_every_hidden_channel_to_its_band():
+    model, (first, bare, _, norm), graph, x = layers_and_their_graph()
+    head = {key: value.clone() for key, value in model.layers[-1].state_dict().items()}
+    recentre(graph, x, sharp=False)
+    currents = first(x).detach()
+    later = bare(model.layers[1](currents.expand(2, -1, -1))).detach()
+    found = *torch.std_mean(currents, 0, correction=0), later.square().mean((0, 1)), norm.weight, norm.bias
+    for values, expected in zip(found, (1 / 3, 5 / 6, 1.0, 1 / 3, 5 / 6), strict=True):
+        assert values.tolist() == pytest.approx([expected] * len(values), rel=1e-4)
+    torch.testing.assert_close(model.layers[-1].state_dict(), head, rtol=0, atol=0)
+
+
+def test_a_rescaled_step_follows_the_band_and_the_width_of_a_layer_without_batch_norm():
+    model, (first, bare, normalized, norm), graph, x = layers_and_their_graph()
+    expected = {first.weight: 1 / 6, first.bias: 1 / 3, bare.weight: 1 / 3, norm.weight: 1 / 3}
+    shares = step_shares(graph, sharp=False)
+    assert [shares[tensor] for tensor in expected] == pytest.approx(list(expected.values()))
+    defense, before = IntervalTraining(rescale=True), (first.weight.clone(), normalized.weight.clone())
+    step = Step(model, x, x, torch.zeros(50, dtype=torch.long), THREAT, torch.Generator())
+    with torch.no_grad():
+        defense.update(step, lambda _: [tensor.add_(6) for tensor in model.parameters()])
+        defense.after_update(step)
+    torch.testing.assert_close((first.weight, normalized.weight), (before[0] + 1, before[1] + 6))

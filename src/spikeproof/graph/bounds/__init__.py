@@ -9,5 +9,6 @@ class leads every other at the worst end of the last interval.
   and `head` those for the last layers.
 - `arithmetic` says how far float32 rounding can move a sum, and which settings of PyTorch keep to that.
 - `training` gives the bounds fast and differentiable, with the neurons of `firing`. `steady` lets one step stand
-  in for all, `sharpening` makes that come true, and `proportional` keeps the bounds narrow.
+  in for all, `sharpening` makes that come true, and `rescaling` brings the currents to where they have a gradient.
+  Both change the parameters that `sources` finds. `proportional` keeps the bounds narrow.
 """

@@ -6,14 +6,13 @@ for the cost of one time step, and its currents are then stretched about that st
 """
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from spikeproof.graph import Graph, layers
 from spikeproof.graph.bounds import steady
 from spikeproof.graph.bounds.neurons import counts_spikes
 from spikeproof.graph.bounds.rules import LINEAR
-
-Stretchable = layers.Weighted | layers.BatchNorm
+from spikeproof.graph.bounds.sources import source_of
 
 
 def timing_matters(graph: Graph, number: int) -> bool:
@@ -31,7 +30,7 @@ def can_sharpen(graph: Graph) -> bool:
         graph.nodes[0].steps == 1
         and not all(counts_spikes(fire.neuron) for fire in timed.values())
         and not any(isinstance(layer, layers.Fire) for number in integrators for layer in graph.after(number))
-        and all(_source(graph, number, fire) for number, fire in timed.items())
+        and all(_can_stretch(graph, number, fire) for number, fire in timed.items())
     )
 
 
@@ -39,7 +38,7 @@ def can_sharpen(graph: Graph) -> bool:
 def sharpen(graph: Graph, factor: float) -> None:
     """Stretch those currents by `factor`, in the model's own parameters. The graph must be `current`."""
     for number, fire in _timed(graph).items():
-        source = _source(graph, number, fire)
+        source = source_of(graph, number)
         assert source and source.weight is not None and source.bias is not None
         middle = _middle(fire, source.bias).flatten()
         source.weight.mul_(factor)
@@ -56,25 +55,7 @@ def _middle(fire: layers.Fire, like: Tensor) -> Tensor:
     return torch.as_tensor((first + last) / 2).to(like)
 
 
-def _source(graph: Graph, number: int, fire: layers.Fire) -> Stretchable | None:
-    """The layer whose weight and bias set these neurons' currents, and nothing else."""
-    neuron, shape = fire.neuron, graph.nodes[number].shape
+def _can_stretch(graph: Graph, number: int, fire: layers.Fire) -> bool:
+    neuron, source = fire.neuron, source_of(graph, number)
     refractory = neuron.hard_reset and neuron.timing == "late"
-    if neuron.most_spikes != 1 or refractory or not torch.as_tensor(neuron.gain).gt(0).all():
-        return None
-    while len(graph.readers(number := graph.nodes[number].inputs[0])) == 1:
-        layer = graph.nodes[number].layer
-        if isinstance(layer, Stretchable):
-            own = [tensor for tensor in (layer.weight, layer.bias) if isinstance(tensor, nn.Parameter)]
-            uses = sum(
-                tensor is part for node in graph.nodes for tensor in node.layer.tensors() for part in own
-            )
-            if not len(own) == uses == 2:
-                return None
-            by_channel = graph.nodes[number].shape[0] == shape[0] == len(own[1])
-            allowed = (shape[0] if by_channel else 1, *[1] * (len(shape) - 1))
-            return layer if torch.broadcast_shapes(_middle(fire, own[1]).shape, allowed) == allowed else None
-        averages = isinstance(layer, layers.AveragePool) and not (layer.divisor or any(layer.padding))
-        if not (averages or isinstance(layer, layers.MaxPool | layers.Reshape)):
-            return None
-    return None
+    return neuron.most_spikes == 1 and not refractory and source is not None and source.bias is not None
