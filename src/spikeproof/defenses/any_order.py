@@ -3,7 +3,6 @@
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
-import torch.nn.functional as F
 from pydantic import Field, PrivateAttr
 from torch import Tensor, nn
 
@@ -27,10 +26,6 @@ class AnyOrder(Defense):
 
     warmup: float = Field(0.5, ge=0, le=1)
     """The fraction of the run over which the disorder and the jitter grow from nothing."""
-    coarse: float = Field(0.0, ge=0, le=1)
-    """The first fraction of the run, in which `merge` frames are taken as one, to save time."""
-    merge: int = Field(5, ge=1, le=1024)
-    """How many frames those are."""
     temperature: float = Field(20.0, gt=0, le=LARGEST)
     """The number of output spikes that count as one unit of a logit."""
     leniency: float = Field(0.3, ge=0, le=1)
@@ -94,17 +89,7 @@ class _DisorderedStep(Step):
 
     def logits_on(self, x: Tensor) -> Tensor:
         settings = self.settings
-        merge = min(settings.merge, x.shape[1]) if self.progress < settings.coarse else 1
-        if merge > 1:
-            # The groups begin anywhere, or the network would learn where they do.
-            lead = self.seed % merge
-            x = (
-                F.pad(x, (0, 0) * (x.ndim - 2) + (lead, -(lead + x.shape[1]) % merge))
-                .unflatten(1, (-1, merge))
-                .sum(2)
-            )
-        # Merged frames smooth over the bursts at which the bounds are widest, so they get more than their share.
-        slack = (min(1.0, self.progress / settings.warmup) if settings.warmup else 1.0) / merge**0.75
+        slack = min(1.0, self.progress / settings.warmup) if settings.warmup else 1.0
         cores = cores_of(self.walked.current())
         events = x.reshape(*x.shape[:2], *cores[0].inputs)
         return (

@@ -50,7 +50,7 @@ class Core:
 
     def charge(self, counts: Tensor, weight: Tensor) -> Tensor:
         """What events [..., *inputs] bring to each neuron through `weight`, which stands in for the core's own."""
-        images = self._pool(counts)
+        images = self.pool_events(counts)
         if self.dense:  # Channels come last in memory, and this order copies only the weights.
             charges = faster.linear(images.movedim(1, -1).flatten(1), weight.movedim(1, -1).flatten(1))[
                 ..., None, None
@@ -71,9 +71,10 @@ class Core:
         The weights are subtracted first, so that what both have in common cancels.
         """
         differences = (own[:, None] - others).flatten(2)
-        fewest, most = (self._pool(counts).flatten(1)[..., None] for counts in (fewest, most))
+        fewest, most = (self.pool_events(counts).flatten(1)[..., None] for counts in (fewest, most))
         return (differences @ fewest + differences.clamp(max=0) @ (most - fewest))[..., 0]
 
-    def _pool(self, counts: Tensor) -> Tensor:
+    def pool_events(self, counts: Tensor) -> Tensor:
+        """From [..., *inputs] to one batch of [*pooled]."""
         images = counts.reshape(-1, *self.inputs)
         return F.avg_pool2d(images, self.pool, divisor_override=1) if self.pool > 1 else images

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from spikeproof.errors import InputError
-from spikeproof.graph.chip.core import Core
+from spikeproof.graph.chip.core import Core, Shape
+from spikeproof.graph.layers import Pair
 from spikeproof.nn.step import HIGHEST
 
 # For one sample, into or out of one core.
@@ -44,27 +45,47 @@ class Stream(NamedTuple):
         return flat.reshape(frames, addresses)
 
 
+class Synapses(NamedTuple):
+    """Those from `starts[a]` to `starts[a + 1]` lead from the pooled address a to one of `size` places in the map.
+
+    A tap is a place in the kernel. Every channel has the same synapses.
+    """
+
+    starts: np.ndarray
+    places: np.ndarray
+    taps: np.ndarray
+    size: int
+
+    @staticmethod
+    def of(core: Core) -> "Synapses":
+        return _synapses(core.pooled, core.weight.shape[2:], core.padding, core.stride)
+
+
+@functools.lru_cache(16)
+def _synapses(shape: Shape, kernel: Pair, padding: Pair, stride: Pair) -> Synapses:
+    # Numbered from one, so that zero is the padding.
+    numbers = torch.arange(1, math.prod(shape) + 1, dtype=torch.float64).view(1, *shape)
+    windows = F.unfold(numbers, kernel, padding=padding, stride=stride)[0].long().numpy()
+    taps, places = windows.nonzero()
+    order = np.argsort(windows[taps, places], kind="stable")
+    taps, places = taps[order], places[order]
+    starts = np.searchsorted(windows[taps, places], np.arange(1, numbers.numel() + 2))
+    return Synapses(starts.astype(np.uint32), places.astype(np.uint32), taps.astype(np.uint32), windows.shape[1])
+
+
 class RunningCore:
     """A core with the table of its synapses. Calling it takes a `Stream` from rest, and gives its spikes."""
 
     def __init__(self, core: Core) -> None:
         self.core, self.size = core, math.prod(core.neurons)
         self._weights = core.weight.detach().flatten(1).T.contiguous().to("cpu", torch.int32).numpy()
-        pooled = math.prod(core.pooled)
-        # Numbered from one, so that zero is the padding, and what pooling leaves over.
-        numbers = torch.arange(1, pooled + 1, dtype=torch.float64).view(1, *core.pooled)
-        windows = (
-            F.unfold(numbers, core.weight.shape[2:], padding=core.padding, stride=core.stride)[0]
-            .long()
-            .numpy()
-        )
-        taps, places = windows.nonzero()
-        order = np.argsort(windows[taps, places], kind="stable")
-        self._taps, self._places = taps[order], places[order]
-        self._starts = np.searchsorted(windows[self._taps, self._places], np.arange(pooled + 2))
-        spread = numbers[0].repeat_interleave(core.pool, 1).repeat_interleave(core.pool, 2)
+        starts, self._places, self._taps, _ = Synapses.of(core)
+        # Addresses are numbered from one, so that zero, which has no synapses, is what pooling leaves over.
+        self._starts = np.insert(starts, 0, 0)
+        numbers = torch.arange(1, math.prod(core.pooled) + 1).view(core.pooled)
+        spread = numbers.repeat_interleave(core.pool, 1).repeat_interleave(core.pool, 2)
         left_over = (0, core.inputs[2] - spread.shape[2], 0, core.inputs[1] - spread.shape[1])
-        self._sources = F.pad(spread, left_over).long().flatten().numpy()
+        self._sources = F.pad(spread, left_over).flatten().numpy()
 
     def __call__(self, stream: Stream) -> Stream:
         core, room = self.core, 4 * len(stream.addresses) + 1024

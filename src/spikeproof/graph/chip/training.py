@@ -6,9 +6,11 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from spikeproof.graph.chip.core import Core
+from spikeproof.graph.chip.peaks import peak_charges
 from spikeproof.nn.kernels.layout import channels_last
 
 
@@ -21,9 +23,19 @@ def least_leads(
     The proof has a `slack` of 1. Fractions lie between their neighbours, so that training can raise both gradually.
     """
     *hidden, last = cores
-    fewest, most = total_bounds(hidden, frames, slack, jitter) if hidden else (frames.sum(1),) * 2
-    weight = last.weight / last.threshold
-    return last.least_leads(fewest, most, weight.index_select(0, y), weight)
+    if len(hidden) == 1 and frames.device.type == "cpu":
+        peaks = peak_charges(hidden[0], frames, slack, jitter)
+        fewest, most = peaks - peaks.detach().frac()
+    else:
+        fewest, most = total_bounds(hidden, frames, slack, jitter) if hidden else (frames.sum(1),) * 2
+    fewest, most = (last.pool_events(counts).flatten(1) for counts in (fewest, most))
+    weight = (last.weight / last.threshold).flatten(1)
+    # As `Core.least_leads`, but samples of one class share their differences, which saves most of the work.
+    classes, rows = y.unique(return_inverse=True)
+    doubts = F.linear(most - fewest, (weight - weight[classes, None]).relu().flatten(0, 1))
+    charges = F.linear(fewest, weight)
+    own_doubts = doubts.unflatten(1, (len(classes), -1)).take_along_dim(rows[:, None, None], 1)[:, 0]
+    return charges.gather(1, y[:, None]) - charges - own_doubts
 
 
 def total_bounds(cores: Sequence[Core], frames: Tensor, slack: float, jitter: float) -> tuple[Tensor, Tensor]:
