@@ -1,7 +1,7 @@
 """Certified 8-bit networks for real sensors, on the test set and over five folds of all samples.
 
     python -m benchmarks.chip.sensors any-order PATH/nmnist-small WORK
-    python -m benchmarks.chip.sensors jitter PATH/nmnist-small WORK --folds
+    python -m benchmarks.chip.sensors jitter PATH/nmnist-small WORK --folds --epochs 100
     python -m benchmarks.chip.sensors tactile PATH/Ev-Objects WORK --folds
 
 The recordings are the 1,100 of N-MNIST (Orchard et al.) in bamsumit/slayerPytorch, as train/DIGIT/*.bin and
@@ -25,7 +25,7 @@ RECORD, FOLDS = "chip/sensors", 5
 TASKS = {
     "any-order": ("speck", {"eps": 0}, {"asynchronous": True, "eps": 0}),
     "jitter": ("speck", {}, {"asynchronous": True, "eps": 1}),
-    "tactile": ("certified", {"norm": "shift", "eps": 1, "bits": 8}, {"norm": "shift", "eps": 1}),
+    "tactile": ("touch", {}, {"norm": "shift", "eps": 1}),
 }
 
 
@@ -43,39 +43,36 @@ def read(task, path):
     return found
 
 
-def trained(task, train, test, folder):
+def trained(task, train, test, folder, epochs):
     recipe, settings, _ = TASKS[task]
     data = dict(zip(("x_train", "y_train", "x_test", "y_test"), (*train, *test), strict=True))
     started = time.process_time()
     axes = "TF" if task == "tactile" else "TCHW"
-    run = spikeproof.train(folder, recipe, data=data, dataset={"axes": axes}, **settings)
-    return spikeproof.load(run), axes, (time.process_time() - started) / 60
+    run = spikeproof.train(folder, recipe, data=data, dataset={"axes": axes}, epochs=epochs, **settings)
+    minutes = round((time.process_time() - started) / 60, 1)
+    return spikeproof.load(run), axes, {"epochs": run.recipe.epochs, "processor_minutes": minutes}
 
 
-def on_test_set(task, data, work):
-    model, axes, minutes = trained(task, data["train"], data["test"], work / task)
+def on_test_set(task, data, work, epochs):
+    model, axes, effort = trained(task, data["train"], data["test"], work / task, epochs)
     audit = spikeproof.audit(model, *data["test"], axes=axes, **TASKS[task][2])
     shares = {key: getattr(audit, key).accuracy for key in ("clean", "robust", "certified")}
     about = {"samples": audit.samples, "trusted": audit.trusted}
-    return {**shares, **about, "activity": dict(audit.activity), "processor_minutes": round(minutes, 1)}
+    return {**shares, **about, "activity": dict(audit.activity), **effort}
 
 
-def on_fold(task, data, work, fold):
+def on_fold(task, data, work, epochs, fold):
     x, y = (torch.cat(parts) for parts in zip(data["train"], data["test"], strict=True))
     order = balanced_indices(y, len(y), 0)
     held = torch.zeros(len(y), dtype=torch.bool)
     held[order[y[order].argsort(stable=True)][fold::FOLDS]] = True
-    model, axes, _ = trained(task, (x[~held], y[~held]), (x[held], y[held]), work / f"{task}-{fold}")
+    train, test = (x[~held], y[~held]), (x[held], y[held])
+    model, axes, effort = trained(task, train, test, work / f"{task}-{fold}", epochs)
     x, y, threat = x[held].float(), y[held], TASKS[task][2]
     with torch.no_grad():
         right = torch.cat([model(part).argmax(1) for part in x.split(20)]) == y
-    proved = {
-        f"certified at {eps}": spikeproof.certify(model, x, y, axes=axes, **threat | {"eps": eps})
-        for eps in range(1 - ("asynchronous" in threat), 1 + threat["eps"])
-    }
-    return {"samples": len(y), "clean": int(right.sum())} | {
-        key: int(found.sum()) for key, found in proved.items()
-    }
+    proved = spikeproof.certify(model, x, y, axes=axes, **threat)
+    return {"samples": len(y), "clean": int(right.sum()), "certified": int(proved.sum()), **effort}
 
 
 def main():
@@ -84,13 +81,14 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--folds", action="store_true")
+    parser.add_argument("--epochs", type=int, help="in place of the recipe's")
     given = parser.parse_args()
     tune_allocator()
     data, folds = read(given.task, given.data), []
     if not given.folds:
-        results.update(RECORD, {given.task: on_test_set(given.task, data, given.work)})
+        results.update(RECORD, {given.task: on_test_set(given.task, data, given.work, given.epochs)})
     for fold in range(FOLDS * given.folds):
-        folds.append(on_fold(given.task, data, given.work, fold))
+        folds.append(on_fold(given.task, data, given.work, given.epochs, fold))
         results.update(RECORD, {f"{given.task} folds": folds})
 
 

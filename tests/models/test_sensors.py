@@ -29,6 +29,7 @@ def offsets(x, y):
     [
         ("certified", "spiking-mlp", two_classes((12, 6), bursts), {"axes": "TF", "norm": "shift", "eps": 1}),
         ("speck", "spiking-speck", two_classes((12, 6), bursts), {"axes": "TF", "norm": "shift", "eps": 1}),
+        ("touch", "spiking-fixed", two_classes((12, 6), bursts), {"axes": "TF", "norm": "shift", "eps": 1}),
         (
             "certified",
             "spiking-conv1d",
@@ -43,6 +44,13 @@ def test_a_recipe_certifies_spike_trains_and_signals(tmp_path, recipe, model, da
         spikeproof.load(run), data["x_test"], data["y_test"], asynchronous=recipe == "speck", **flags
     )
     assert run.recipe.model == model and proved.sum() >= 12
+
+
+def test_a_fixed_neuron_has_three_exciting_inputs_and_only_the_head_learns():
+    model = spikeproof.build("spiking-fixed", shape=(5, 20), classes=2, width=0.1)
+    (weight,) = (weight for weight in model.layers.stem.parameters())
+    assert (weight > 0).sum(1).eq(3).all() and weight.min() == 0 and not weight.requires_grad
+    assert weight.sum(1)[[0, -1]].tolist() == pytest.approx([2, 32])
 
 
 def test_a_model_for_other_inputs_says_what_it_takes():

@@ -228,7 +228,9 @@ def test_epsilon_defaults_to_the_data_sets():
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_built_in_recipe_resolves(name):
     data = tiny.frames() if "dvs" in name or name == "speck" else tiny.images()
-    assert resolve(name, {"data": data, "steps": 3}).recipe.steps == 3
+    spikes = {key: part.flatten(2) if key[0] == "x" else part for key, part in tiny.frames().items()}
+    given = {"data": spikes, "dataset.axes": "TF"} if name == "touch" else {"data": data}
+    assert resolve(name, given | {"steps": 3}).recipe.steps == 3
 
 
 @pytest.mark.parametrize(

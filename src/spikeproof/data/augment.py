@@ -4,9 +4,11 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import interpolate, pad
 
 Draw = Callable[[int], Tensor]
+# A warp bends a grid of this many knots a side. Each strays by about this share of the side, times the warp.
+KNOTS, BEND = 4, 1 / 12
 
 
 def augment(
@@ -22,7 +24,7 @@ def augment(
 
     `crop` shifts by up to that many pixels and fills with zeros, `flip` mirrors half of the samples, and
     `cutout` zeroes a square of that side whose centre is anywhere in the image (DeVries and Taylor, 2017).
-    `warp` turns each sample by up to that angle, and stretches and shears it by half as much.
+    `warp` turns each sample by up to that angle, stretches and shears it by half as much, and bends it.
     """
 
     def draw(choices: int) -> Tensor:
@@ -55,6 +57,9 @@ def _warp(planes: Tensor, strength: float, reach: int, generator: torch.Generato
     (angle, wider, higher, shear), (down, right) = strength * noise[:4], (reach + 0.5) * noise[4:]
     y, x = (torch.arange(side, device=planes.device) - (side - 1) / 2 for side in (height, width))
     y = y[:, None]
+    knots = torch.randn(2, len(planes), KNOTS, KNOTS, generator=generator, device=generator.device)
+    bent = interpolate(knots.to(planes.device), (height, width), mode="bicubic", align_corners=True)
+    down, right = down + strength * BEND * height * bent[0], right + strength * BEND * width * bent[1]
     rows = (angle.sin() * x + angle.cos() * (1 + higher / 2) * y + down + (height - 1) / 2).round()
     columns = (
         angle.cos() * (1 + wider / 2) * x + (shear / 2 - angle.sin()) * y + right + (width - 1) / 2

@@ -5,9 +5,10 @@ from typing import Any, ClassVar
 
 from pydantic import Field, PrivateAttr
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from spikeproof.attacks.threat import Threat
-from spikeproof.defenses.base import Defense, Descend, Preparation, Step
+from spikeproof.defenses.base import Defense, Descend, MakeOptimizer, Preparation, Step
 from spikeproof.defenses.ibp import IntervalTraining, lenient_loss
 from spikeproof.errors import InputError
 from spikeproof.graph import Graph, NotUnderstood, layers, walk
@@ -26,10 +27,12 @@ class AnyOrder(Defense):
 
     warmup: float = Field(0.5, ge=0, le=1)
     """The fraction of the run over which the disorder and the jitter grow from nothing."""
-    temperature: float = Field(20.0, gt=0, le=LARGEST)
+    temperature: float = Field(12.0, gt=0, le=LARGEST)
     """The number of output spikes that count as one unit of a logit."""
     leniency: float = Field(0.3, ge=0, le=1)
     """As in `ibp`: above 0, the loss spends less on samples that are far from a proof."""
+    head_rate: float = Field(0.3, ge=0, le=LARGEST)
+    """The last layer's learning rate, as a share of the recipe's."""
     fit_chip: bool = True
     """Refuse a network that Speck's cores cannot hold."""
 
@@ -38,8 +41,8 @@ class AnyOrder(Defense):
     recipe_defaults: ClassVar[dict[str, Any]] = {
         "norm": "shift",
         "optimizer": "adamw",
-        "learning_rate": 0.012,
-        "weight_decay": 0.0,
+        "learning_rate": 0.02,
+        "weight_decay": 0.03,
     }
     conflicts: ClassVar[dict[str, str]] = {**IntervalTraining.conflicts, "ibp": "each has bounds of its own"}
 
@@ -56,6 +59,12 @@ class AnyOrder(Defense):
                 f"This network does not fit on Speck. {reason} Lower width, or give dataset.size a square size. "
                 "For another chip, set any-order.fit_chip = false."
             )
+
+    def optimizers(self, model: nn.Module, make: MakeOptimizer) -> list[Optimizer]:
+        *_, head = (layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Linear))
+        optimizer = make(head.parameters())
+        optimizer.param_groups[0]["lr"] *= self.head_rate
+        return [optimizer]
 
     def update(self, step: Step, descend: Descend) -> None:
         given = {field.name: getattr(step, field.name) for field in fields(Step)}

@@ -14,6 +14,7 @@ from spikeproof.models.blueprint import Blueprint, ModelSettings
 from spikeproof.models.classifier import Classifier, Normalize
 from spikeproof.models.compact import compact, perceptron, signal_convnet
 from spikeproof.models.convnet import convnet, vgg7, vgg11
+from spikeproof.models.fixed import fixed
 from spikeproof.models.nf_resnet import nf_resnet18
 from spikeproof.models.resnet import cifar_resnet, resnet18
 from spikeproof.models.sew_resnet import SEW_NEURON, sew_resnet18
@@ -55,6 +56,7 @@ MODELS = {
     "spiking-convnet": Architecture(convnet, spiking=True, twin="convnet"),
     "spiking-compact": Architecture(compact, spiking=True),
     "spiking-mlp": Architecture(perceptron, spiking=True, takes=("spikes", "features")),
+    "spiking-fixed": Architecture(fixed, spiking=True, takes=("spikes",)),
     "spiking-conv1d": Architecture(signal_convnet, spiking=True, takes=("signal",)),
     "spiking-speck": Architecture(
         speck, spiking=True, defaults={"neuron": SPECK_NEURON}, takes=("frames", "spikes")

@@ -16,8 +16,8 @@ SIDE, LONGEST_STRIDE, WIDEST_POOL = 4, 8, 4
 def speck(plan: Blueprint) -> dict[str, nn.Module]:
     """A wide convolution to a 4×4 map of 128 channels, and one output neuron for each class.
 
-    Large sensors are pooled first, and spike trains get a dense layer of 64. There is only one hidden layer, since
-    a second one loses more to the order of events than it gains.
+    Large sensors are pooled first, and spike trains get a dense layer of 64. A second hidden layer would lose
+    more to the order of events than it gains.
     """
     stem, size = (
         _convolution(plan) if len(plan.shape) == 3 else _dense(math.prod(plan.shape), plan.channels(64))
@@ -33,7 +33,7 @@ def _convolution(plan: Blueprint) -> tuple[PerStep, int]:
     shrink = min(1 << max(0, math.ceil(math.log2(max(sides) / (SIDE + 0.5)))), LONGEST_STRIDE * WIDEST_POOL)
     plan.size_after_halving(shrink.bit_length() - 1)
     stride = min(shrink, LONGEST_STRIDE)
-    pool, kernel = shrink // stride, max(3, stride + stride // 2)
+    pool, kernel = shrink // stride, max(3, 2 * stride)
     sides = [side // pool for side in sides]
     padding = max(0, math.ceil((kernel - stride - min(side % stride for side in sides)) / 2))
     conv = nn.Conv2d(inputs, plan.channels(128), kernel, stride, padding, bias=False)

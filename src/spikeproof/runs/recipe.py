@@ -34,7 +34,7 @@ class Augmentation(Settings):
     cutout: int = Field(default=0, ge=0, le=4096)
     """Erase a square with this side from each image."""
     warp: float | None = Field(default=None, ge=0, le=1)
-    """Turn each image by up to this angle in radians, and stretch and shear it by half as much."""
+    """Turn each image by up to this angle in radians, stretch and shear it by half as much, and bend it."""
 
 
 class Recipe(ModelSettings):

@@ -101,6 +101,17 @@ def test_training_sees_the_bounds_of_the_proof(jitter):
     assert most.any() and most.double().equal(proved.most[-1]) and fewest.double().equal(proved.fewest[-1])
 
 
+def test_training_sees_the_leads_of_the_proof():
+    generator = torch.Generator().manual_seed(0)
+    first, last = (replace(core, threshold=8) for core in random_dense([5, 6, 4], generator, -32768, 5))
+    last = replace(last, weight=last.weight.abs())
+    x, y = torch.poisson(torch.full((4, 6, 5, 1, 1), 2.0), generator), torch.tensor([3, 0, 3, 1])
+    _, hidden = count_bounds([first], x, 1)
+    weight = last.weight.double()
+    proved = last.least_leads(hidden.fewest[-1], hidden.most[-1], weight[y], weight) / 8
+    assert proved.any() and least_leads([first, last], x, y, 1, 1).double().equal(proved)
+
+
 def test_the_gradient_of_a_count_is_that_of_the_highest_charge():
     x = torch.tensor([[3.0, 0], [1, 1], [0, 5]]).view(1, 3, 2, 1, 1)
     core = dense_core([[1, -1]], 2)

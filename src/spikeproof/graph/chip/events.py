@@ -70,7 +70,9 @@ def _synapses(shape: Shape, kernel: Pair, padding: Pair, stride: Pair) -> Synaps
     order = np.argsort(windows[taps, places], kind="stable")
     taps, places = taps[order], places[order]
     starts = np.searchsorted(windows[taps, places], np.arange(1, numbers.numel() + 2))
-    return Synapses(starts.astype(np.uint32), places.astype(np.uint32), taps.astype(np.uint32), windows.shape[1])
+    return Synapses(
+        starts.astype(np.uint32), places.astype(np.uint32), taps.astype(np.uint32), windows.shape[1]
+    )
 
 
 class RunningCore:

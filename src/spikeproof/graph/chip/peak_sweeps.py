@@ -4,6 +4,9 @@ A place is a pixel of the core's map, and an arrival is what one address sends t
 their times and their gradients are [blocks, 2 · places, BLOCK], with the lower ends first.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
+
 import numba
 import numpy as np
 
@@ -14,7 +17,13 @@ from spikeproof.nn.kernels.sweeps import FLOAT, inlined
 BLOCK = 4 * WIDTH
 _ROW = (0, WIDTH, 2 * WIDTH, 3 * WIDTH), (WIDTH, WIDTH, WIDTH, WIDTH)
 _NEVER = -1e9  # The time of a peak if the charge stays below zero.
-_compiled = numba.njit(nogil=True, error_model="numpy")
+
+
+def _compiled(loop: Callable) -> Callable:
+    kernel = numba.njit(loop, nogil=True, error_model="numpy")
+    with suppress(RuntimeError):  # No folder can be written.
+        kernel.enable_caching()
+    return kernel
 
 
 @inlined
@@ -64,11 +73,15 @@ def list_arrivals(
     for address in range(addresses):
         for synapse in range(starts[address], starts[address + 1]):
             firsts[steps, places[synapse]] += frames_in_use[address]
-    firsts[0] = np.cumsum(firsts[steps]) - firsts[steps]
-    arriving, counts = np.empty(firsts[steps].sum(), np.uint32), np.empty(firsts[steps].sum(), np.float32)
+    total = 0
+    for place in range(size):
+        firsts[0, place] = total
+        total += firsts[steps, place]
+    arriving, counts = np.empty(total, np.uint32), np.empty(total, np.float32)
     for step in range(steps):
         frame, free, found = frames[step], firsts[step + 1], np.uint32(0)
-        free[:] = firsts[step]
+        for place in range(size):
+            free[place] = firsts[step, place]
         for address in range(addresses):
             active[found] = address  # It is overwritten if it has no event, which spares a branch.
             found += np.uint32(frame[address] != 0)
@@ -90,9 +103,10 @@ def find_peaks(
     jitter: float,
     peaks: np.ndarray,
     times: np.ndarray,
+    sums: np.ndarray,
 ) -> None:
+    """`sums` [2, T + 1, BLOCK] starts at zero, and is room for one place's excitation and inhibition so far."""
     steps, places = len(firsts) - 1, firsts.shape[1]
-    sums = np.zeros((2, steps + 1, BLOCK), np.float32)
     up, down = sums[0].ctypes.data, sums[1].ctypes.data
     for block in range(len(weights)):
         rows, peak, time = weights[block].ctypes.data, peaks[block].ctypes.data, times[block].ctypes.data
@@ -117,7 +131,6 @@ def find_peaks(
                     highest = _choose(charge, highest, charge, highest)
                 _put(peak, row, highest)
                 _put(time, row, when)
-    sums[0, 0, 0] = 0  # Numba frees an array after its last use, and knows nothing of its address.
 
 
 @_compiled

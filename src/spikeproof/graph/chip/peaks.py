@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -38,7 +39,8 @@ class _Peaks(torch.autograd.Function):
 
         def sweep(sample: int) -> tuple:
             arrivals = sweeps.list_arrivals(events[sample], *synapses)
-            sweeps.find_peaks(*arrivals, weights, *lateness, peaks[sample], times[sample])
+            sums = np.zeros((2, events.shape[1] + 1, sweeps.BLOCK), np.float32)
+            sweeps.find_peaks(*arrivals, weights, *lateness, peaks[sample], times[sample], sums)
             return arrivals
 
         ctx.kept = _for_each(sweep, len(frames)), weights, lateness, times
@@ -55,7 +57,9 @@ class _Peaks(torch.autograd.Function):
         sums = of_peaks.new_zeros(len(arrivals), *weights.shape)
         of_weights = sums.numpy()
         _for_each(
-            lambda n: sweeps.add_gradient(*arrivals[n], weights, *lateness, upstream[n], times[n], of_weights[n]),
+            lambda n: sweeps.add_gradient(
+                *arrivals[n], weights, *lateness, upstream[n], times[n], of_weights[n]
+            ),
             len(arrivals),
         )
         return _from_blocks(sums.sum(0), of_peaks.shape[-1]).T, None, None, None, None
@@ -63,7 +67,12 @@ class _Peaks(torch.autograd.Function):
 
 def _in_blocks(values: Tensor, block: int) -> Tensor:
     """From [..., rows, C] to [..., blocks, rows, block], filled up with zeros."""
-    return F.pad(values, (0, -values.shape[-1] % block)).unflatten(-1, (-1, block)).transpose(-2, -3).contiguous()
+    return (
+        F.pad(values, (0, -values.shape[-1] % block))
+        .unflatten(-1, (-1, block))
+        .transpose(-2, -3)
+        .contiguous()
+    )
 
 
 def _from_blocks(blocks: Tensor, channels: int) -> Tensor:
