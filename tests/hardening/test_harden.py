@@ -12,9 +12,11 @@ from spikeproof.adapters.driving import drive
 from spikeproof.attacks.threat import Threat
 from spikeproof.errors import InputError
 from spikeproof.hardening.method import choose
+from spikeproof.nn import LIF
 from spikeproof.opening import open_driven
 from spikeproof.records.hardening import read_hardening
 from tests.adapters.hand_made import Stateful
+from tests.graph.bounds.networks import Stack
 from tests.hardening import networks
 from tests.hardening.networks import BY_STEP, WithOurNeurons, hand_made, seeded
 from tests.training import tiny
@@ -86,6 +88,16 @@ def test_bounds_are_the_default_where_they_cover_the_model_and_a_module_is_left_
     model.load_state_dict(torch.load(result.weights, weights_only=True))
     x, y = (torch.from_numpy(each) for each in (result.after.adversarial.x_clean, result.after.adversarial.y))
     assert spikeproof.certify(model, x, y, 0.02).tolist() == result.after.adversarial.certified.tolist()
+
+
+@pytest.mark.parametrize(("norm", "method"), [("shift", "bounds"), ("l0", "adversarial")])
+def test_a_network_is_hardened_on_event_frames(tmp_path, norm, method):
+    model = seeded(lambda: Stack(torch.nn.Flatten(), torch.nn.Linear(128, 8), LIF(), torch.nn.Linear(8, 3)))
+    attack = {"shift": "retime(steps=1)", "l0": "sda(queries=10)"}[norm]
+    result = harden(model, tmp_path, data=tiny.frames(), eps=1, norm=norm, attacks=attack)
+    assert (result.outcome.method, result.outcome.threat.norm) == (method, norm)
+    hardened = torch.load(result.weights, weights_only=True)
+    assert not any(hardened[key].equal(value) for key, value in model.state_dict().items())
 
 
 def test_a_killed_hardening_resumes_to_the_same_weights_and_another_is_refused(tmp_path):

@@ -8,6 +8,7 @@ TITLES = {
     "snntorch": "snnTorch `Leaky`",
     "norse": "Norse `LIFCell`",
     "sinabs": "Sinabs `IAF`",
+    "without_bias": "`Leaky`, no bias or batch norm",
     "HandMade": "Hand-made",
 }
 

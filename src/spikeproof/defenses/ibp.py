@@ -49,8 +49,7 @@ class IntervalTraining(SparseWeights):
     the hidden currents grow by this factor, so that a neuron fires at every step or never. It needs a bias before each.
     """
     rescale: bool | None = None
-    """Whether hidden currents on images start centred on their neurons' thresholds, and each layer's steps fit its
-    neurons and its width."""
+    """Whether hidden currents on images start at their thresholds, and steps fit each layer's neurons and width."""
     leniency: float = Field(0.0, ge=0, le=1)
     """The loss is (1 − pᵠ) / q for this q and the worst-case probability p (Zhang and Sabuncu, 2018). At 0 it is
     cross-entropy. Above that it spends less on samples that are far from a proof.

@@ -17,7 +17,6 @@ from spikeproof.runs.recipe import defense_list
 SHARED: dict[str, Any] = {
     "optimizer": "adamw",
     "weight_decay": 0.0,
-    "batch_size": 128,
     "schedule": "linear",
     "warmup": 0.02,
     "loss": "mean",
@@ -48,6 +47,8 @@ SETTINGS = {"bounds": BOUNDS, "adversarial": ADVERSARIAL, "named": {"learning_ra
 # By default a run shows the network about this many samples, within these numbers of epochs.
 SAMPLES_SHOWN = {"bounds": 600_000, "adversarial": 120_000, "named": 120_000}
 FEWEST_EPOCHS, MOST_EPOCHS = 5, 100
+# A small set, as most of recordings are, would get too few steps from large batches.
+FEWEST_BATCHES, SMALLEST_BATCH, LARGEST_BATCH = 32, 32, 128
 LARGEST_LOGIT = 8.0
 
 
@@ -85,6 +86,7 @@ def choose(driven: Driven, threat: Threat, named: Any) -> Choice:
     epochs = min(max(round(SAMPLES_SHOWN[method] / size), FEWEST_EPOCHS), MOST_EPOCHS)
     fitted = {
         "epochs": epochs,
+        "batch_size": min(max(size // FEWEST_BATCHES, SMALLEST_BATCH), LARGEST_BATCH),
         "augment.flip": driven.dataset.may_be_mirrored,
         "logit_scale": _logit_scale(driven),
     }
