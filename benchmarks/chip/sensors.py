@@ -1,7 +1,7 @@
 """Certified 8-bit networks for real sensors, on the test set and over five folds of all samples.
 
     python -m benchmarks.chip.sensors any-order PATH/nmnist-small WORK
-    python -m benchmarks.chip.sensors jitter PATH/nmnist-small WORK --folds --epochs 100
+    python -m benchmarks.chip.sensors jitter PATH/nmnist-small WORK --folds --epochs 120
     python -m benchmarks.chip.sensors tactile PATH/Ev-Objects WORK --folds
 
 The recordings are the 1,100 of N-MNIST (Orchard et al.) in bamsumit/slayerPytorch, as train/DIGIT/*.bin and

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from spikeproof.attacks.threat import Threat
 from spikeproof.defenses.base import Defense, Descend, MakeOptimizer, Preparation, Step
-from spikeproof.defenses.ibp import IntervalTraining, lenient_loss
+from spikeproof.defenses.ibp import IntervalTraining
 from spikeproof.errors import InputError
 from spikeproof.graph import Graph, NotUnderstood, layers, walk
 from spikeproof.graph.chip.limits import misfit
@@ -29,8 +29,6 @@ class AnyOrder(Defense):
     """The fraction of the run over which the disorder and the jitter grow from nothing."""
     temperature: float = Field(12.0, gt=0, le=LARGEST)
     """The number of output spikes that count as one unit of a logit."""
-    leniency: float = Field(0.3, ge=0, le=1)
-    """As in `ibp`: above 0, the loss spends less on samples that are far from a proof."""
     head_rate: float = Field(0.3, ge=0, le=LARGEST)
     """The last layer's learning rate, as a share of the recipe's."""
     fit_chip: bool = True
@@ -105,6 +103,3 @@ class _DisorderedStep(Step):
             -least_leads(cores, events, self.y, slack, slack * self.threat.eps)[None].float()
             / settings.temperature
         )
-
-    def task_loss(self, logits: Tensor) -> Tensor:
-        return lenient_loss(logits[0], self.y, self.settings.leniency)
