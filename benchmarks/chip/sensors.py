@@ -1,7 +1,7 @@
 """Certified 8-bit networks for real sensors, on the test set and over five folds of all samples.
 
     python -m benchmarks.chip.sensors any-order PATH/nmnist-small WORK
-    python -m benchmarks.chip.sensors jitter PATH/nmnist-small WORK --folds --epochs 120
+    python -m benchmarks.chip.sensors jitter PATH/nmnist-small WORK --folds
     python -m benchmarks.chip.sensors tactile PATH/Ev-Objects WORK --folds
 
 The recordings are the 1,100 of N-MNIST (Orchard et al.) in bamsumit/slayerPytorch, as train/DIGIT/*.bin and
@@ -71,8 +71,12 @@ def on_fold(task, data, work, epochs, fold):
     x, y, threat = x[held].float(), y[held], TASKS[task][2]
     with torch.no_grad():
         right = torch.cat([model(part).argmax(1) for part in x.split(20)]) == y
-    proved = spikeproof.certify(model, x, y, axes=axes, **threat)
-    return {"samples": len(y), "clean": int(right.sum()), "certified": int(proved.sum()), **effort}
+    radii = {0, threat["eps"]} if "asynchronous" in threat else {threat["eps"]}
+    proved = {
+        f"certified at {eps}": int(spikeproof.certify(model, x, y, axes=axes, **threat | {"eps": eps}).sum())
+        for eps in sorted(radii)
+    }
+    return {"samples": len(y), "clean": int(right.sum()), **proved, **effort}
 
 
 def main():
