@@ -333,3 +333,12 @@ def test_predict_is_seeded_and_averages_draws(cli, tmp_path):
     assert torch.equal(probabilities(0, 1), probabilities(0, 1))
     single, averaged = ((probabilities(0, draws) - probabilities(1, draws)).norm() for draws in (1, 64))
     assert averaged < single / 3
+
+
+def test_smoothed_labels_move_the_loss_in_proportion(tmp_path):
+    plain, some, twice = (
+        tiny.train(tmp_path / str(share), epochs=1, learning_rate=0, label_smoothing=share).metrics[0].loss
+        for share in (None, 0.25, 0.5)
+    )
+    assert some != pytest.approx(plain, abs=1e-4)
+    assert twice - some == pytest.approx(some - plain, abs=1e-5)

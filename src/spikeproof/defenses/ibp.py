@@ -140,11 +140,6 @@ def _begins_an_epoch(step: Step, ahead: int = 0) -> bool:
     return (round(step.progress * step.count) + ahead) % (step.count // step.epochs) == 0
 
 
-def lenient_loss(logits: Tensor, y: Tensor, leniency: float) -> Tensor:
-    losses = F.cross_entropy(logits, y, reduction="none")
-    return (-torch.expm1(-leniency * losses) / leniency if leniency else losses).mean()
-
-
 @dataclass(kw_only=True)
 class _BoundedStep(Step):
     """A step whose logits are the worst that any allowed input could give."""
@@ -162,8 +157,13 @@ class _BoundedStep(Step):
         return -self.scaled((self.margins if x is self.x else self._margins_on(x)).lowest[None])
 
     def task_loss(self, logits: Tensor) -> Tensor:
-        worst = lenient_loss(logits.mean(0), self.y, self.settings.leniency)
-        return worst + self.settings.central * F.cross_entropy(-self.scaled(self.margins.central), self.y)
+        worst, central = (
+            F.cross_entropy(each, self.y, reduction="none", label_smoothing=self.smoothing)
+            for each in (logits.mean(0), -self.scaled(self.margins.central))
+        )
+        if leniency := self.settings.leniency:
+            worst = -torch.expm1(-leniency * worst) / leniency
+        return worst.mean() + self.settings.central * central.mean()
 
     def _margins_on(self, x: Tensor) -> Margins:
         fixed = not any(norm.training for norm in batch_norms(self.model))

@@ -107,14 +107,18 @@ def test_a_step_grows_with_the_root_of_the_weights_share():
     torch.testing.assert_close(weight.data, torch.tensor(expected))
 
 
-@pytest.mark.parametrize(("leniency", "worst"), [(0, math.log(4)), (0.5, 1.0), (1, 0.75)])
-def test_the_loss_of_a_known_case(leniency, worst):
+@pytest.mark.parametrize(
+    ("leniency", "smoothing", "worst"),
+    [(0, 0, math.log(4)), (0.5, 0, 1.0), (1, 0, 0.75), (0, 0.2, 0.9 * math.log(4) + 0.1 * math.log(4 / 3))],
+)
+def test_the_loss_of_a_known_case(leniency, smoothing, worst):
     """The two logits are equal at the centre, and the wrong one can lead by log 3."""
     model, x, losses = Stack(torch.nn.Linear(1, 2), steps=1), torch.full((2, 1), 0.5), []
     model.layers[0][0].load_state_dict(
         {"weight": torch.tensor([[0.0], [4.0]]), "bias": torch.tensor([2.0, 0])}
     )
-    step = Step(model, x, x, torch.tensor([0, 1]), Threat("linf", math.log(3) / 4), torch.Generator())
+    threat = Threat("linf", math.log(3) / 4)
+    step = Step(model, x, x, torch.tensor([0, 1]), threat, torch.Generator(), smoothing=smoothing)
     defense = IntervalTraining(warmup=0, leniency=leniency, central=0.3)
     defense.update(step, lambda bounded: losses.append(bounded.task_loss(bounded.logits).item()))
     assert losses == [pytest.approx(worst + 0.3 * math.log(2))]
