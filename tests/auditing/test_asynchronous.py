@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import spikeproof
+from spikeproof.adapters.foreign.adapter import ForeignAdapter
 from tests.training import tiny
 
 sinabs = pytest.importorskip("sinabs")
@@ -42,6 +43,23 @@ def test_the_audit_finds_the_orders_that_stepped_time_cannot_see(eps, standing, 
     assert "no chip has run it" in " ".join(result.notes)
     # The first sample's 43 events reach two neurons each, and the third has 47.
     assert result.activity.synaptic_operations == 2 * (43 if eps else 47)
+
+
+def test_a_finished_audit_in_which_an_order_broke_a_sample_is_read_back(tmp_path):
+    options = {"asynchronous": True, "level": "quick", "classes": 2, "out": tmp_path, **DRIVEN}
+    first, again = (spikeproof.audit(race(), *recordings(), **options) for _ in range(2))
+    assert again.correct == [1, 0, 1, 1] and again.seconds == first.seconds
+
+
+def test_a_model_in_train_mode_is_only_ever_called_in_eval_mode(monkeypatch):
+    def spy(adapter, x):
+        modes.add(adapter.model.training)
+        return deployed(adapter, x)
+
+    network, modes, deployed = race(), set(), ForeignAdapter.deployed
+    monkeypatch.setattr(ForeignAdapter, "deployed", spy)
+    proved = spikeproof.certify(network, *recordings(), 0, asynchronous=True, **DRIVEN)
+    assert proved.tolist() == [1, 0, 1, 0] and modes == {False} and network.training
 
 
 def test_in_stepped_time_all_of_them_are_safe():

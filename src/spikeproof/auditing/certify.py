@@ -1,6 +1,5 @@
 """`spikeproof.certify`: the audit's proof without its attacks."""
 
-from dataclasses import replace
 from typing import Any, Unpack
 
 import numpy as np
@@ -46,8 +45,7 @@ def certify(
         raise InputError(f"certify takes one ε, and got {1 + len(others)}. Call it once for each.")
     if norm == "shift":
         require_time_axis(adapter, driven.dataset)
-    if asynchronous:
-        driven = replace(driven, adapter=on_chip(adapter, inputs, threat, BATCH, None))
+    prover = on_chip(adapter, inputs, threat, BATCH, None) if asynchronous else adapter
     with driven.prepared():
         some = inputs[spread(len(inputs), SAMPLES_TO_PREPARE)].to(adapter.device)
         if not (state := check_state(adapter, some, adapter.logits(some))[0]).passed:
@@ -57,7 +55,7 @@ def certify(
             logits = all_logits(adapter, inputs[few], BATCH)
             for check in check_scale(adapter, inputs[few], labels[few], logits, BATCH):
                 raise InputError(f"{check.detail} {check.remedy}")
-        proof = driven.adapter.prove(inputs, labels, threat)
+        proof = prover.prove(inputs, labels, threat)
     if proof.certified is None:
         raise InputError(f"No certificate can be given. {proof.reason}")
     return proof.certified

@@ -174,7 +174,7 @@ class _Comparison:
         return None
 
     def _other_scores(self, name: str, x: Tensor, accuracy: float, prediction: ArrayLike) -> str | None:
-        now = joined([self._worker.score(x, rows) for rows in _batches(self._worker)])
+        now = joined([self._worker.score(x, rows, clean=name == "clean") for rows in _batches(self._worker)])
         changed = int((now.prediction != torch.as_tensor(prediction)).sum())
         if self._noisy:  # Four of the standard deviations that draws can cause.
             other = abs(accuracy - mean(now.correct)) > 4 * math.sqrt(
