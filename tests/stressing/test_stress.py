@@ -193,3 +193,11 @@ def test_neurons_out_of_reach_are_named_and_the_weights_are_still_tested():
         HandMade(), torch.rand(10, 1, 2, 2, generator=seeds.generator(0)), torch.arange(10) % 2
     )
     assert "cannot be reached" in result.left_out["dead-neurons"] and "weight-noise" in result.conditions
+
+
+def test_training_samples_are_refused(cli):
+    x, y = np.load("pixels.npz").values()
+    np.savez("pixels.npz", x_train=x, y_train=y, x_test=x, y_test=y)
+    done = cli(*COMMAND)
+    assert done.status == 2 and "exact copies of training samples" in done.err
+    assert not Path("out/stress.json").exists()

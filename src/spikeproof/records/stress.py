@@ -4,7 +4,6 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from spikeproof.errors import InputError
 from spikeproof.records.audit import Accuracy, Subject
 from spikeproof.records.text import read_record
 
@@ -47,8 +46,6 @@ class StressRecord(BaseModel):
     """What was measured, by name."""
     left_out: dict[str, str] = {}
     """The other conditions, each with the reason."""
-    leak: str | None = None
-    """A reason to think that the model was trained on these samples. No requirement is then met."""
     subject: Subject = Subject()
     notes: list[str] = []
     seed: int = 0
@@ -65,6 +62,4 @@ def is_stress(folder: Path) -> bool:
 
 
 def read_stress(folder: Path) -> StressRecord:
-    if not is_stress(folder):
-        raise InputError(f"{folder} has no {STRESS}. `spikeproof stress` makes one.")
     return read_record(StressRecord, folder / STRESS)

@@ -64,7 +64,6 @@ def measure(
         clean=wilson(int((logits.argmax(1) == y).sum()) / len(y), len(y)),
         conditions=conditions,
         left_out=left_out,
-        leak=driven.dataset.leak,
         subject=subject,
         notes=[*notes, *adapter.notes, *doubts, *predictions.tie_notes(logits, y, "clean")],
         seed=options.seed,

@@ -67,8 +67,8 @@ def parse_requirement(text: str) -> Requirement:
 
 
 def shortfalls(record: StressRecord, required: Sequence[Requirement]) -> Iterator[str]:
-    if required and (record.leak or not record.conditions):
-        yield f"Requirement not met: {record.leak or 'no condition could be measured.'}"
+    if required and not record.conditions:
+        yield "Requirement not met: no condition could be measured."
     for share, condition, strength in required:
         if condition in record.left_out:
             yield f"Requirement not met: {condition} was not measured. {record.left_out[condition]}"

@@ -53,11 +53,11 @@ def notices(tests: Sequence[StressEntry]) -> list[Notice]:
     for test in tests:
         for line in tables.caveats(test.record):
             lines.setdefault(line, {})[f"“{test.method}”"] = None
-    everyone, leaked = len(tables.by_method(tests)), any(test.record.leak for test in tests)
+    everyone = len(tables.by_method(tests))
     texts = [
         line if len(about) == everyone else f"{', '.join(about)}: {line}" for line, about in lines.items()
     ]
-    return [Notice("bad" if leaked else "neutral", "About noise and faults.", texts)] if texts else []
+    return [Notice("neutral", "About noise and faults.", texts)] if texts else []
 
 
 def sections(tests: Sequence[StressEntry], columns: Sequence[tables.Column], pictures: bool) -> list[Section]:

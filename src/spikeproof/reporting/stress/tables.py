@@ -120,8 +120,6 @@ def flat_table(tests: Sequence[StressEntry]) -> Table:
 
 
 def caveats(record: StressRecord) -> Iterator[str]:
-    if record.leak:
-        yield f"Do not quote these figures. {record.leak}"
     for reason in dict.fromkeys(record.left_out.values()):
         yield f"Left out: {', '.join(name for name, why in record.left_out.items() if why == reason)}. {reason}"
     yield from record.notes
@@ -138,8 +136,5 @@ def setting(tests: Sequence[StressEntry]) -> str:
 
 def differences(tests: Sequence[StressEntry]) -> list[str]:
     """What a table's reader must know before comparing its rows."""
-    leaked = dict.fromkeys(test.method for test in tests if test.record.leak)
-    lines = [f"“{method}” may have been trained on the samples of its stress test." for method in leaked]
-    if len({test.record.subject.data_hash for test in tests}) > 1:
-        lines.append("The stress tests are on different samples, and not directly comparable.")
-    return lines
+    differ = len({test.record.subject.data_hash for test in tests}) > 1
+    return ["The stress tests are on different samples, and not directly comparable."] if differ else []
