@@ -53,12 +53,8 @@ class Outcome(BaseModel):
     """Remarks on the result."""
 
     @property
-    def clean_cost(self) -> float:
-        return self.before.clean.accuracy - self.after.clean.accuracy
-
-    @property
     def sentences(self) -> list[str]:
-        points = 100 * self.clean_cost
+        points = 100 * (self.before.clean.accuracy - self.after.clean.accuracy)
         cost = f"cost {points:.1f} points" if points >= 0 else f"gained {-points:.1f} points"
         trained = f"Trained {WAYS[self.method]} ({', '.join(self.defense) or 'no defense'})"
         return [f"{trained}, which {cost} of clean accuracy. {self.reason}".strip(), *self.notes]

@@ -18,8 +18,8 @@ from spikeproof.reporting.document.tables import (
     over_seeds,
     percent,
 )
-from spikeproof.reporting.formats import spreadsheet
-from spikeproof.reporting.formats.files import is_report, write_document, write_tables
+from spikeproof.reporting.formats import html, latex, markdown, spreadsheet
+from spikeproof.reporting.formats.files import is_report
 from spikeproof.reporting.ranking import BOLD, differences_table, finding, how_tested
 from spikeproof.reporting.stress.tables import BY_CHANCE
 
@@ -46,7 +46,7 @@ def is_study_table(path: Path) -> bool:
     return is_report(path, csv_start="Data,Scale,Method,")
 
 
-def write_study(record: StudyRecord, stem: Path) -> list[Path]:
+def write_study(record: StudyRecord, stem: Path) -> None:
     """The study as HTML, Markdown, LaTeX and CSV, in files named `stem` plus the suffix.
 
     The caller has made sure, with `is_study_table`, that no other file has one of these names.
@@ -58,11 +58,10 @@ def write_study(record: StudyRecord, stem: Path) -> list[Path]:
         for row in t.rows
     ]
     flat = Table(["Data", "Scale", *tables[0].columns], rows)
-    printed = [study_table(record, table) for table in record.tables]
-    return _write(stem, _document(record, pictures=True), _document(record, pictures=False), printed, flat)
+    _write(stem, _document(record), [study_table(record, table) for table in record.tables], flat)
 
 
-def write_scales(records: Sequence[StudyRecord], stem: Path) -> list[Path]:
+def write_scales(records: Sequence[StudyRecord], stem: Path) -> None:
     """Write one study at several scales, in the formats of `write_study`."""
     names = dict.fromkeys(table.data for record in records for table in record.tables)
     sections = [Section(data, [scales_table(records, data)]) for data in names]
@@ -70,18 +69,18 @@ def write_scales(records: Sequence[StudyRecord], stem: Path) -> list[Path]:
     tables = {data: scales_table(records, data, compact=False) for data in names}
     rows = [[data, scale, method, *rest] for data, t in tables.items() for method, scale, *rest in t.rows]
     columns = ["Data", "Scale", "Method", *next(iter(tables.values())).columns[2:]]
-    return _write(
-        stem, document, document, [scales_table(records, data) for data in names], Table(columns, rows)
+    _write(stem, document, [scales_table(records, data) for data in names], Table(columns, rows))
+
+
+def _write(stem: Path, page: Document, printed: Sequence[Table], flat: Table) -> None:
+    texts = (
+        html.document(page),
+        markdown.document(page),
+        latex.tables(printed, stem.name),
+        spreadsheet.table(flat),
     )
-
-
-def _write(stem: Path, page: Document, text: Document, printed: Sequence[Table], flat: Table) -> list[Path]:
-    html, markdown, latex, csv = study_files(stem)
-    write_document(page, html)
-    write_document(text, markdown)
-    write_tables(printed, latex)
-    write_output(csv, spreadsheet.table(flat).encode())
-    return [html, markdown, latex, csv]
+    for path, text in zip(study_files(stem), texts, strict=True):
+        write_output(path, text.encode())
 
 
 def study_table(record: StudyRecord, table: TableRecord, compact: bool = True) -> Table:
@@ -261,11 +260,11 @@ def _failures(table: TableRecord) -> list[str]:
     ]
 
 
-def _document(record: StudyRecord, pictures: bool) -> Document:
+def _document(record: StudyRecord) -> Document:
     sections = []
     for table in record.tables:
         blocks: list[Block] = [study_table(record, table), *map(differences_table, table.rankings)]
-        if pictures and record.plot and (plots := PLOTS[record.plot](record, table)):
+        if record.plot and (plots := PLOTS[record.plot](record, table)):
             blocks.append(Plots(plots))
         sections.append(Section(table.data, blocks))
     return Document(

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Generic
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from spikeproof.records.audit import (
 )
 from spikeproof.records.run import Epoch
 from spikeproof.records.stress import StressRecord
+from spikeproof.reporting.result import Record
 
 # Where `spikeproof audit` writes when it is given no folder.
 DEFAULT_PARENT = Path("audits")
@@ -30,22 +32,38 @@ class History:
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One audit. Several may share a `method`, and `label` tells them apart. One in memory has its `arrays`."""
+class Named(Generic[Record]):
+    """A record as a report names it. Several may share a `method`, and `label` tells them apart."""
 
     label: str
     folder: Path | None
-    audit: AuditRecord
+    record: Record
     method: str = ""
-    arrays: Adversarial | None = None
 
     @property
     def subject(self) -> Subject:
-        return self.audit.subject
+        return self.record.subject
 
     @property
     def model(self) -> object:
-        return _identity(self.audit)
+        """Equal for two records of one model."""
+        known = self.subject.model_hash or self.subject.weights_hash
+        return (known, *sorted(self.subject.settings.items())) if known else id(self.record)
+
+
+class StressEntry(Named[StressRecord]):
+    """One stress test."""
+
+
+@dataclass(frozen=True)
+class Entry(Named[AuditRecord]):
+    """One audit. One in memory has its `arrays`."""
+
+    arrays: Adversarial | None = None
+
+    @property
+    def audit(self) -> AuditRecord:
+        return self.record
 
     @property
     def weights(self) -> set[object]:
@@ -87,27 +105,3 @@ class Entry:
             key: getattr(audit, key) for key in ("robust", "certified", "literature", "attacks", "protocols")
         }
         return sorted(audit.curve, key=lambda p: p.eps) or [CurvePoint(eps=audit.threat.eps, **shared)]
-
-
-@dataclass(frozen=True)
-class StressEntry:
-    """One stress test, named as an `Entry` is."""
-
-    label: str
-    folder: Path | None
-    record: StressRecord
-    method: str = ""
-
-    @property
-    def subject(self) -> Subject:
-        return self.record.subject
-
-    @property
-    def model(self) -> object:
-        return _identity(self.record)
-
-
-def _identity(record: AuditRecord | StressRecord) -> object:
-    """Equal for two records of one model."""
-    known = record.subject.model_hash or record.subject.weights_hash
-    return (known, *sorted(record.subject.settings.items())) if known else id(record)

@@ -16,8 +16,9 @@ from spikeproof.reporting.audits.finding import Source, gather
 from spikeproof.reporting.audits.integers import integer_table
 from spikeproof.reporting.audits.methods import methods_of, mismatches, ranking_of
 from spikeproof.reporting.document.blocks import Block, Document, Heading, Notice, Plots, Section
+from spikeproof.reporting.document.figures import figure_bytes
 from spikeproof.reporting.document.tables import Percent, Table
-from spikeproof.reporting.formats import files, html
+from spikeproof.reporting.formats import files, html, latex, markdown, spreadsheet
 from spikeproof.reporting.ranking import differences_table
 from spikeproof.reporting.stress import page as stress_page
 from spikeproof.reporting.stress import tables as stress_tables
@@ -103,7 +104,8 @@ def write_report(
     suffix, found = files.output_suffix(out), Report.of(sources, labels, conditions)
     entries, tests = found.entries, found.tests
     if suffix in files.PAGES:
-        files.write_document(_document(found, preface, pictures=suffix == ".html"), out, overwrite=overwrite)
+        writer = html if suffix == ".html" else markdown
+        content: str | bytes = writer.document(_document(found, preface, pictures=writer is html))
     elif not (entries or found.columns):
         raise InputError(
             f"A {suffix} report holds audit results, and {sources[0]} has none. "
@@ -112,13 +114,14 @@ def write_report(
     elif suffix in files.FIGURES:
         names = [name for name, _ in found.columns]
         panels = [eps_panel(entries)] if entries and not conditions else stress_page.panels(tests, names)
-        files.write_figure(panels, out, overwrite=overwrite)
+        content = figure_bytes(panels, suffix[1:])
     elif suffix == ".csv":
         flat = comparison.flat_table(entries, tests) if entries else stress_tables.flat_table(tests)
-        files.write_tables([flat], out, overwrite=overwrite)
+        content = spreadsheet.table(flat)
     else:
         asides = [found.verdict, *(line for notice in found.notices for line in notice.lines)]
-        files.write_tables([replace(found.table, asides=asides)], out, overwrite=overwrite)
+        content = latex.tables([replace(found.table, asides=asides)], out.stem)
+    files.write(out, content, overwrite)
     return found
 
 

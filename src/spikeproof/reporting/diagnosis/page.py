@@ -6,7 +6,7 @@ from spikeproof.records.diagnosis import PAGE, Diagnosis, StepViews
 from spikeproof.reporting.diagnosis import activity, draws, gradients
 from spikeproof.reporting.document.blocks import Block, Document, Facts, Notice, Section
 from spikeproof.reporting.document.tables import cell_text
-from spikeproof.reporting.formats.files import write_document
+from spikeproof.reporting.formats import files, html
 
 NOT_ROBUSTNESS = (
     "These figures describe the network. None of them shows that it is robust: only an audit can."
@@ -33,7 +33,7 @@ def write_page(diagnosis: Diagnosis, views: StepViews, folder: Path) -> None:
         f"{subject.data}; {subject.samples:,} test samples, in eval mode.",
         [Notice("caution", "Not everything could be measured.", diagnosis.notes)] if diagnosis.notes else [],
     )
-    write_document(document, folder / PAGE, overwrite=True)
+    files.write(folder / PAGE, html.document(document), overwrite=True)
 
 
 def headlines(diagnosis: Diagnosis) -> list[tuple[str, str]]:

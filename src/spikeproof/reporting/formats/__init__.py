@@ -1,1 +1,1 @@
-"""One writer for each file format. `files` chooses among them, and replaces only an earlier report."""
+"""One writer for each file format. `files` saves what they give, and replaces only an earlier report."""

@@ -8,7 +8,6 @@ from spikeproof.reporting.document.tables import Cell, Percent, Table
 from spikeproof.reporting.formats.markdown import one_line
 
 FORMULA_STARTS = tuple("=+-@＝＋－＠")
-SIGNATURE_COLUMNS = 10
 
 
 def table(content: Table) -> str:
@@ -23,11 +22,6 @@ def table(content: Table) -> str:
         [_field(cell) for cell in row] for row in zip(*columns, strict=True)
     )
     return text.getvalue()
-
-
-def signature(text: str) -> str:
-    """CSV has no comments, so a file of ours is known by how its header begins."""
-    return ",".join(text.partition("\n")[0].split(",")[:SIGNATURE_COLUMNS])
 
 
 def _split_column(name: str, cells: Sequence[Cell]) -> list[list[Cell]]:
