@@ -208,10 +208,13 @@ def _are_pixels(shape: tuple[int, ...], high: float, are_bytes: bool, got_channe
 def as_labels(array: Any, where: str = "y") -> Tensor:
     """int64 class numbers [N], from integers, whole floats, a column, a row or one-hot rows."""
     y = as_tensor(array, where).cpu().double()
-    if y.ndim == 2 and min(y.shape) > 1:
-        y = _undo_one_hot(y, where)
-    elif y.ndim == 2 and y.shape[1] > 1 and _is_one_hot(y):
+    if y.ndim == 2 and y.shape[1] > 1 and ((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all():
         y = y.argmax(1).double()
+    elif y.ndim == 2 and min(y.shape) > 1:
+        raise InputError(
+            f"{where} has shape {list(y.shape)}, but its rows are not one-hot. "
+            "Give one class number per sample; for soft labels, that is their argmax."
+        )
     if y.ndim not in (1, 2):
         raise InputError(f"{where} has shape {list(y.shape)}. Expected one class number per sample, [N].")
     y = y.flatten()
@@ -278,16 +281,3 @@ def _advice(x: Tensor, low: float, high: float, options: DataOptions) -> str:
             "and divide by the deviation inside the model, so that ε is in pixel units."
         )
     return f"but images must be uint8, or floats in [0, 1]. {remedy} {GIVE_RANGE}"
-
-
-def _is_one_hot(y: Tensor) -> bool:
-    return bool(((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all())
-
-
-def _undo_one_hot(y: Tensor, where: str) -> Tensor:
-    if not _is_one_hot(y):
-        raise InputError(
-            f"{where} has shape {list(y.shape)}, but its rows are not one-hot. "
-            "Give one class number per sample; for soft labels, that is their argmax."
-        )
-    return y.argmax(1).double()

@@ -94,7 +94,7 @@ def _check_axes(found: Collection, options: DataOptions) -> None:
             "Give those letters, in the order in which the model takes them."
         )
     for part in found.parts.values() if options.channel_ranges else ():
-        for x, _ in part.batches(torch.arange(len(part)).split(256)):
+        for x in part.inputs():
             check_channels(x, axes, options.channel_ranges, found.name)
 
 

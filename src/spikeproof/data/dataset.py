@@ -1,5 +1,6 @@
 """A data set as the rest of the package sees it, whatever it was read from."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from spikeproof.records.input import Binning, DataSplit, InputSpec, rearranged
 
 Indices = Tensor | Sequence[int] | slice
 MAX_BYTES_ON_DEVICE = 2 << 30
+VALUES_PER_BATCH = 1 << 22
 MIRRORED_SETS = ("fashion-mini", "Fashion-MNIST", "CIFAR-10", "CIFAR-100", "ImageNet")
 # Copies of CIFAR-10 and Fashion-MNIST go by many names, and are known by their classes.
 MIRRORED_CLASSES = {
@@ -119,6 +121,11 @@ class Split:
         inputs = self.store.read_batches([part.rows for part in parts], augment_seed)
         for x, part in zip(inputs, parts, strict=True):
             yield x, part.labels.to(x.device)
+
+    def inputs(self) -> Iterator[Tensor]:
+        """Every sample in turn, in batches of bounded memory."""
+        size = max(1, VALUES_PER_BATCH // math.prod(self.store.shape))
+        return self.store.read_batches(self.rows.split(size), None)
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,6 @@ from spikeproof.data.collection import UNSPLIT
 from spikeproof.data.dataset import Dataset, Split
 from spikeproof.records.input import DataSplit
 
-VALUES_PER_BATCH = 1 << 22
 REMEDY = (
     "Give only samples that training never saw. Data that is marked as a test set, by a folder test/ or by the "
     "keys x_test and y_test, is taken for one."
@@ -22,8 +21,7 @@ def fingerprints(split: Split) -> np.ndarray:
     """uint64 [N], equal for samples whose every value is. Images that are decoded anew for each batch have none."""
     if split.streamed:
         return np.zeros(0, np.uint64)
-    batches = torch.arange(len(split)).split(max(1, VALUES_PER_BATCH // math.prod(split.store.shape)))
-    return np.concatenate([fingerprints_of(x) for x, _ in split.batches(batches)])
+    return np.concatenate([fingerprints_of(x) for x in split.inputs()])
 
 
 def fingerprints_of(x: torch.Tensor) -> np.ndarray:

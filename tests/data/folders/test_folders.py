@@ -169,3 +169,9 @@ def test_a_grey_set_stays_grey_unless_one_image_has_colour(tmp_path, monkeypatch
     assert load(put_all(tmp_path, files)).shape == (1, 8, 8)
     put(tmp_path / "test/dog/1.png", CLEAN["test/dog/1.png"])
     assert torch.equal(everything(load(tmp_path).test)[3], torch.tensor(pixels(7)).permute(2, 0, 1) / 255)
+
+
+def test_a_split_within_classes_beside_a_folder_that_names_none_is_refused(tmp_path):
+    files = renamed(lambda name: "{1}/{0}/{2}".format(*name.replace("train", "traindata").split("/")))
+    with pytest.raises(InputError, match="has a split in cat but none in cat/traindata"):
+        load(put_all(tmp_path, files))

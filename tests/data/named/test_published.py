@@ -238,3 +238,9 @@ def test_a_failed_download_leaves_no_file_and_can_be_finished(cli, mirror, monke
     mirror.replies[file] = good
     assert_holds_the_samples(load("mnist"), channels=1)
     assert len(mirror.asked) == 5
+
+
+def test_idx_files_that_name_no_split_beside_others_are_refused(tmp_path):
+    files = {file.removeprefix("t10k-"): content for file, content in IDX.items()}
+    with pytest.raises(InputError, match="gz names no split, though others do"):
+        load(put_all(tmp_path, files))

@@ -64,7 +64,7 @@ def list_samples(tree: Tree, name: str, options: DataOptions) -> tuple[Listing, 
         for role, part in named.items()
     }
     sizes = np.array([tree.sizes[file] for file in files])
-    return Listing.of(name, parts, classes, tree.stamp, sizes, notes), next(iter(examples))
+    return Listing(name, parts, classes, tree.stamp, sizes, notes), next(iter(examples))
 
 
 def _find_classes(
@@ -180,7 +180,7 @@ def _by_role(folders: Folders, origin: str) -> dict[str, Folders]:
 def _splits_within_classes(folders: Folders, origin: str) -> dict[str, Folders]:
     """cat/train and cat/test say the same as train/cat and test/cat."""
     filled = [path for path, files in folders.items() if path and files]
-    split = [path for path in filled if len(path) > 1 and is_only_a_role(path[1])]
+    split = [path for path in filled if len(path) > 1 and is_only_a_role(path[1]) and role_of(path[1])]
     if not split:
         return {"all": folders}
     if len(split) < len(filled):

@@ -1,8 +1,11 @@
 """Which files are for training and which for testing, going by their names."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import TypeVar
+
+from spikeproof.errors import InputError
 
 Part = TypeVar("Part")
 
@@ -30,6 +33,18 @@ def role_of(name: str) -> str | None:
 def is_only_a_role(name: str) -> bool:
     """Whether `name` says nothing else, as Test and test_set do and my-test-photos does not."""
     return re.sub(r"[\W_]|set|data|split", "", name.lower()) in WORDS
+
+
+def by_role(files: Iterable[tuple[str, Path]]) -> dict[str, list[Path]]:
+    """Each (name, path) under the role in the last part of its name that has one."""
+    found: dict[str, list[Path]] = {}
+    for name, path in files:
+        found.setdefault(next(filter(None, map(role_of, reversed(name.split("/")))), "all"), []).append(path)
+    if "all" in found and len(found) > 1:
+        raise InputError(
+            f"{found['all'][0]} names no split, though others do. Put train or test in its name."
+        )
+    return found
 
 
 def settle_roles(parts: Mapping[str, Part], notes: list[str]) -> dict[str, Part]:

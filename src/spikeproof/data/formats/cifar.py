@@ -66,7 +66,7 @@ def _text(value: str | bytes) -> str:
     return value if isinstance(value, str) else value.decode("latin1")
 
 
-class _Recorded:
+class _Array:
     """Notes what a pickle asks of NumPy without doing it: NumPy's own hooks can forge object pointers."""
 
     def __init__(self, *arguments: Any) -> None:
@@ -75,8 +75,6 @@ class _Recorded:
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
-
-class _Array(_Recorded):
     def array(self) -> np.ndarray:
         if hasattr(self, "state"):
             _, shape, dtype, is_fortran, content = self.state

@@ -37,17 +37,14 @@ class Embedded(NamedTuple):
     def __str__(self) -> str:
         return f"{self.origin}, row {self.row}"
 
+    def read(self) -> bytes:
+        with Path(self.path).open("rb") as file:
+            file.seek(self.offset)
+            return file.read(self.size)
+
 
 class UnexpectedColourError(Exception):
     """A set that looked grey has a colour image."""
-
-
-def encoded_bytes(source: str | Embedded) -> bytes:
-    if isinstance(source, str):
-        return Path(source).read_bytes()
-    with Path(source.path).open("rb") as file:
-        file.seek(source.offset)
-        return file.read(source.size)
 
 
 def open_image(source: str | Embedded) -> Image.Image:
@@ -55,7 +52,7 @@ def open_image(source: str | Embedded) -> Image.Image:
     with reading(source), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # About odd metadata, and about sizes that are checked here.
         try:
-            file = source if isinstance(source, str) else io.BytesIO(encoded_bytes(source))
+            file = source if isinstance(source, str) else io.BytesIO(source.read())
             with Image.open(file, formats=FORMATS) as image:
                 check_limit(image.width * image.height, MAX_PIXELS, "pixels", source)
                 image.load()

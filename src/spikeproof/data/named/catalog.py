@@ -7,15 +7,15 @@ from spikeproof.data.named.downloads import Remote
 
 @dataclass(frozen=True)
 class Published:
-    """`folders` are the names that a copy may go by, and `marks` are patterns that show a folder to be one.
+    """A copy's folder goes by the `title` or by one of the `aliases`, and `marks` are patterns that show it to be one.
 
     `size` counts the samples of the whole set, where its reader does not, and `sensor` is a camera's (H, W).
     """
 
     title: str
-    folders: tuple[str, ...]
     marks: tuple[str, ...]
     remotes: tuple[Remote, ...] = ()
+    aliases: tuple[str, ...] = ()
     manual: str = ""
     size: int | None = None
     sensor: tuple[int, int] | None = None
@@ -70,33 +70,29 @@ PUBLISHED = {
     "mnist": Published(
         "MNIST",
         size=70_000,
-        folders=("MNIST",),
         marks=("*-ubyte*",),
         remotes=_idx("https://ossci-datasets.s3.amazonaws.com/mnist", MNIST_MD5),
     ),
     "fashion-mnist": Published(
         "Fashion-MNIST",
         size=70_000,
-        folders=("FashionMNIST",),
         marks=("*-ubyte*",),
         remotes=_idx("http://fashion-mnist.s3-website.eu-central-1.amazonaws.com", FASHION_MD5),
     ),
     "cifar10": Published(
         "CIFAR-10",
-        folders=("CIFAR10",),
         marks=("cifar-10-batches-*", "cifar-10-*.tar.gz", "data_batch_1*"),
         remotes=_cifar("cifar-10-binary.tar.gz", "c32a1d4ab5d03f1284b67883e8d87530"),
     ),
     "cifar100": Published(
         "CIFAR-100",
-        folders=("CIFAR100",),
         marks=("cifar-100-binary", "cifar-100-python", "cifar-100-*.tar.gz", "fine_label_names.txt"),
         remotes=_cifar("cifar-100-binary.tar.gz", "03b5dce01913d631647c71ecec9e9cb8"),
     ),
     "imagenet": Published(
         "ImageNet",
         size=1_331_167,
-        folders=("ImageNet", "ImageNet1k", "ILSVRC2012"),
+        aliases=("ImageNet1k", "ILSVRC2012"),
         marks=("val*/n[0-9]*", "train/n[0-9]*", "data/*-of-*.parquet", "*-of-*.parquet"),
         manual="Either accept the terms at https://huggingface.co/datasets/ILSVRC/imagenet-1k and put its "
         "data/train-*.parquet and data/validation-*.parquet in {folder}; or register at https://image-net.org, "
@@ -107,7 +103,6 @@ PUBLISHED = {
         "CIFAR10-DVS",
         size=10_000,
         sensor=(128, 128),
-        folders=("CIFAR10DVS",),
         marks=("airplane/*.aedat*", "airplane/*.npz", "airplane.zip", "CIFAR10DVS.zip"),
         remotes=tuple(
             Remote(f"{name}.zip", f"https://ndownloader.figshare.com/files/{number}", md5)
@@ -118,7 +113,7 @@ PUBLISHED = {
         "DVS-Gesture",
         size=1_464,
         sensor=(128, 128),
-        folders=("DvsGesture", "DVS128Gesture"),
+        aliases=("DVS128Gesture",),
         marks=(
             "trials_to_train.txt",
             "DvsGesture/trials_to_train.txt",
@@ -133,7 +128,6 @@ PUBLISHED = {
         "N-MNIST",
         size=70_000,
         sensor=(34, 34),
-        folders=("NMNIST",),
         marks=("[Tt]rain/[0-9]/*.bin", "train/[0-9]/[0-9]*.npz", "[Tt]rain.zip"),
         remotes=tuple(
             Remote(name, f"{MENDELEY}/{key}/file_downloaded", md5)

@@ -40,7 +40,7 @@ def _copies(published: Published, place: Path, may_be_it: bool) -> Iterator[Path
     def plain(name: str) -> str:
         return re.sub(r"[\W_]", "", name.lower())
 
-    names = {plain(name) for name in published.folders}
+    names = {plain(name) for name in (published.title, *published.aliases)}
     homes = sorted(path for path in place.glob("*") if plain(path.name) in names and path.is_dir())
     is_cifar = published.marks[0].startswith("cifar-")  # torchvision gives CIFAR no folder of its own.
     for home in [*homes, *[place] * (may_be_it or is_cifar)]:

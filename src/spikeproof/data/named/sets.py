@@ -74,7 +74,7 @@ def _simulate_fashion_mini(options: DataOptions) -> Collection:
         for role in ("train", "test")
     }
     name, shape = "fashion-mini (simulated events)", arrays["x_test"].shape[1:]
-    listing = Listing.of(name, parts, arrays["classes"].tolist(), name, np.zeros(0), [])
+    listing = Listing(name, parts, arrays["classes"].tolist(), name, np.zeros(0), [])
     return listing.decode_once(SimulatedFrames(framing_for((shape[1], shape[2]), options)), FRAMES, options)
 
 
@@ -88,7 +88,7 @@ def _simulate_bars(options: DataOptions) -> Collection:
     cache_key = file_digest(
         Path(moving_bars.__file__)
     )  # The set's own hash covers only its frames and labels.
-    listing = Listing.of(name, parts, moving_bars.DIRECTIONS, cache_key, np.zeros(0), [])
+    listing = Listing(name, parts, moving_bars.DIRECTIONS, cache_key, np.zeros(0), [])
     alone = options.model_copy(update={"workers": 0})  # Starting processes would take longer than the work.
     return listing.decode_once(moving_bars.BarFrames(framing_for(moving_bars.SENSOR, options)), FRAMES, alone)
 

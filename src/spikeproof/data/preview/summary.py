@@ -1,6 +1,6 @@
 """What a data set holds, from one pass over all of its samples."""
 
-from dataclasses import dataclass
+from collections import defaultdict
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -19,15 +19,7 @@ from spikeproof.data.readers.recognize import SingleRecordingError
 from spikeproof.data.readers.recordings import convention_for, framing_for
 from spikeproof.data.sources import load
 
-VALUES_PER_BATCH = 1 << 21
 UNEVEN_RATIO = 10
-
-
-@dataclass(frozen=True)
-class _Pass:
-    low: float
-    high: float
-    digests: np.ndarray
 
 
 def describe(source: str, options: DataOptions, sheet: Path | None) -> dict[str, Any]:
@@ -47,12 +39,17 @@ def describe(source: str, options: DataOptions, sheet: Path | None) -> dict[str,
 
 def summarize(dataset: Dataset) -> dict[str, Any]:
     splits = {role: split for role, split in (("train", dataset.train), ("test", dataset.test)) if split}
-    passes = {role: _read_through(split, f"Reading the {role} set") for role, split in splits.items()}
+    low, high, digests = np.inf, -np.inf, defaultdict(list)
+    for role, split in splits.items():
+        with progress.track(f"Reading the {role} set", len(split)) as advance:
+            for x in split.inputs():
+                low, high = min(low, float(x.min())), max(high, float(x.max()))
+                digests[role].append(fingerprints_of(x))
+                advance(len(x))
     counts = {
         role: split.labels.bincount(minlength=len(dataset.classes)).tolist() for role, split in splits.items()
     }
-    low, high = min(one.low for one in passes.values()), max(one.high for one in passes.values())
-    leaked, warnings = _leaks(dataset, passes)
+    leaked, warnings = _leaks(dataset, digests)
     warnings += [*dataset.doubts, *_imbalance(dataset.classes, counts)]
     return {
         "name": dataset.name,
@@ -94,22 +91,11 @@ def _summarize_recording(path: Path, options: DataOptions) -> tuple[dict[str, An
     return summary, torch.from_numpy(frames)
 
 
-def _read_through(split: Split, title: str) -> _Pass:
-    low, high, digests = np.inf, -np.inf, []
-    batches = torch.arange(len(split)).split(max(1, VALUES_PER_BATCH // int(np.prod(split.store.shape))))
-    with progress.track(title, len(split)) as advance:
-        for x, _ in split.batches(batches):
-            low, high = min(low, float(x.min())), max(high, float(x.max()))
-            digests.append(fingerprints_of(x))
-            advance(len(x))
-    return _Pass(low, high, np.concatenate(digests))
-
-
-def _leaks(dataset: Dataset, passes: dict[str, _Pass]) -> tuple[int, list[str]]:
+def _leaks(dataset: Dataset, digests: dict[str, list[np.ndarray]]) -> tuple[int, list[str]]:
     """The test samples whose every value equals a training sample's."""
     if dataset.train is None:
         return 0, []
-    train, test = passes["train"].digests, passes["test"].digests
+    train, test = np.concatenate(digests["train"]), np.concatenate(digests["test"])
     leaked = np.flatnonzero(np.isin(test, train, kind="sort"))  # NumPy 2.0's other kind overflows on hashes.
     if not len(leaked):
         return 0, []

@@ -19,7 +19,7 @@ from spikeproof.data.arrays import COUNTS, Form, as_labels
 from spikeproof.data.classes import numbers
 from spikeproof.data.collection import Collection
 from spikeproof.data.events import Framing
-from spikeproof.data.folders.split_names import role_of, settle_roles
+from spikeproof.data.folders.split_names import by_role, settle_roles
 from spikeproof.data.formats.limits import (
     MAX_CLASSES,
     MAX_MEMBERS,
@@ -53,15 +53,14 @@ def collect_heidelberg(files: Mapping[str, Path], name: str, options: DataOption
     """Each file is the split that its name says."""
     if options.size:
         raise InputError(f"{name} holds spike trains, which have no square size. Leave the option size out.")
-    by_role: dict[str, Path] = {}
-    for file, path in files.items():
-        role = next(filter(None, map(role_of, reversed(file.split("/")))), "all")
-        # The makers' example leaves the download beside what it unpacks.
-        if file.removesuffix(".gz") not in files.keys() - {file} and by_role.setdefault(role, path) != path:
-            raise InputError(f"{by_role[role]} and {path} are the same split. Keep one data set in a folder.")
-    if "all" in by_role and len(by_role) > 1:
-        raise InputError(f"{by_role['all']} names no split, though others do. Put train or test in its name.")
-    used = settle_roles(by_role, notes := list[str]())
+    # The makers' example leaves the download beside what it unpacks.
+    splits = by_role(
+        item for item in files.items() if not (item[0].endswith(".gz") and item[0][:-3] in files)
+    )
+    for first, *others in splits.values():
+        if others:
+            raise InputError(f"{first} and {others[0]} are the same split. Keep one data set in a folder.")
+    used = settle_roles({role: path for role, (path,) in splits.items()}, notes := list[str]())
     found = {
         role: remembered("heidelberg", stamp(path), partial(_survey, path)) for role, path in used.items()
     }
@@ -77,7 +76,7 @@ def collect_heidelberg(files: Mapping[str, Path], name: str, options: DataOption
         )
     classes = list(*names) or numbers(1 + max(max(each["labels"]) for each in found.values()))
     sizes = np.array([path.stat().st_size for path in used.values()])
-    listing = Listing.of(name, parts, classes, digest([stamp(path) for path in used.values()]), sizes, notes)
+    listing = Listing(name, parts, classes, digest([stamp(path) for path in used.values()]), sizes, notes)
     framing = framing_for((1, max(each["channels"] for each in found.values())), options)
     return listing.decode_once(_Decoder(framing), Form("TF", COUNTS, "events", binned=True), options)
 

@@ -11,7 +11,7 @@ import numpy as np
 from spikeproof import progress
 from spikeproof.data.arrays import as_labels
 from spikeproof.data.collection import Collection
-from spikeproof.data.folders.split_names import role_of, settle_roles
+from spikeproof.data.folders.split_names import by_role, settle_roles
 from spikeproof.data.folders.tree import Tree
 from spikeproof.data.formats import cifar
 from spikeproof.data.formats.idx import read_idx
@@ -34,18 +34,18 @@ CIFAR_NAMES = ("batches.meta.txt", "batches.meta", "fine_label_names.txt", "meta
 def collect_idx(files: Sequence[Path], name: str, options: DataOptions) -> Collection:
     """Files are paired by the split in their names. torchvision keeps each both gzipped and plain."""
     distinct = {str(path).removesuffix(".gz"): path for path in sorted(files, reverse=True)}
-    found: dict[str, dict[bool, np.ndarray]] = defaultdict(dict)
-    for path in distinct.values():
-        array, role = read_idx(path), role_of(path.name) or "all"
-        if found[role].setdefault(array.ndim == 1, array) is not array:
+    pairs = {}
+    for role, paths in by_role((path.name, path) for path in distinct.values()).items():
+        pair = {array.ndim == 1: array for array in map(read_idx, paths)}
+        if len(pair) < len(paths):
             raise InputError(
-                f"{name} has idx files of several data sets, {path} among them. Give one's folder."
+                f"{name} has idx files of several data sets, {paths[-1]} among them. Give one's folder."
             )
-    for role, pair in found.items():
         if len(pair) < 2:
             missing = "images" if True in pair else "labels"
             raise InputError(f"{name} lacks the idx file of its {role} {missing}. Put it beside the others.")
-    collection = from_pairs({role: (pair[False], pair[True]) for role, pair in found.items()}, name, options)
+        pairs[role] = pair[False], pair[True]
+    collection = from_pairs(pairs, name, options)
     collection.default_eps = MNIST_EPS
     return collection
 
@@ -91,16 +91,12 @@ def _is_cifar_100(path: Path) -> bool:
 
 def list_parquet(files: dict[str, Path], name: str) -> Listing:
     """`files` maps what the user calls each file to its path."""
-    by_role = defaultdict(list)
-    for file, path in files.items():
-        role = next(filter(None, map(role_of, reversed(file.split("/")))), "all")
-        by_role[role].append((path, ParquetImages(path).labels()))
-    if "all" in by_role and len(by_role) > 1:
-        raise InputError(
-            f"{by_role['all'][0][0]} names no split, though others do. Put train or test in its name."
-        )
-    labelled = {role: part for role, part in by_role.items() if any(_has_labels(y) for _, y in part)}
-    notes = [f"The {role} files have no labels and are not used." for role in by_role if role not in labelled]
+    splits = {
+        role: [(path, ParquetImages(path).labels()) for path in paths]
+        for role, paths in by_role(files.items()).items()
+    }
+    labelled = {role: part for role, part in splits.items() if any(_has_labels(y) for _, y in part)}
+    notes = [f"The {role} files have no labels and are not used." for role in splits if role not in labelled]
     if not (shards := settle_roles(labelled, notes)):
         raise InputError(f"{name} has no labels: every one is -1 or missing. Use a split that has them.")
     paths = [path for part in shards.values() for path, _ in part]
@@ -116,7 +112,7 @@ def list_parquet(files: dict[str, Path], name: str) -> Listing:
     largest = max(label for part in parts.values() for _, label in part)
     classes = names or ParquetImages(paths[0]).class_names() or [str(number) for number in range(largest + 1)]
     sizes = np.array([image.size for part in parts.values() for image, _ in part])
-    return Listing.of(name, parts, classes, digest([stamp(path) for path in paths]), sizes, notes)
+    return Listing(name, parts, classes, digest([stamp(path) for path in paths]), sizes, notes)
 
 
 def _has_labels(labels: list[Any]) -> bool:

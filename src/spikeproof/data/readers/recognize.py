@@ -1,7 +1,7 @@
 """Recognizing what a path holds, and reading it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -59,13 +59,15 @@ def collect_path(path: Path, options: DataOptions) -> Collection:
 
 def collect_tree(tree: Tree, name: str, options: DataOptions, read: Reader | None = None) -> Collection:
     """What `read` finds in the tree or, failing that, in the archives that the tree holds."""
-    with _as_the_user_knows(tree):
+    try:
         tree = _one_copy(tree)
         found = (read or _read_any)(tree, name, options)
         if found is None and (archives := [file for file in tree.sizes if ARCHIVE_SUFFIX.search(file)]):
             origin = tree.path(archives[0]) if len(archives) == 1 else str(tree.root)
             inner = unpack([Path(tree.path(file)) for file in archives], origin, tree)
             found = collect_tree(inner, name, options, read)
+    except InputError as error:
+        raise InputError(tree.translate(str(error))) from None
     if found is None:
         held = f"only files such as {next(iter(tree.sizes))}" if tree.sizes else "no files"
         raise InputError(
@@ -74,14 +76,6 @@ def collect_tree(tree: Tree, name: str, options: DataOptions, read: Reader | Non
         )
     found.skipped = [tree.translate(fault) for fault in found.skipped]
     return found
-
-
-@contextmanager
-def _as_the_user_knows(tree: Tree) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(tree.translate(str(error))) from None
 
 
 def _one_copy(tree: Tree) -> Tree:

@@ -74,9 +74,7 @@ def list_trials(tree: Tree, name: str) -> Listing | None:
             windows[role].append((Window(tree.path(recordings[stem]), start, end), label - 1))
     count = max([len(GESTURES), *(label + 1 for part in windows.values() for _, label in part)])
     sizes = np.array([tree.sizes[file] for file in recordings.values()])
-    return Listing.of(
-        name, settle_roles(windows, []), [str(n + 1) for n in range(count)], tree.stamp, sizes, []
-    )
+    return Listing(name, settle_roles(windows, []), [str(n + 1) for n in range(count)], tree.stamp, sizes, [])
 
 
 def _list_tonics_trials(tree: Tree, name: str) -> Listing | None:
@@ -87,9 +85,7 @@ def _list_tonics_trials(tree: Tree, name: str) -> Listing | None:
             parts[match[1].lower()].append((match[0], int(match[2])))
             sizes.append(size)
     return (
-        Listing.of(name, settle_roles(parts, []), GESTURES, tree.stamp, np.array(sizes), [])
-        if parts
-        else None
+        Listing(name, settle_roles(parts, []), GESTURES, tree.stamp, np.array(sizes), []) if parts else None
     )
 
 

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import chain, compress
 from pathlib import Path
 from typing import Any
@@ -36,33 +35,22 @@ BYTES_PER_JOB = 4 << 20
 MAX_SAMPLES_PER_JOB = 128
 
 
-@dataclass
 class Listing:
     """Row i is `sources[i]`, with `labels[i]` and `roles[i]`.
 
     `key` changes whenever a source does, and `sizes` holds the length of each encoded file.
     """
 
-    name: str
-    sources: list[Any]
-    labels: list[int]
-    roles: list[str]
-    classes: list[str]
-    key: str
-    sizes: np.ndarray
-    notes: list[str] = field(default_factory=list)
-
-    @classmethod
-    def of(
-        cls, name: str, parts: Labelled, classes: list[str], key: str, sizes: np.ndarray, notes: list[str]
-    ) -> "Listing":
+    def __init__(
+        self, name: str, parts: Labelled, classes: list[str], key: str, sizes: np.ndarray, notes: list[str]
+    ) -> None:
         """`parts` holds the (source, label) pairs of each role."""
-        sources = [source for part in parts.values() for source, _ in part]
-        labels = [label for part in parts.values() for _, label in part]
-        roles = [role for role, part in parts.items() for _ in part]
-        if not sources:
+        self.name, self.classes, self.key, self.sizes, self.notes = name, classes, key, sizes, notes
+        self.sources = [source for part in parts.values() for source, _ in part]
+        self.labels = [label for part in parts.values() for _, label in part]
+        self.roles = [role for role, part in parts.items() for _ in part]
+        if not self.sources:
             raise InputError(f"{name} has no labelled samples.")
-        return cls(name, sources, labels, roles, classes, key, sizes, notes)
 
     def decode(
         self, decoder: Decoder, options: DataOptions, faults: Faults, title: str
