@@ -17,6 +17,7 @@ from spikeproof.defenses.ctrw_bounds import HIGHEST, Formula, derived_ceiling, d
 from spikeproof.errors import InputError, unknown
 from spikeproof.models.classifier import Classifier
 from spikeproof.nn.ctrw import DEFAULT_CEILING, DEFAULT_FLOOR, RandomWeight
+from spikeproof.nn.modes import modules_of
 from spikeproof.ranks import ranks
 from spikeproof.records.settings import LARGEST, Number
 
@@ -95,7 +96,7 @@ class Ctrw(Defense):
     def prepare(self, model: nn.Module, preparation: Preparation) -> None:
         if not isinstance(model, Classifier):
             return
-        (layer,) = random_weights(model)
+        (layer,) = modules_of(model, RandomWeight)
         x, _ = next(preparation.batches())
         self._start_within(layer, self._floor(layer), self._ceiling(model, layer, x))
         if self._derives:
@@ -113,7 +114,7 @@ class Ctrw(Defense):
         descend(step)
 
     def after_update(self, step: Step) -> None:
-        for layer in random_weights(step.model):
+        for layer in modules_of(step.model, RandomWeight):
             layer.project()
 
     @property
@@ -148,7 +149,7 @@ class Ctrw(Defense):
 
     def _derive_again(self, step: Step) -> None:
         """Bounds that come to cross do not end the run. The floor wins, unless the ceiling was a number."""
-        (layer,) = random_weights(step.model)
+        (layer,) = modules_of(step.model, RandomWeight)
         floor, ceiling = self._floor(layer), self._ceiling(step.model, layer, step.clean)
         if floor > ceiling:
             kept = floor if self.ceiling is None else ceiling
@@ -175,7 +176,7 @@ class Ctrw(Defense):
         return places[self.position]
 
     def _check_own_layers(self, model: nn.Module) -> None:
-        if not random_weights(model):
+        if not modules_of(model, RandomWeight):
             raise InputError(
                 f"ctrw cannot place its layer in {type(model).__name__}, which is no built-in model. "
                 "Put a spikeproof.nn.RandomWeight in it, and ctrw will keep that within its bounds."
@@ -185,7 +186,3 @@ class Ctrw(Defense):
                 f"ctrw's settings do not reach the RandomWeight in {type(model).__name__}. "
                 "Give them to its constructor."
             )
-
-
-def random_weights(model: nn.Module) -> list[RandomWeight]:
-    return [module for module in model.modules() if isinstance(module, RandomWeight)]

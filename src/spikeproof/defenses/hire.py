@@ -1,7 +1,5 @@
 """HIRE-SNN: training with crafted input noise, at the cost of ordinary training (Kundu et al., 2021)."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import ClassVar
 
@@ -14,6 +12,7 @@ from spikeproof.defenses.base import Defense, Descend, Step, require_spiking
 from spikeproof.defenses.variants import Variant, replace_neurons
 from spikeproof.errors import InputError
 from spikeproof.nn.encoders import DirectEncoder, RateEncoder
+from spikeproof.nn.modes import assigned, modules_of
 from spikeproof.nn.neuron import LIF
 from spikeproof.records.settings import LARGEST, MOST, Number
 
@@ -81,7 +80,8 @@ class Hire(Defense):
         threat = replace(step.threat, eps=eps)
         *crafting, last = self._periods(step)
         noise = torch.zeros_like(last.x)
-        with _shortened(step.model, self.periods):
+        encoders = modules_of(step.model, DirectEncoder | RateEncoder)  # Event frames have none.
+        with assigned(encoders, "steps", encoders[0].steps // self.periods if encoders else None):
             for period in crafting:
                 x = threat.project(period.x + noise, period.x).requires_grad_()
                 descend(replace(period, x=x))
@@ -91,10 +91,9 @@ class Hire(Defense):
             descend(replace(last, x=threat.project(last.x + noise, last.x)))
 
     def after_update(self, step: Step) -> None:
-        for layer in step.model.modules():
-            if isinstance(layer, TunedLIF):
-                layer.learned_leak.clamp_(0, 1)
-                layer.learned_threshold.clamp_(min=LOWEST_THRESHOLD)
+        for layer in modules_of(step.model, TunedLIF):
+            layer.learned_leak.clamp_(0, 1)
+            layer.learned_threshold.clamp_(min=LOWEST_THRESHOLD)
 
     def _periods(self, step: Step) -> list[Step]:
         """An image is shown in every period; event frames [N, T, C, H, W] are shared out in order."""
@@ -103,15 +102,3 @@ class Hire(Defense):
             return [replace(step, x=x)] * self.periods
         pieces = zip(step.clean.chunk(self.periods, 1), x.chunk(self.periods, 1), strict=True)
         return [replace(step, clean=clean, x=frames) for clean, frames in pieces]
-
-
-@contextmanager
-def _shortened(model: nn.Module, periods: int) -> Iterator[None]:
-    encoders = [layer for layer in model.modules() if isinstance(layer, DirectEncoder | RateEncoder)]
-    for encoder in encoders:
-        encoder.steps //= periods
-    try:
-        yield
-    finally:
-        for encoder in encoders:
-            encoder.steps *= periods

@@ -20,6 +20,7 @@ from spikeproof.defenses.variants import (
     replace_neurons,
 )
 from spikeproof.errors import InputError
+from spikeproof.nn.modes import modules_of
 from spikeproof.nn.neuron import LIF
 from spikeproof.nn.random import seeded_draws
 from spikeproof.records.settings import LARGEST, MOST
@@ -117,9 +118,8 @@ class Hosnn(Defense):
             model.get_buffer(f"{name}.signature").copy_(signature)
 
     def after_update(self, step: Step) -> None:
-        for layer in step.model.modules():
-            if isinstance(layer, HomeostaticLIF):
-                layer.rates.clamp_(min=0)
+        for layer in modules_of(step.model, HomeostaticLIF):
+            layer.rates.clamp_(min=0)
 
     def _neuron(self, plain: LIF, shape: torch.Size) -> Variant:
         if self.rate:

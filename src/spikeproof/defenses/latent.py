@@ -6,7 +6,7 @@ The training pass then moves each of those inputs up that slope, by a fixed amou
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,6 +16,7 @@ from spikeproof.defenses.base import Step, require_classifier
 from spikeproof.errors import InputError
 from spikeproof.models.classifier import is_spiking
 from spikeproof.nn.blocks import ConvBlock
+from spikeproof.nn.modes import assigned, hooked, modules_of
 
 RELUS = (nn.ReLU, nn.Hardtanh)
 # For each block, and each activation outside of one: what is added to the activation's input.
@@ -70,13 +71,7 @@ def _visiting(model: nn.Module, visit: Visit) -> Iterator[None]:
         push = visit(activation, *inputs, None)
         return None if push is None else inputs[0] + push
 
-    blocks = [module for module in model.modules() if isinstance(module, ConvBlock)]
-    within = {block.activation for block in blocks}
-    with ExitStack() as undo:
-        for block in blocks:
-            undo.callback(setattr, block, "push", None)
-            block.push = visit
-        for module in model.modules():
-            if isinstance(module, RELUS) and module not in within:
-                undo.enter_context(module.register_forward_pre_hook(hook))
+    blocks = modules_of(model, ConvBlock)
+    outside = set(modules_of(model, RELUS)) - {block.activation for block in blocks}
+    with assigned(blocks, "push", visit), hooked(outside, hook):
         yield

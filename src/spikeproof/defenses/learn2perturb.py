@@ -11,10 +11,12 @@ from torch.optim import Optimizer
 
 from spikeproof.defenses.base import Descend, MakeOptimizer, Step, require_classifier
 from spikeproof.defenses.randomized import HalfAdversarial, other_attackers
+from spikeproof.defenses.variants import recorded_currents
 from spikeproof.errors import InputError
 from spikeproof.models.classifier import Classifier, PerStep
 from spikeproof.models.resnet import ResidualBlock
 from spikeproof.nn.blocks import ConvBlock
+from spikeproof.nn.modes import assigned, modules_of
 from spikeproof.nn.noise import FeatureNoise
 from spikeproof.records.settings import LARGEST, Number
 
@@ -55,45 +57,33 @@ class Learn2Perturb(HalfAdversarial):
     def modify(self, model: nn.Module) -> None:
         model = require_classifier(model, "learn2perturb")
         layers = [site for name in model.positions for site in _add_sites(model, name)]
+        with assigned(layers, "enabled", False), recorded_currents(layers) as features:
+            model.shape_after("head")
         for layer in layers:
-            layer.enabled = False
-        shapes = _input_shapes(model, layers)
-        for layer in layers:
-            layer.theta = nn.Parameter(next(model.parameters()).new_full(shapes[layer], self.theta))
-            layer.enabled = True
+            layer.theta = nn.Parameter(
+                next(model.parameters()).new_full(features[layer].shape[2:], self.theta)
+            )
 
     def optimizers(self, model: nn.Module, make: MakeOptimizer) -> list[Optimizer]:
-        return [make([layer.theta for layer in _sites(model)], weight_decay=0.0)]
+        return [make([layer.theta for layer in modules_of(model, FeatureNoise)], weight_decay=0.0)]
 
     def update(self, step: Step, descend: Descend) -> None:
         """A step on θ for the regularizer alone, then one on everything for the loss."""
-        if step.progress >= self.noise_from:
+        if noisy := step.progress >= self.noise_from:
             descend(step, self.regularizer)
+        with assigned(modules_of(step.model, FeatureNoise), "enabled", noisy):
             descend(step)
-            return
-        for layer in _sites(step.model):
-            layer.enabled = False
-        try:
-            descend(step)
-        finally:
-            for layer in _sites(step.model):
-                layer.enabled = True
 
     def regularizer(self, step: Step) -> Tensor:
         """−(γ/τ) Σ√θ, with τ = 1 + ½ + ... + 1/t in the t-th epoch of noise."""
         noisy_epochs = step.epoch - int(self.noise_from * step.epochs + 1e-9)
         tau = sum(1 / t for t in range(1, max(noisy_epochs, 1) + 1))
-        return (
-            -self.gamma / tau * torch.stack([layer.theta.sqrt().sum() for layer in _sites(step.model)]).sum()
-        )
+        roots = [layer.theta.sqrt().sum() for layer in modules_of(step.model, FeatureNoise)]
+        return -self.gamma / tau * torch.stack(roots).sum()
 
     def after_update(self, step: Step) -> None:
-        for layer in _sites(step.model):
+        for layer in modules_of(step.model, FeatureNoise):
             layer.theta.clamp_(min=self.floor)
-
-
-def _sites(model: nn.Module) -> list[FeatureNoise]:
-    return [module for module in model.modules() if isinstance(module, FeatureNoise)]
 
 
 def _add_sites(model: Classifier, position: str) -> list[FeatureNoise]:
@@ -115,16 +105,3 @@ def _with_site(block: nn.Module, site: FeatureNoise) -> nn.Module:
         block.activation = nn.Sequential(site, block.activation)
         return block
     return nn.Sequential(block, site)
-
-
-def _input_shapes(model: Classifier, layers: list[FeatureNoise]) -> dict[nn.Module, torch.Size]:
-    shapes: dict[nn.Module, torch.Size] = {}
-
-    def keep(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        shapes[layer] = inputs[0].shape[2:]
-
-    hooks = [layer.register_forward_pre_hook(keep) for layer in layers]
-    model.shape_after("head")
-    for hook in hooks:
-        hook.remove()
-    return shapes

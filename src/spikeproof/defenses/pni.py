@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from spikeproof.defenses.base import MakeOptimizer
 from spikeproof.defenses.randomized import WEIGHTED, HalfAdversarial, other_attackers, weighted_layers
+from spikeproof.nn.modes import modules_of
 from spikeproof.nn.noise import ParametricNoise
 from spikeproof.records.settings import LARGEST, Number
 
@@ -41,5 +42,4 @@ class Pni(HalfAdversarial):
             register_parametrization(layer, "weight", ParametricNoise(weight.new_full(shape, self.scale)))
 
     def optimizers(self, model: nn.Module, make: MakeOptimizer) -> list[Optimizer]:
-        scales = [module.scale for module in model.modules() if isinstance(module, ParametricNoise)]
-        return [make(scales, weight_decay=0.0)]
+        return [make([noise.scale for noise in modules_of(model, ParametricNoise)], weight_decay=0.0)]

@@ -1,7 +1,7 @@
 """What the defenses that bring a neuron of their own have in common."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from itertools import accumulate
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from spikeproof.defenses.base import require_spiking
 from spikeproof.errors import InputError
+from spikeproof.nn.modes import hooked
 from spikeproof.nn.neuron import LIF
 
 NEURON_DEFENSES = ("dither", "dlif", "feel", "hosnn", "stog")
@@ -60,12 +61,10 @@ def current_shapes(model: nn.Module, defense: str) -> dict[str, torch.Size]:
 
 
 @contextmanager
-def recorded_currents(layers: Iterable[LIF]) -> Iterator[dict[nn.Module, Tensor]]:
+def recorded_currents(layers: Iterable[nn.Module]) -> Iterator[dict[nn.Module, Tensor]]:
     """The latest currents [T, N, ...] that each of `layers` got within the block, before its `drive`."""
     currents: dict[nn.Module, Tensor] = {}
-    with ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(layer.register_forward_pre_hook(lambda m, x: currents.update({m: x[0]})))
+    with hooked(layers, lambda layer, inputs: currents.update({layer: inputs[0]})):
         yield currents
 
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from spikeproof.diagnostics.observing import BINS, as_histogram, bin_counts, layers_of, watching
+from spikeproof.diagnostics.observing import BINS, as_histogram, bin_counts, names_of
+from spikeproof.nn.modes import hooked
 from spikeproof.nn.neuron import LIF
 from spikeproof.records.diagnosis import Firing
 
@@ -57,9 +58,10 @@ def measure_firing(
     """
     tallies: dict[str, _Tally] = defaultdict(_Tally)
     calls: Counter[str] = Counter()
+    names = names_of(model, LIF) or names_of(model, nn.ReLU | nn.Hardtanh)
 
-    def count(name: str, layer: nn.Module, inputs: tuple, output: Tensor) -> None:
-        calls[name] += 1
+    def count(layer: nn.Module, inputs: tuple, output: Tensor) -> None:
+        calls[name := names[layer]] += 1
         name = name if calls[name] == 1 else f"{name} (call {calls[name]})"
         if isinstance(layer, LIF):
             trace = layer.trace(inputs[0])
@@ -68,7 +70,7 @@ def measure_firing(
         elif len(x) in output.shape[:2]:
             tallies[name].add_spikes(output.reshape(1, len(x), -1) > 0)
 
-    with watching(layers_of(model, LIF) or layers_of(model, nn.ReLU | nn.Hardtanh), count):
+    with hooked(names, after=count):
         for x, _ in batches:
             calls.clear()
             (forward or model)(x)

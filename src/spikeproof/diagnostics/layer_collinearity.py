@@ -14,8 +14,9 @@ from spikeproof.diagnostics.collinearity import (
     network_weights,
     step_components,
 )
-from spikeproof.diagnostics.observing import layer_name, layers_of, watching
+from spikeproof.diagnostics.observing import layer_name
 from spikeproof.models.classifier import step_logits
+from spikeproof.nn.modes import hooked, modules_of
 from spikeproof.nn.neuron import LIF
 from spikeproof.nn.random import fixed_draws
 from spikeproof.records.diagnosis import Collinearity, GradientSplit
@@ -61,13 +62,13 @@ def spike_components(
 def _spikes_and_logits(model: nn.Module, x: Tensor, draw: int, cut: bool) -> list[Tensor]:
     outputs = []
 
-    def keep(name: str, layer: LIF, inputs: tuple, spikes: Tensor) -> Tensor | None:
+    def keep(layer: LIF, inputs: tuple, spikes: Tensor) -> Tensor | None:
         if not (cut or spikes.requires_grad):
             spikes.requires_grad_()
         outputs.append(spikes)
         return spikes.detach() if cut else spikes.clone()
 
-    with watching(layers_of(model, LIF), keep), fixed_draws(model, draw, "diagnosis", device=x.device):
+    with hooked(modules_of(model, LIF), after=keep), fixed_draws(model, draw, "diagnosis", device=x.device):
         logits = step_logits(model, x)
     return [*outputs, logits]
 

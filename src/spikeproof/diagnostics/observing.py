@@ -1,8 +1,5 @@
-"""Watching a model's layers, and counting values in bins."""
+"""Naming a model's layers, and counting values in bins."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
 from types import UnionType
 from typing import Any
 
@@ -18,19 +15,9 @@ def layer_name(path: str) -> str:
     return path.removeprefix("layers.").partition(".parametrizations")[0] or "model"
 
 
-def layers_of(model: nn.Module, kind: type | UnionType) -> dict[str, Any]:
-    return {layer_name(path): module for path, module in model.named_modules() if isinstance(module, kind)}
-
-
-@contextmanager
-def watching(
-    layers: dict[str, Any], hook: Callable[[str, Any, tuple, Tensor], Tensor | None]
-) -> Iterator[None]:
-    """Call `hook(name, layer, inputs, output)` after each layer. What it returns replaces the output."""
-    with ExitStack() as hooks:
-        for name, layer in layers.items():
-            hooks.enter_context(layer.register_forward_hook(partial(hook, name)))
-        yield
+def names_of(model: nn.Module, kind: type | UnionType) -> dict[Any, str]:
+    """Each layer of that kind, with its name."""
+    return {module: layer_name(path) for path, module in model.named_modules() if isinstance(module, kind)}
 
 
 def bin_counts(values: Tensor, low: float, high: float) -> Tensor:

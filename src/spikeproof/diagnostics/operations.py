@@ -3,16 +3,15 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from spikeproof.diagnostics.observing import layers_of, watching
+from spikeproof.diagnostics.observing import names_of
+from spikeproof.nn.modes import hooked
 from spikeproof.records.diagnosis import LayerOperations, Operations
 
 AC_PICOJOULES, MAC_PICOJOULES = 0.9, 4.6
@@ -57,14 +56,14 @@ class _Tally:
 class _Counter(TorchFunctionMode):
     """Charges each product to the innermost module that is running."""
 
-    def __init__(self) -> None:
+    def __init__(self, names: dict[nn.Module, str]) -> None:
         super().__init__()
-        self.running: list[str] = []
+        self.names, self.running = names, list[str]()
         self.tallies: dict[str, _Tally] = defaultdict(_Tally)
         self.uncounted: set[str] = set()
 
-    def enter(self, name: str, *_: object) -> None:
-        self.running.append(name)
+    def enter(self, layer: nn.Module, *_: object) -> None:
+        self.running.append(self.names[layer])
 
     def leave(self, *_: object) -> None:
         self.running.pop()
@@ -107,13 +106,11 @@ def count_operations(
     forward: Callable[[Tensor], object] | None = None,
 ) -> Operations:
     """A layer whose inputs were all 0 or ±1 costs an AC per spike and weight; any other costs its dense MACs."""
-    counter, layers, samples = _Counter(), layers_of(model, nn.Module), 0
-    for name in [name for name, layer in layers.items() if isinstance(layer, torch.jit.ScriptModule)]:
-        if list(layers.pop(name).parameters()):
-            counter.uncounted.add("TorchScript")
-    with ExitStack() as hooks, watching(layers, counter.leave):
-        for name, layer in layers.items():
-            hooks.enter_context(layer.register_forward_pre_hook(partial(counter.enter, name)))
+    names = names_of(model, nn.Module)
+    counter, scripted, samples = _Counter(names), names_of(model, torch.jit.ScriptModule), 0
+    if any(list(layer.parameters()) for layer in scripted):
+        counter.uncounted.add("TorchScript")
+    with hooked(names.keys() - scripted.keys(), counter.enter, counter.leave):
         for x, _ in batches:
             samples += len(x)
             with counter:

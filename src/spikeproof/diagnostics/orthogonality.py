@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from spikeproof.diagnostics.collinearity import cosine_matrix
-from spikeproof.diagnostics.observing import layers_of, watching
+from spikeproof.diagnostics.observing import names_of
+from spikeproof.nn.modes import assigned, hooked
 from spikeproof.nn.orthogonal import OrthogonalKernels
 from spikeproof.records.diagnosis import Kernels
 
@@ -17,7 +18,7 @@ ROUNDS = 5
 @torch.no_grad()
 def measure_kernels(model: nn.Module, x: Tensor) -> list[Kernels]:
     found = []
-    for name, layer in layers_of(model, OrthogonalKernels).items():
+    for layer, name in names_of(model, OrthogonalKernels).items():
         with_kernels, without = (
             _inference_seconds(model, layer, x) if _in_use(model, layer, x) else (None, None)
         )
@@ -38,7 +39,7 @@ def measure_kernels(model: nn.Module, x: Tensor) -> list[Kernels]:
 
 def _in_use(model: nn.Module, layer: OrthogonalKernels, x: Tensor) -> bool:
     changed = []
-    with watching({"": layer}, lambda _, __, inputs, output: changed.append(output is not inputs[0])):
+    with hooked([layer], after=lambda _, inputs, output: changed.append(output is not inputs[0])):
         model(x[:1])
     return any(changed)
 
@@ -46,11 +47,9 @@ def _in_use(model: nn.Module, layer: OrthogonalKernels, x: Tensor) -> bool:
 def _inference_seconds(model: nn.Module, layer: OrthogonalKernels, x: Tensor) -> tuple[float, float]:
     """Medians with and without the kernels, timed in turns after a first round that warms up."""
     seconds: dict[bool, list[float]] = {True: [], False: []}
-    try:
-        for layer.enabled in [True, False] * (ROUNDS + 1):
+    for enabled in [True, False] * (ROUNDS + 1):
+        with assigned([layer], "enabled", enabled):
             start = time.perf_counter()
             model(x).cpu()
-            seconds[layer.enabled].append(time.perf_counter() - start)
-    finally:
-        layer.enabled = True
+            seconds[enabled].append(time.perf_counter() - start)
     return statistics.median(seconds[True][1:]), statistics.median(seconds[False][1:])

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from spikeproof.diagnostics.collinearity import cosine_matrix
-from spikeproof.diagnostics.observing import histogram, layers_of
+from spikeproof.diagnostics.observing import histogram, names_of
 from spikeproof.nn.ctrw import RandomWeight
 from spikeproof.nn.modes import frozen
 from spikeproof.nn.random import random_layers
@@ -34,7 +34,7 @@ def measure_randomness(model: nn.Module, x: Tensor, y: Tensor) -> Randomness:
         logit_deviation=float(true_logits.var(0).mean().sqrt()),
         logit_offsets=histogram(true_logits - true_logits.mean(0)),
         agreement=float((answers[first] == answers[second]).double().mean()),
-        weights=[_random_weights(name, layer) for name, layer in layers_of(model, RandomWeight).items()],
+        weights=[_random_weights(name, layer) for layer, name in names_of(model, RandomWeight).items()],
     )
 
 

@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 from spikeproof.errors import InputError
 from spikeproof.models.classifier import Classifier
 from spikeproof.nn.blocks import ConvBlock
+from spikeproof.nn.modes import hooked
 
 CONVERSION_NEURON = {"tau": "none", "threshold": 1.0, "reset": "soft", "initial": 0.5}
 CEILING_CANDIDATES = torch.linspace(0.1, 1.0, 19)
@@ -64,10 +65,6 @@ def _activations(twin: Classifier, blocks: dict[str, ConvBlock], images: Tensor)
         chosen = torch.randperm(values.shape[1], generator=torch.Generator().manual_seed(0))
         seen[activation] = values[:, chosen[:VALUES_PER_CHANNEL]]
 
-    hooks = [block.activation.register_forward_hook(keep) for block in blocks.values()]
-    try:
+    with hooked((block.activation for block in blocks.values()), after=keep):
         twin(images)
-    finally:
-        for hook in hooks:
-            hook.remove()
     return {name: seen[block.activation] for name, block in blocks.items()}

@@ -9,7 +9,7 @@ A layer takes a whole sequence [T, N, ...] and keeps no state between calls.
   `rates` hold their formulas.
 - Other layers: `encoders` give an input its time axis, `orthogonal` is STOD's, and `ctrw` and `noise` stay
   random at inference, each on a seeded stream from `random`.
-- `modes` changes a model's mode for the length of a block.
+- `modes` changes or watches a model for the length of a block.
 """
 
 from importlib import import_module

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from spikeproof.errors import InputError
 from spikeproof.nn.kernels.layout import constant_in_time
-from spikeproof.nn.noise import GaussianLayer
+from spikeproof.nn.random import RandomLayer
 
 DEFAULT_FLOOR = 2 / 3
 DEFAULT_CEILING = 2.0
 
 
-class RandomWeight(GaussianLayer):
+class RandomWeight(RandomLayer):
     """h ⊙ W with W = μ + σ ⊙ δ and δ standard normal, in training and at inference alike.
 
     Takes [N, *shape] or [T, N, *shape]. Each sample gets a draw of its own, unless the batch has one

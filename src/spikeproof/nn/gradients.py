@@ -7,7 +7,7 @@ a rule is a field of its entry in `RULES`.
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from operator import mul
 
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from spikeproof.errors import InputError, look_up
 from spikeproof.nn import surrogates
 from spikeproof.nn.adaptive import DistanceStatistics, MembraneSpread, sharpened_share
+from spikeproof.nn.modes import assigned, hooked, modules_of
 from spikeproof.nn.surrogates import Slope
 
 
@@ -239,11 +240,9 @@ def swapped_layers(model: nn.Module, gradient: str | SpikeGradient | GradientRun
     otherwise each call of `model` is one pass, and the statistics last as long as the block.
     """
     run = gradient if isinstance(gradient, GradientRun) else GradientRun(gradient)
-    with ExitStack() as undo:
-        if run is not gradient and run.gradient.adaptive:
-            undo.enter_context(model.register_forward_pre_hook(lambda *_: run.begin_pass()))
-        for layer in model.modules():
-            if isinstance(layer, SpikingLayer):
-                undo.callback(setattr, layer, "swapped", layer.swapped)
-                layer.swapped = run
+    begins_passes = run is not gradient and run.gradient.adaptive
+    with (
+        hooked([model] if begins_passes else [], lambda *_: run.begin_pass()),
+        assigned(modules_of(model, SpikingLayer), "swapped", run),
+    ):
         yield run

@@ -1,7 +1,8 @@
-"""Changing a model's mode for the length of a block, and asking about its modules."""
+"""Changing or watching a model for the length of a block, and asking about its modules."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as all_modules
@@ -20,29 +21,41 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def frozen(model: nn.Module) -> Iterator[None]:
-    """No parameter asks for a gradient, so a backward pass computes the input's alone."""
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    for parameter in trainable:
-        parameter.requires_grad_(False)
+def assigned(owners: Iterable[object], name: str, value: object) -> Iterator[None]:
+    """Each of `owners` has this value for the attribute `name`, and afterwards its own again."""
+    before = [(owner, getattr(owner, name)) for owner in owners]
     try:
+        for owner, _ in before:
+            setattr(owner, name, value)
         yield
     finally:
-        for parameter in trainable:
-            parameter.requires_grad_(True)
+        for owner, own in before:
+            setattr(owner, name, own)
+
+
+def frozen(model: nn.Module) -> AbstractContextManager[None]:
+    """No parameter asks for a gradient, so a backward pass computes the input's alone."""
+    return assigned((p for p in model.parameters() if p.requires_grad), "requires_grad", False)
+
+
+def detached_resets(model: nn.Module) -> AbstractContextManager[None]:
+    """Turn on each `detach_reset` switch, which our neurons and SpikingJelly's have."""
+    attached = (module for module in model.modules() if vars(module).get("detach_reset") is False)
+    return assigned(attached, "detach_reset", True)
 
 
 @contextmanager
-def detached_resets(model: nn.Module) -> Iterator[None]:
-    """Turn on each `detach_reset` switch, which our neurons and SpikingJelly's have."""
-    attached = [vars(module) for module in model.modules() if vars(module).get("detach_reset") is False]
-    for attributes in attached:
-        attributes["detach_reset"] = True
-    try:
+def hooked(
+    modules: Iterable[nn.Module], before: Callable | None = None, after: Callable | None = None, **how: bool
+) -> Iterator[None]:
+    """Each module has the forward pre-hook `before`, registered with `how`, and the forward hook `after`."""
+    with ExitStack() as hooks:
+        for module in modules:
+            if before:
+                hooks.enter_context(module.register_forward_pre_hook(before, **how))
+            if after:
+                hooks.enter_context(module.register_forward_hook(after))
         yield
-    finally:
-        for attributes in attached:
-            attributes["detach_reset"] = False
 
 
 @contextmanager
@@ -56,8 +69,12 @@ def keeping_buffers(model: nn.Module) -> Iterator[None]:
             buffer.data.copy_(values)
 
 
+def modules_of(model: nn.Module, kind: Any) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, kind)]
+
+
 def batch_norms(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+    return modules_of(model, nn.modules.batchnorm._BatchNorm)
 
 
 def unobserved(module: nn.Module) -> bool:

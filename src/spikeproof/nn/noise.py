@@ -1,7 +1,6 @@
 """Gaussian noise from a layer's own stream, on weights and on features."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,14 +9,7 @@ from spikeproof.nn.blocks import over_time
 from spikeproof.nn.random import RandomLayer
 
 
-class GaussianLayer(RandomLayer):
-    def normal(self, shape: Sequence[int], like: Tensor) -> Tensor:
-        """One standard normal draw, made on the device of `like` and in its dtype."""
-        generator = self.next_generator(like.device)
-        return torch.randn(tuple(shape), generator=generator, device=like.device).to(like.dtype)
-
-
-class ParametricNoise(GaussianLayer):
+class ParametricNoise(RandomLayer):
     """PNI's parametrization: W + a·n, with n ~ N(0, std(W)²). No gradient flows through std(W)."""
 
     def __init__(self, scale: Tensor) -> None:
@@ -29,7 +21,7 @@ class ParametricNoise(GaussianLayer):
         return weight.addcmul(self.scale * spread, self.normal(weight.shape, like=weight))
 
 
-class GaussianPosterior(GaussianLayer):
+class GaussianPosterior(RandomLayer):
     """Adv-BNN's parametrization: μ + exp(s)·e, with e standard normal."""
 
     def __init__(self, mean: Tensor, deviation: float) -> None:
@@ -45,7 +37,7 @@ class GaussianPosterior(GaussianLayer):
         return (((2 * log_ratio).exp() + (mean / prior).square() - 1) / 2 - log_ratio).sum()
 
 
-class FeatureNoise(GaussianLayer):
+class FeatureNoise(RandomLayer):
     """Learn2Perturb's layer: h + θ ⊙ e on [T, N, *θ.shape], with one draw for all samples and steps."""
 
     def __init__(self, theta: Tensor) -> None:

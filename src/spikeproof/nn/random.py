@@ -1,7 +1,7 @@
 """Layers that draw random numbers from a seeded stream of their own."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -30,6 +30,11 @@ class RandomLayer(nn.Module):
         generator = seeds.generator(self.seed ^ self.salt, self.rank, self.draws, device=device)
         self.draws += not self.held
         return generator
+
+    def normal(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        """One standard normal draw, made on the device of `like` and in its dtype."""
+        generator = self.next_generator(like.device)
+        return torch.randn(tuple(shape), generator=generator, device=like.device).to(like.dtype)
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor([self.seed, self.draws])

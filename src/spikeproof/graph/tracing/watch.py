@@ -3,7 +3,7 @@
 import pickle
 import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -31,6 +31,7 @@ from spikeproof.graph.tracing.constants import Constants
 from spikeproof.graph.tracing.leaves import Leaf
 from spikeproof.graph.tracing.views import Builder, Rows, Unread, View
 from spikeproof.nn.backend import reference_kernels
+from spikeproof.nn.modes import hooked
 from spikeproof.nn.neuron import LIF
 from spikeproof.nn.orthogonal import OrthogonalKernels
 
@@ -118,12 +119,8 @@ class Tracer(TorchFunctionMode):
         if stateful := {module: leaf for module, leaf in self.leaves.items() if type(module) is not LIF}:
             self.steps = whole.count_steps(self.model, self.sample, stateful)
         drawn = _random_states()
-        with ExitStack() as stack:
-            for module in self.names:
-                stack.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
-                stack.enter_context(module.register_forward_hook(self._leave))
-            with reference_kernels(), self:
-                logits = self.model(self.x)
+        with hooked(self.names, self._enter, self._leave, with_kwargs=True), reference_kernels(), self:
+            logits = self.model(self.x)
         if drawn != _random_states():
             raise NotUnderstood("The model draws random numbers at inference, and a proof needs one answer.")
         return logits

@@ -3,7 +3,6 @@
 import inspect
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +14,7 @@ from spikeproof.graph import layers
 from spikeproof.graph.layers import Graph, Layer, NotUnderstood
 from spikeproof.graph.tracing.leaves import Leaf
 from spikeproof.graph.tracing.views import Builder, Rows, Unread, View
+from spikeproof.nn.modes import hooked
 
 RESET = "reads a neuron's state after its reset, or its synapse; read its spikes, or a membrane that is never reset"
 
@@ -41,10 +41,7 @@ def count_steps(model: nn.Module, x: Tensor, leaves: dict[nn.Module, Leaf]) -> d
     def leave(module: nn.Module, _: tuple, returned: Any) -> None:
         left[module] = _marks(leaves[module].results(returned)[1])
 
-    with ExitStack() as stack:
-        for module in leaves:
-            stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
-            stack.enter_context(module.register_forward_hook(leave))
+    with hooked(leaves, enter, leave, with_kwargs=True):
         model(x.clone())
     return {module: steps[module] // max(starts[module], 1) for module in steps}
 
