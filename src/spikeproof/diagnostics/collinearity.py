@@ -1,6 +1,6 @@
 """Gradient temporal collinearity (GTC): Eq. 3, 4 and 15 of the STOD paper."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -18,19 +18,22 @@ def network_weights(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: p for name, p in model.named_parameters() if p.requires_grad and id(p) not in kernels}
 
 
+def by_step(outputs: Sequence[Tensor], slopes: Sequence[Tensor], variables: Sequence[Tensor]) -> list[Tensor]:
+    """For each variable, [T, size]: what reaches it from each step of the `outputs` [T, ...], given their `slopes`."""
+    steps = []
+    for t in range(len(outputs[-1])):
+        now, upstream = [output[t] for output in outputs], [slope[t] for slope in slopes]
+        steps.append(torch.autograd.grad(now, variables, upstream, retain_graph=True, materialize_grads=True))
+    return [torch.stack([part.flatten() for part in parts]) for parts in zip(*steps, strict=True)]
+
+
 def step_components(model: nn.Module, x: Tensor, y: Tensor, per_step_loss: bool = True) -> dict[str, Tensor]:
     """G[t] = (∂L/∂z[t])·∂z[t]/∂θ for each parameter, as [T, size]. The G[t] sum to the gradient."""
     weights = network_weights(model)
     with torch.enable_grad():
         logits = step_logits(model, x)
-        (slopes,) = torch.autograd.grad(cross_entropy(logits, y, per_step_loss), logits)
-        components = [
-            torch.autograd.grad(
-                logits[t], list(weights.values()), slope, retain_graph=True, materialize_grads=True
-            )
-            for t, slope in enumerate(slopes)
-        ]
-    return {name: torch.stack([step[i].flatten() for step in components]) for i, name in enumerate(weights)}
+        slopes = torch.autograd.grad(cross_entropy(logits, y, per_step_loss), logits)
+        return dict(zip(weights, by_step([logits], slopes, [*weights.values()]), strict=True))
 
 
 def cosine_matrix(components: Iterable[Tensor]) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from spikeproof import seeds
 from spikeproof.defenses.base import cross_entropy
 from spikeproof.diagnostics.collinearity import (
+    by_step,
     cosine_matrix,
     mean_collinearity,
     network_weights,
@@ -46,17 +47,9 @@ def spike_components(
     whole = _spikes_and_logits(model, x, draw, cut=False)
     slopes = torch.autograd.grad(cross_entropy(whole[-1], y, per_step_loss), whole, materialize_grads=True)
     pieces = _spikes_and_logits(model, x, draw, cut=True)
-    steps = len(pieces[-1])
-    live = [(piece, slope) for piece, slope in zip(pieces, slopes, strict=True) if piece.requires_grad]
-    components = []
-    for step in range(steps):
-        outputs, upstream = zip(*((piece[step], slope[step]) for piece, slope in live), strict=True)
-        components.append(
-            torch.autograd.grad(
-                outputs, [*weights.values()], upstream, retain_graph=True, materialize_grads=True
-            )
-        )
-    return {name: torch.stack([step[i].flatten() for step in components]) for i, name in enumerate(weights)}
+    live = [n for n, piece in enumerate(pieces) if piece.requires_grad]
+    outputs, upstream = [pieces[n] for n in live], [slopes[n] for n in live]
+    return dict(zip(weights, by_step(outputs, upstream, [*weights.values()]), strict=True))
 
 
 def _spikes_and_logits(model: nn.Module, x: Tensor, draw: int, cut: bool) -> list[Tensor]:

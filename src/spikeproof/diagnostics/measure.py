@@ -36,6 +36,7 @@ def measure_all(
 ) -> tuple[Diagnosis, StepViews]:
     """Measure `model`, which lies on the samples' device, in eval mode. It is left as it was found."""
     start, seed, notes = time.perf_counter(), subject.seed, list[str]()
+    parts: dict[str, Any] = {}
     with evaluating(model), fixed_draws(model, seed, "diagnosis", device=samples.device), torch.enable_grad():
         with reference_kernels():
             accuracy = measure_accuracy(model, samples)
@@ -43,12 +44,12 @@ def measure_all(
             progress.say("Counting spikes and operations")
             firing = measure_firing(model, samples.batches())
             operations = count_operations(model, samples.batches())
-            collinearity = randomness = None
             steps, neuron_steps = views.gradients.shape[1], {len(f.rates) for f in firing if f.distances}
             if steps > 1 and neuron_steps <= {steps}:
                 progress.say("Splitting the gradient over time")
-                collinearity = measure_collinearity(model, samples.whole_batches(), per_step_loss, seed)
-                collinearity.in_train_mode = _train_mode_gtc(model, samples, per_step_loss)
+                found = measure_collinearity(model, samples.whole_batches(), per_step_loss, seed)
+                found.in_train_mode = _train_mode_gtc(model, samples, per_step_loss)
+                parts["collinearity"] = found
             elif neuron_steps:
                 notes.append(
                     "There is no GTC: it needs two or more steps, and `step_logits` for each of them."
@@ -56,15 +57,9 @@ def measure_all(
             x, y = samples.first(min(RANDOMNESS_SAMPLES, samples.batch_size))
             if is_random(model, x):
                 progress.say("Comparing draws")
-                randomness = measure_randomness(model, x, y)
-            curvature = _curvature(model, samples, subject, notes)
-        kernels = measure_kernels(model, samples.first(samples.batch_size)[0])
-    parts: dict[str, Any] = {
-        "collinearity": collinearity,
-        "curvature": curvature,
-        "kernels": kernels,
-        "randomness": randomness,
-    }
+                parts["randomness"] = measure_randomness(model, x, y)
+            parts["curvature"] = _curvature(model, samples, subject, notes)
+        parts["kernels"] = measure_kernels(model, samples.first(samples.batch_size)[0])
     parts |= {"accuracy": accuracy, "firing": firing, "kernel": kernel_name(model, samples.device)}
     return as_diagnosis(model, samples, subject, operations, notes, start, **parts), views
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from spikeproof.defenses.base import cross_entropy
+from spikeproof.diagnostics.collinearity import by_step
 from spikeproof.models.classifier import Classifier, step_logits
 from spikeproof.nn.random import fixed_draws
 from spikeproof.records.diagnosis import StepViews
@@ -22,12 +23,8 @@ def input_components(model: nn.Module, x: Tensor, y: Tensor, per_step_loss: bool
     """(∂L/∂z[t])·∂z[t]/∂x of each sample's own loss, [T, *x.shape]. They sum to the gradient."""
     x = x.detach().requires_grad_()
     logits = step_logits(model, x)
-    (slopes,) = torch.autograd.grad(cross_entropy(logits, y, per_step_loss) * len(x), logits)
-    parts = [
-        torch.autograd.grad(logits[t], x, slope, retain_graph=True, materialize_grads=True)[0]
-        for t, slope in enumerate(slopes)
-    ]
-    return torch.stack(parts)
+    slopes = torch.autograd.grad(cross_entropy(logits, y, per_step_loss) * len(x), logits)
+    return by_step([logits], slopes, [x])[0].unflatten(1, x.shape)
 
 
 def _stem_inputs(model: nn.Module, x: Tensor) -> Tensor:
