@@ -47,11 +47,12 @@ def compact(neuron: Neuron) -> Neuron:
 
 
 def one_number(values: Tensor) -> Number:
-    return float(values.min()) if values.min() == values.max() else values
+    least, most = values.detach().aminmax()
+    return float(least) if least == most else values
 
 
 def everywhere(holds: Tensor | bool) -> bool:
-    return bool(torch.as_tensor(holds).all())
+    return bool(holds.all() if isinstance(holds, Tensor) else holds)
 
 
 def as_tensor(number: Number | Sequence) -> Tensor:

@@ -17,6 +17,7 @@ from torch import Tensor
 from spikeproof.graph.bounds.arithmetic import Arithmetic
 from spikeproof.graph.bounds.interval import Interval, earlier, repeated
 from spikeproof.graph.layers import NotUnderstood
+from spikeproof.graph.membranes import everywhere
 from spikeproof.nn.step import (
     HIGHEST,
     LOWEST,
@@ -35,12 +36,12 @@ ROUNDINGS, PLAIN_ROUNDINGS = 24, 8
 
 
 def require_covered(neuron: Neuron) -> None:
-    if not _all((neuron.leak >= 0) & (neuron.leak <= 1)):
+    if not everywhere((neuron.leak >= 0) & (neuron.leak <= 1)):
         raise NotUnderstood("has a leak factor that is not between 0 and 1")
-    if neuron.most_spikes and not neuron.hard_reset and not _all(neuron.reset >= 0):
+    if neuron.most_spikes and not neuron.hard_reset and not everywhere(neuron.reset >= 0):
         raise NotUnderstood("has a reset that raises the membrane")
-    beyond = not neuron.hard_reset and not _all(neuron.reset <= neuron.threshold)
-    if neuron.most_spikes > 1 and (beyond or not _all(neuron.threshold > 0)):
+    beyond = not neuron.hard_reset and not everywhere(neuron.reset <= neuron.threshold)
+    if neuron.most_spikes > 1 and (beyond or not everywhere(neuron.threshold > 0)):
         raise NotUnderstood(
             "fires several spikes a step, with a threshold below 0 or below what it subtracts"
         )
@@ -48,7 +49,7 @@ def require_covered(neuron: Neuron) -> None:
 
 def counts_spikes(neuron: Neuron) -> bool:
     """Whether the neuron loses no charge, so that its counts follow from the charge so far."""
-    return _subtracts(neuron) and _all(neuron.leak == 1)
+    return _subtracts(neuron) and everywhere(neuron.leak == 1)
 
 
 def counts_rise(neuron: Neuron) -> bool:
@@ -58,7 +59,9 @@ def counts_rise(neuron: Neuron) -> bool:
     Truncation and saturation keep that so, since they keep two membranes in order and no further apart.
     """
     at_once = neuron.hard_reset and neuron.timing == "at once" and neuron.most_spikes == 1
-    return _subtracts(neuron._replace(integer=False)) or (at_once and _all(neuron.reset <= neuron.threshold))
+    return _subtracts(neuron._replace(integer=False)) or (
+        at_once and everywhere(neuron.reset <= neuron.threshold)
+    )
 
 
 def may_saturate(neuron: Neuron) -> bool:
@@ -67,7 +70,7 @@ def may_saturate(neuron: Neuron) -> bool:
     They do wherever 16 bits could serve. So a run and its NIR file, which cannot say how wide a membrane is,
     have one certificate.
     """
-    fits = neuron.integer and neuron.most_spikes > 0 and _all(neuron.threshold <= HIGHEST // 2)
+    fits = neuron.integer and neuron.most_spikes > 0 and everywhere(neuron.threshold <= HIGHEST // 2)
     return neuron.saturates or fits
 
 
@@ -90,9 +93,7 @@ def with_own_rounding(added: Interval, neuron: Neuron, steps: int, arithmetic: A
         neuron.reset if neuron.reset_value is not None else 0.0,
         neuron.floor,
     )
-    sizes = (
-        sizes + earlier(leaking_sums(sizes, neuron.leak)) + sum(magnitude(n) for n in levels if n is not None)
-    )
+    sizes = sizes + earlier(leaking_sums(sizes, neuron.leak)) + sum(abs(n) for n in levels if n is not None)
     slack = arithmetic.error(sizes, PLAIN_ROUNDINGS if neuron.plain else ROUNDINGS)
 
     def widened(x: Interval) -> Interval:
@@ -106,7 +107,7 @@ def with_own_rounding(added: Interval, neuron: Neuron, steps: int, arithmetic: A
 
 def leaking_sums(x: Tensor, leak: Number, initial: Number = 0.0) -> Tensor:
     """y[t] = λ·y[t−1] + x[t]."""
-    if _all(leak == 1) and not (isinstance(leak, Tensor) and leak.requires_grad):
+    if everywhere(leak == 1) and not (isinstance(leak, Tensor) and leak.requires_grad):
         return x.cumsum(0) + initial
     sums = [leak * initial + x[0]]
     for step in x[1:]:
@@ -259,11 +260,3 @@ def _spikes(neuron: Neuron, membrane: Tensor, fire: Firing) -> Tensor:
 def _subtracts(neuron: Neuron) -> bool:
     late_floor = neuron.timing == "late" and (neuron.floor is not None or neuron.integer)
     return neuron.most_spikes > 0 and not (neuron.hard_reset or neuron.timing == "withheld" or late_floor)
-
-
-def magnitude(number: Number) -> Number:
-    return number.abs() if isinstance(number, Tensor) else abs(number)
-
-
-def _all(holds: Tensor | bool) -> bool:
-    return bool(holds.all()) if isinstance(holds, Tensor) else holds

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from spikeproof.graph import Graph, Node, NotUnderstood, layers
 from spikeproof.graph.chip.core import Core, Shape
-from spikeproof.nn.step import HIGHEST, LOWEST, Neuron
+from spikeproof.graph.membranes import compact, everywhere, one_number
+from spikeproof.nn.step import HIGHEST, LOWEST, Neuron, is_number
 
 ORDER = "A chip runs pooling, then a convolution or a linear layer, then neurons, and so on in one chain."
 WEIGHT_LIMITS = (-128, 127)
@@ -91,8 +92,8 @@ def _require_shape(node: Node, before: Node, shape: Shape, pool: int, dense: boo
 
 
 def _factor(node: Node, layer: layers.Affine) -> float:
-    scale = _shared(layer.scale)
-    if scale is None or scale <= 0 or _shared(layer.shift) != 0:
+    scale = one_number(layer.scale) if isinstance(layer.scale, Tensor) else layer.scale
+    if isinstance(scale, Tensor) or scale <= 0 or not everywhere(layer.shift == 0):
         raise NotUnderstood(
             f"{node.name} shifts its input or scales it unevenly, and a chip takes events as they come."
         )
@@ -123,29 +124,21 @@ def _synapses(node: Node, layer: layers.Conv | layers.Linear, shape: Shape, pool
 
 
 def _with_neurons(core: Core, node: Node, neuron: Neuron) -> Core:
-    threshold, floor = _shared(neuron.threshold), _shared(LOWEST if neuron.floor is None else neuron.floor)
+    neuron = compact(neuron)
+    threshold, floor = neuron.threshold, LOWEST if neuron.floor is None else neuron.floor
+    uneven = isinstance(threshold, Tensor) or isinstance(floor, Tensor)
+    prompt = neuron.most_spikes and neuron.timing == "at once" and not neuron.strict
+    reset = 0 if neuron.hard_reset else threshold
     faults = {
-        "leak, or filter their input": _shared(neuron.leak) != 1 or neuron.synapse is not None,
-        "scale or shift their input": _shared(neuron.gain) != 1 or _shared(neuron.drift) != 0,
-        "do not start from zero": _shared(neuron.initial) != 0,
-        "need one threshold above zero and one floor below": not (
-            threshold and floor is not None and floor <= 0 < threshold
-        ),
-        "fire or reset otherwise than on reaching the threshold": neuron.strict
-        or neuron.timing != "at once"
-        or not neuron.most_spikes,
-        "reset to another value than a chip's": _shared(neuron.reset)
-        != (0 if neuron.hard_reset else threshold),
+        "leak, or filter their input": not is_number(neuron.leak, 1) or neuron.synapse is not None,
+        "scale or shift their input": not (is_number(neuron.gain, 1) and is_number(neuron.drift, 0)),
+        "do not start from zero": not is_number(neuron.initial, 0),
+        "need one threshold above zero and one floor below": uneven or not floor <= 0 < threshold,
+        "fire or reset otherwise than on reaching the threshold": not prompt,
+        "reset to another value than a chip's": not everywhere(neuron.reset == reset),
     }
     for fault in (fault for fault, found in faults.items() if found):
         raise NotUnderstood(
             f"The neurons of {node.name} {fault}. The recipe speck trains a network that a chip can run."
         )
-    assert threshold is not None and floor is not None
-    return replace(core, threshold=threshold, floor=floor, hard_reset=neuron.hard_reset)
-
-
-def _shared(number: Tensor | float) -> float | None:
-    """The value that all entries have, if they have one."""
-    least, most = number.detach().aminmax() if isinstance(number, Tensor) else (number, number)
-    return float(least) if least == most else None
+    return replace(core, threshold=float(threshold), floor=float(floor), hard_reset=neuron.hard_reset)

@@ -60,20 +60,15 @@ def integer_network(
     """
     try:
         if x is None:
-            model, x = copy.deepcopy(model).cpu().double(), trial_inputs(shape).double()
-        graph = walk(model, x)
-        return IntegerNetwork(graph, bits, inputs or usual_range(shape))
+            x = torch.rand(3, *shape, generator=torch.Generator().manual_seed(0)).double()
+            model = copy.deepcopy(model).cpu().double()
+        return IntegerNetwork(walk(model, x), bits, inputs or usual_range(shape))
     except NotUnderstood as failure:
         raise NotUnderstood(f"This network has no integer form. {failure}") from None
 
 
 def usual_range(shape: Sequence[int]) -> InputRange:
     return InputRange(0.0, math.inf, counts=True) if len(shape) == 4 else InputRange()
-
-
-def trial_inputs(shape: Sequence[int]) -> Tensor:
-    """A few inputs for a walk where no data is at hand."""
-    return torch.rand(3, *shape, generator=torch.Generator().manual_seed(0))
 
 
 def is_exact(graph: Graph, inputs: InputRange) -> bool:

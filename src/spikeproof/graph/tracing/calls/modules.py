@@ -1,6 +1,5 @@
 """The rules for the functions behind PyTorch's layers: weights, pooling and activations."""
 
-import inspect
 import math
 from dataclasses import replace
 from functools import partial
@@ -162,20 +161,13 @@ def _in_one_row(
     pooling: Rule, sizes: dict[str, int], on: Context, x: View, *arguments: Any, **named: Any
 ) -> View:
     """A pooling over one axis is one over an image of one row. `sizes` has that row's settings, in their order."""
-    named |= zip(sizes, arguments, strict=False)
-    named |= {
-        key: (row, *per_axis(named[key], 1))
-        for key, row in sizes.items()
-        if named.get(key) not in (None, (), [])
-    }
-    rest = dict(
-        zip(
-            list(inspect.signature(pooling).parameters)[2 + len(sizes) :],
-            arguments[len(sizes) :],
-            strict=False,
-        )
-    )
-    pooled = pooling(on, replace(x, positions=x.positions.unsqueeze(-2)), **named, **rest)
+
+    def with_row(key: str, size: Any) -> Any:
+        return (sizes[key], *per_axis(size, 1)) if key in sizes and size not in (None, (), []) else size
+
+    given = *map(with_row, sizes, arguments), *arguments[len(sizes) :]
+    named = {key: with_row(key, size) for key, size in named.items()}
+    pooled = pooling(on, replace(x, positions=x.positions.unsqueeze(-2)), *given, **named)
     return replace(pooled, positions=pooled.positions.squeeze(-2))
 
 
@@ -209,10 +201,6 @@ def _clamp(on: Context, x: View, min: float | None = None, max: float | None = N
 
 @rule("relu relu_", min_val=0.0, max_val=math.inf)
 @rule("relu6", min_val=0.0, max_val=6.0)
-def _relu(on: Context, x: View, inplace: bool = False, *, min_val: float, max_val: float) -> View:
-    return _clamp(on, x, min_val, max_val)
-
-
 @rule("hardtanh hardtanh_")
 def _hardtanh(
     on: Context, x: View, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
