@@ -78,7 +78,7 @@ def defense_keys() -> str:
     for name, defense in DEFENSES.items():
         for key, text in meanings(defense).items():
             written = f"`{name}.{_key(defense, key)}`"
-            if text == "Likewise.":
+            if rows and text == rows[-1][1] and rows[-1][0].startswith(f"`{name}."):
                 rows[-1][0] += f", {written}"
             elif key not in _keys_of_at(name):
                 rows.append([written, text])

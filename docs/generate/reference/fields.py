@@ -108,7 +108,10 @@ def _default(field: FieldInfo) -> str:
 
 @cache
 def _docstrings(owner: type) -> dict[str, str]:
-    (definition,) = ast.parse(inspect.getsource(owner)).body
+    try:
+        (definition,) = ast.parse(inspect.getsource(owner)).body
+    except OSError:  # It was made by `create_model`, and its fields have descriptions.
+        return {}
     return {
         field.target.id: below.value.value
         for field, below in pairwise(definition.body)

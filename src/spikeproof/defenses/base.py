@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from spikeproof.attacks.threat import Threat
+from spikeproof.data.dataset import Split
 from spikeproof.errors import InputError
 from spikeproof.models.classifier import Classifier, is_spiking, step_logits
 from spikeproof.records.input import InputSpec
@@ -80,12 +81,21 @@ class MakeOptimizer(Protocol):
         """The recipe's kind of optimizer, with `lr` or `weight_decay` changed."""
 
 
-class Preparation(Protocol):
+@dataclass(frozen=True)
+class Preparation:
+    training: Split
+    batch_size: int
+    device: torch.device
+    load_reference: Callable[[str | None, dict[str, Any]], nn.Module]
+
     def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         """The training data once, in order and without augmentation."""
+        for x, y in self.training.batches(torch.arange(len(self.training)).split(self.batch_size)):
+            yield x.to(self.device), y.to(self.device)
 
     def reference(self, run: str | None = None, **changes: Any) -> nn.Module:
         """The model of `run`; or else this recipe without defenses and with `changes`, trained now."""
+        return self.load_reference(run, changes).to(self.device)
 
 
 class Traits(Settings):

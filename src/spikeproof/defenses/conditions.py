@@ -2,10 +2,10 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Annotated, ClassVar
+from typing import Any, ClassVar
 
 import torch
-from pydantic import Field
+from pydantic import Field, create_model
 from torch import Tensor, nn
 
 from spikeproof import seeds
@@ -16,32 +16,16 @@ from spikeproof.defenses.base import Defense, Descend, Step
 from spikeproof.errors import InputError
 from spikeproof.models.classifier import is_spiking
 
-Share = Annotated[float, Field(ge=0, le=1)]
+_MEANING = "The strength of that condition, as in `spikeproof stress`."
+_FIELDS: dict[str, Any] = {
+    name.replace("-", "_"): (float, Field(0.0, ge=0, le=condition.strongest, description=_MEANING))
+    for name, condition in CONDITIONS.items()
+}
+_Strengths: Any = create_model("_Strengths", __base__=Defense, **_FIELDS)
 
 
-class Conditions(Defense):
+class Conditions(_Strengths):
     """Adds noise to each sample, and the faults of a new chip to each batch. See docs/guides/stress.md."""
-
-    gaussian_noise: Share = 0.0
-    """The strength of that condition, as in `spikeproof stress`."""
-    dropped_events: Share = 0.0
-    """Likewise."""
-    background: float = Field(0.0, ge=0, le=CONDITIONS["background"].strongest)
-    """Likewise."""
-    hot_pixels: Share = 0.0
-    """Likewise."""
-    weight_noise: Share = 0.0
-    """Likewise."""
-    bit_flips: Share = 0.0
-    """Likewise."""
-    threshold_mismatch: Share = 0.0
-    """Likewise."""
-    mismatch: Share = 0.0
-    """Likewise."""
-    dead_neurons: Share = 0.0
-    """Likewise."""
-    stuck_neurons: Share = 0.0
-    """Likewise."""
 
     crafts_attacks: ClassVar[bool] = False
     conflicts: ClassVar[dict[str, str]] = {"hire": "its own updates would pass the faults by"}

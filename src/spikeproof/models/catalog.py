@@ -27,19 +27,13 @@ from spikeproof.nn.random import reseed
 from spikeproof.records.input import Kind
 from spikeproof.records.settings import merged, validate
 
-SHAPES: dict[Kind, str] = {
-    "image": "(C, H, W)",
-    "frames": "(T, C, H, W)",
-    "signal": "(C, L)",
-    "spikes": "(T, F)",
-    "features": "(F,)",
-}
-RANKS: dict[Kind, tuple[int, ...]] = {
-    "image": (3,),
-    "frames": (4,),
-    "signal": (2,),
-    "spikes": (2, 3),
-    "features": (1,),
+# For each kind of input, its axes and how many there may be.
+SHAPES: dict[Kind, tuple[str, tuple[int, ...]]] = {
+    "image": ("(C, H, W)", (3,)),
+    "frames": ("(T, C, H, W)", (4,)),
+    "signal": ("(C, L)", (2,)),
+    "spikes": ("(T, F)", (2, 3)),
+    "features": ("(F,)", (1,)),
 }
 
 
@@ -88,9 +82,9 @@ def build(name: str, *, shape: Sequence[int], classes: int, seed: int = 0, **set
     architecture = look_up("model", name, MODELS)
     shape = tuple(shape) if isinstance(shape, Iterable) else (shape,)
     whole = all(isinstance(number, Integral) for number in (*shape, classes))
-    kind = next((kind for kind in architecture.takes if len(shape) in RANKS[kind]), None)
+    kind = next((kind for kind in architecture.takes if len(shape) in SHAPES[kind][1]), None)
     if not whole or kind is None or min(shape) < 1 or classes < 2:
-        expected = " or ".join(SHAPES[kind] for kind in architecture.takes)
+        expected = " or ".join(SHAPES[kind][0] for kind in architecture.takes)
         raise InputError(
             f"Expected shape {expected} and at least 2 classes for {name}, found {shape} and {classes}. "
             "`spikeproof list` has models for other inputs."

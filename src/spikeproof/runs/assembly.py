@@ -42,13 +42,10 @@ def make_defenses(recipe: Recipe, code: UserCode) -> dict[str, Defense]:
     return defenses
 
 
-def spell_out_defenses(recipe: Recipe, code: UserCode) -> dict[str, Defense]:
+def spell_out_defenses(recipe: Recipe, code: UserCode) -> None:
     """Write every setting of the defenses into the recipe, defaults included."""
-    defenses = make_defenses(recipe, code)
-    recipe.defense_settings = {
-        name: d.model_dump(mode="json", exclude_none=True) for name, d in defenses.items()
-    }
-    return defenses
+    defenses = make_defenses(recipe, code).items()
+    recipe.defense_settings = {name: d.model_dump(mode="json", exclude_none=True) for name, d in defenses}
 
 
 def bare_model(recipe: Recipe, shape: Sequence[int], classes: int, code: UserCode) -> nn.Module:

@@ -40,15 +40,10 @@ class Origin:
         return twin if own and (own == twin or (self.built_in and not MODELS[own].spiking)) else None
 
     def model_settings(self, model: str) -> dict[str, Any]:
-        """The model's settings in a run of the same model, since its weights fit no other settings."""
-        same = self.run and self.recipe.get("model") == model
-        return {
-            key: value for key, value in self.recipe.items() if same and key in ModelSettings.model_fields
-        }
-
-    def driving(self, model: str) -> dict[str, Any]:
-        same = self.run and self.recipe.get("model") == model and "driving" in self.recipe
-        return {"driving": self.recipe["driving"] | {"weights_key": None}} if same else {}
+        """How the model was set up and driven in a run of the same model, since its weights fit no other settings."""
+        recipe = self.recipe if self.run and self.recipe.get("model") == model else {}
+        driving = {"driving": recipe["driving"] | {"weights_key": None}} if "driving" in recipe else {}
+        return {key: value for key, value in recipe.items() if key in ModelSettings.model_fields} | driving
 
     def conversion(self, model: str) -> dict[str, Any]:
         """The settings under which spikes can copy the twin's activations."""

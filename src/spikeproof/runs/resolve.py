@@ -163,7 +163,6 @@ def _laid_over(
         "the holdout of the run that it starts from": {} if data == IN_MEMORY else origin.holdout(data, load),
         "the model's defaults": architecture.defaults if architecture else {},
         "the model settings of the run that it starts from": origin.model_settings(model),
-        "how the run that it starts from is driven": origin.driving(model),
         "the defenses' defaults": merged(*(defense_class(name, code).recipe_defaults for name in names)),
         "a conversion's defaults": origin.conversion(model),
         "the recipe": written,

@@ -98,16 +98,15 @@ class Run:
         self.load_into(model)
         for layer in random_layers(model):
             layer.salt = secrets.randbits(63) if seed is None else seed
-        if not recipe.bits:
-            return _loaded_from(self, model.eval())
-        if recipe.driving:
+        if recipe.bits and recipe.driving:
             raise InputError(
                 f"The model of {self.folder} is driven by flags, so only audit and export can round it. "
                 'Load it with bits="none".'
             )
-        return _loaded_from(
-            self, integer_network(model, self.facts.shape, recipe.bits, InputRange.of(self.input))
-        )
+        if recipe.bits:
+            model = integer_network(model, self.facts.shape, recipe.bits, InputRange.of(self.input))
+        RUN_OF[model] = self
+        return model.eval()
 
     def load_into(self, model: nn.Module) -> None:
         weights = read_tensors(self.folder / files.WEIGHTS)[0]
@@ -227,11 +226,6 @@ def run_of(model: nn.Module) -> Run | None:
 def unseen_by(run: Run | None, dataset: Dataset) -> Dataset:
     """`dataset`, with its own training samples and those of `run` taken out of its test set, or with its `leak`."""
     return without_training_samples(dataset, also=run.seen(dataset) if run else None)
-
-
-def _loaded_from(run: Run, model: nn.Module) -> nn.Module:
-    RUN_OF[model] = run
-    return model
 
 
 def trained_on(recipe: Recipe, available: Split) -> np.ndarray | None:

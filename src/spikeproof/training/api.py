@@ -15,6 +15,7 @@ from torch import nn
 
 from spikeproof import progress, seeds
 from spikeproof.data.dataset import Split
+from spikeproof.defenses.base import Preparation
 from spikeproof.devices import choose_device, repeatable_convolutions
 from spikeproof.errors import InputError
 from spikeproof.nn.backend import kernel_name
@@ -29,7 +30,7 @@ from spikeproof.runs.recipe import kept_and_held
 from spikeproof.runs.resolve import Request, loader_for, resolve
 from spikeproof.runs.run import RUN_OF, Run
 from spikeproof.training.folder import REFERENCES, claim, guard_run_folder
-from spikeproof.training.initial_model import RunPreparation, starting_model
+from spikeproof.training.initial_model import starting_model
 from spikeproof.training.loop import Loop, smallest_batch
 from spikeproof.training.update import precision_on
 
@@ -118,7 +119,7 @@ def train_request(
         for layer in random_layers(model):
             layer.rank = rank()
         if fresh:
-            preparation = RunPreparation(training, recipe.batch_size, device, load_reference)
+            preparation = Preparation(training, recipe.batch_size, device, load_reference)
             for name, defense in defenses.items():
                 with seeds.global_seed(recipe.seed, "prepare", name, device=device):
                     defense.prepare(called, preparation)

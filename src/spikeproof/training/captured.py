@@ -26,7 +26,7 @@ def can_capture(recipe: Recipe, model: nn.Module, defenses: Sequence[Defense]) -
     return (
         recipe.cuda_graph
         and recipe.model in MODELS
-        and (ranks(), recipe.accumulate, recipe.recompute) == (1, 1, False)
+        and (ranks(), recipe.accumulate, recipe.recompute, recipe.bits) == (1, 1, False, None)
         and all(vars(type(defense)).get("replayable_steps") for defense in defenses)
         and not random_layers(model)
     )

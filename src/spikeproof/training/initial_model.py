@@ -1,10 +1,8 @@
 """The model as it stands before the first step."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -34,23 +32,6 @@ INSPECTED_SAMPLES = 8
 class Start(NamedTuple):
     model: nn.Module  # Its weights are the run's.
     called: nn.Module  # From inputs to logits: the model itself, or a user's as it is driven.
-
-
-@dataclass(frozen=True)
-class RunPreparation:
-    """What `Defense.prepare` gets. Its methods are described in `defenses.base.Preparation`."""
-
-    training: Split
-    batch_size: int
-    device: torch.device
-    load_reference: Callable[[str | None, dict[str, Any]], nn.Module]
-
-    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for x, y in self.training.batches(torch.arange(len(self.training)).split(self.batch_size)):
-            yield x.to(self.device), y.to(self.device)
-
-    def reference(self, run: str | None = None, **changes: Any) -> nn.Module:
-        return self.load_reference(run, changes).to(self.device)
 
 
 def starting_model(

@@ -121,16 +121,8 @@ class Loop:
         recipe, steps = self.recipe, per_epoch * self.recipe.epochs
         seed = seeds.derive(recipe.seed, "step", number, rank())
         generator = seeds.generator(seed, device=self.device)
-        crop = 0 if self.training.streamed else recipe.augment.crop
-        x = x.to(self.device)
-        x = augment(
-            x,
-            generator,
-            crop=crop,
-            flip=recipe.augment.flip,
-            cutout=recipe.augment.cutout,
-            warp=recipe.augment.warp,
-        )
+        changes = dict(recipe.augment) | ({"crop": 0} if self.training.streamed else {})
+        x = augment(x.to(self.device), generator, **changes)
         step = Step(
             self.called,
             clean=x,

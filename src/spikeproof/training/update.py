@@ -41,11 +41,7 @@ class Updater:
             warnings.warn("This processor has no bfloat16, so the run trains in float32.", stacklevel=2)
         self._losses: list[Tensor] = []
         self._runner: nn.Module = _ObjectiveRunner(model)
-        self._captured = (
-            CapturedSteps(recipe.batch_size)
-            if can_capture(recipe, model, defenses) and not recipe.bits
-            else None
-        )
+        self._captured = CapturedSteps(recipe.batch_size) if can_capture(recipe, model, defenses) else None
         self._rounding = WeightRounding(model, recipe.bits, spec) if recipe.bits else None
         if ranks() > 1:
             # A defense may leave parameters out of a pass, during a warm-up or in a second update,
