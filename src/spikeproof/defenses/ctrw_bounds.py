@@ -4,15 +4,14 @@ Neither equation keeps its promise as printed; docs/methods/ctrw.md shows where.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from spikeproof.nn.ctrw import RandomWeight
-from spikeproof.nn.modes import evaluating
+from spikeproof.nn.modes import assigned, evaluating, hooked, modules_of
 from spikeproof.nn.random import seeded_draws
 
 Formula = Literal["printed", "corrected"]
@@ -52,19 +51,19 @@ def derived_ceiling(
 
     y is the logit of the class that leads without noise. σ is scaled as a whole, and keeps its pattern.
     """
-    classifier = [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
+    classifier = modules_of(model, nn.Linear)[-1]
     pattern = layer.deviation.clamp_min(LOWEST)
     pattern = pattern / pattern.mean()
     measure = _equation_20 if formula == "printed" else _logit_spread
 
     with evaluating(model):
-        with _deviation_set_to(layer, 0 * pattern):
+        with assigned([layer.deviation], "data", 0 * pattern):
             quiet, logits = _features(model, classifier, x, draws=1)
         with seeded_draws(model, 0):
             weights = classifier.weight[logits[0].argmax(1)]
 
         def too_noisy(level: float) -> bool:
-            with _deviation_set_to(layer, level * pattern):
+            with assigned([layer.deviation], "data", level * pattern):
                 noisy, _ = _features(model, classifier, x, DRAWS)
             return not beta * measure(quiet[0], noisy, weights) <= eps_y
 
@@ -95,19 +94,9 @@ def _features(model: nn.Module, classifier: nn.Module, x: Tensor, draws: int) ->
         seen.append(inputs[0].reshape(-1, len(x), inputs[0].shape[-1]).mean(0))
 
     # The same draws at every level of σ, so that the search sees a smooth curve.
-    with classifier.register_forward_pre_hook(keep), seeded_draws(model, 0):
+    with hooked([classifier], keep), seeded_draws(model, 0):
         logits = torch.stack([model(x) for _ in range(draws)])
     return torch.stack(seen), logits
-
-
-@contextmanager
-def _deviation_set_to(layer: RandomWeight, deviation: Tensor) -> Iterator[None]:
-    trained = layer.deviation.clone()
-    layer.deviation.copy_(deviation)
-    try:
-        yield
-    finally:
-        layer.deviation.copy_(trained)
 
 
 def _crossing(reached: Callable[[float], bool], halvings: int) -> tuple[float, float]:

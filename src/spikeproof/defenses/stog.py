@@ -1,6 +1,5 @@
 """Stochastic gating: each spike passes with a learned probability, at inference too (Ding et al., 2024)."""
 
-from contextlib import nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -11,7 +10,7 @@ from torch.optim import Optimizer
 from spikeproof.defenses.base import Defense, Descend, MakeOptimizer, Step
 from spikeproof.defenses.companion import authors_attack
 from spikeproof.defenses.variants import Variant, check_shape, other_neurons, replace_neurons
-from spikeproof.nn.modes import frozen
+from spikeproof.nn.modes import frozen, modules_of
 from spikeproof.nn.neuron import LIF
 from spikeproof.nn.random import RandomLayer
 from spikeproof.nn.rates import with_gradient_of
@@ -95,17 +94,14 @@ class Stog(Defense):
     def optimizers(self, model: nn.Module, make: MakeOptimizer) -> list[Optimizer]:
         # The penalty's gradient is penalty·p, which is weight decay; `maximize` flips the task's gradient alone.
         rate, decay = self.learning_rate * self.task_weight, self.penalty / self.task_weight
-        parameters = _gates(model).parameters()
+        parameters = [gate.probabilities for gate in modules_of(model, Gate)]
         return [torch.optim.SGD(parameters, rate, 0.9, weight_decay=decay, maximize=self.released_sign)]
 
     def update(self, step: Step, descend: Descend) -> None:
-        with frozen(_gates(step.model)) if step.progress >= self.freeze_after else nullcontext():
+        done_learning = modules_of(step.model, Gate) if step.progress >= self.freeze_after else []
+        with frozen(nn.ModuleList(done_learning)):
             descend(step)
 
     def after_update(self, step: Step) -> None:
-        for probabilities in _gates(step.model).parameters():
-            probabilities.clamp_(LOWEST_PROBABILITY, 1)
-
-
-def _gates(model: nn.Module) -> nn.Module:
-    return nn.ModuleList(layer for layer in model.modules() if isinstance(layer, Gate))
+        for gate in modules_of(step.model, Gate):
+            gate.probabilities.clamp_(LOWEST_PROBABILITY, 1)

@@ -110,8 +110,8 @@ class LIF(SpikingLayer):
     def fire(self, currents: Tensor) -> Tensor:
         """The spikes for currents that have passed `drive`, with the gradient of the rule in force."""
         rule = self.gradient.rule
-        if rule is HART:
-            currents = rates.averaging_gradient(currents)
+        if rule is HART:  # The same currents, whose gradient is averaged over time.
+            currents = rates.with_gradient_of(currents, currents.mean(0))
         if rule not in (BPTR, RGA):
             return self._spikes(currents)
         with torch.no_grad():

@@ -25,8 +25,3 @@ def rga_gain(currents: Tensor, leak: Tensor | float, threshold: Tensor | float) 
     mean = currents.detach().mean(0) / threshold
     gain = torch.where(mean < 1 - leak, 0.2, (0.8 + 0.2 * leak) / (1 + leak)) / threshold
     return (gain * ((mean >= 0) & (mean <= 2))).detach().to(currents.dtype)
-
-
-def averaging_gradient(currents: Tensor) -> Tensor:
-    """HART (Hao et al. 2024): the same currents, whose gradient is averaged over time."""
-    return with_gradient_of(currents, currents.mean(0))
