@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 import spikeproof
+from spikeproof.defenses.pni import Pni
 from spikeproof.defenses.stod import Stod
 from spikeproof.diagnostics.firing import measure_firing
 from spikeproof.diagnostics.operations import count_operations, spike_denominator
@@ -70,6 +71,13 @@ def test_operations_by_hand():
     ]
     assert found.picojoules == pytest.approx(19 * 0.9 + 35 * 4.6)
     assert found.unpooled_picojoules == pytest.approx((19 + 7.5) * 0.9 + 15 * 4.6)
+
+
+def test_layers_with_noisy_weights_are_counted_apart():
+    model = nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 3))
+    Pni().modify(model)
+    layers = count_operations(model, [(torch.tensor([[1.0, 0, 0, 1]]), None)]).layers
+    assert [(layer.layer, layer.acs, layer.macs) for layer in layers] == [("0", 2 * 5, 0), ("1", 0, 5 * 3)]
 
 
 def test_added_spikes_are_no_longer_binary():
