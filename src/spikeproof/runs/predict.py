@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -33,7 +34,7 @@ def predict(
     run: Run, model: nn.Module, paths: Sequence[Path], options: DataOptions, seed: int = 0, draws: int = 1
 ) -> list[Prediction]:
     """The class with the highest softmax probability, averaged over `draws` passes of a randomized model."""
-    device, predictions = next(model.parameters()).device, []
+    device, predictions = next(chain(model.parameters(), model.buffers())).device, []
     for path in paths:
         inputs = read_inputs(path, run.input, options)
         # Seeded per file, so that its answer does not depend on which files come before it.

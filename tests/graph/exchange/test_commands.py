@@ -40,6 +40,13 @@ def test_the_file_of_a_run_trained_with_bits_audits_as_that_run_does(cli):
     assert diagnosed["operations"]["acs"] > 0 < diagnosed["operations"]["macs"]
 
 
+def test_a_run_predicts_as_its_integer_network(cli):
+    run, x = spikeproof.train("run", "certified", **TINY | {"epochs": 0}), torch.rand(3, 1, 28, 28)
+    np.save("x.npy", x.numpy())
+    found = cli("predict", "run", "x.npy", "--set", "bits=4", "--json").json["predictions"]
+    assert np.allclose([each["probabilities"] for each in found], run.load(bits=4)(x).softmax(1))
+
+
 @pytest.fixture
 def counter():
     """Two neurons that each count one of two features. The class is the larger feature."""
