@@ -4,6 +4,7 @@ import math
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -121,7 +122,7 @@ class Loop:
         recipe, steps = self.recipe, per_epoch * self.recipe.epochs
         seed = seeds.derive(recipe.seed, "step", number, rank())
         generator = seeds.generator(seed, device=self.device)
-        changes = dict(recipe.augment) | ({"crop": 0} if self.training.streamed else {})
+        changes: dict[str, Any] = dict(recipe.augment) | ({"crop": 0} if self.training.streamed else {})
         x = augment(x.to(self.device), generator, **changes)
         step = Step(
             self.called,

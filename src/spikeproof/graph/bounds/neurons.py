@@ -93,7 +93,9 @@ def with_own_rounding(added: Interval, neuron: Neuron, steps: int, arithmetic: A
         neuron.reset if neuron.reset_value is not None else 0.0,
         neuron.floor,
     )
-    sizes = sizes + earlier(leaking_sums(sizes, neuron.leak)) + sum(abs(n) for n in levels if n is not None)
+    sizes = (
+        sizes + earlier(leaking_sums(sizes, neuron.leak)) + sum(magnitude(n) for n in levels if n is not None)
+    )
     slack = arithmetic.error(sizes, PLAIN_ROUNDINGS if neuron.plain else ROUNDINGS)
 
     def widened(x: Interval) -> Interval:
@@ -260,3 +262,7 @@ def _spikes(neuron: Neuron, membrane: Tensor, fire: Firing) -> Tensor:
 def _subtracts(neuron: Neuron) -> bool:
     late_floor = neuron.timing == "late" and (neuron.floor is not None or neuron.integer)
     return neuron.most_spikes > 0 and not (neuron.hard_reset or neuron.timing == "withheld" or late_floor)
+
+
+def magnitude(number: Number) -> Number:
+    return number.abs() if isinstance(number, Tensor) else abs(number)

@@ -75,13 +75,13 @@ def _patch_kernels(layer: layers.PatchKernels, arithmetic: Arithmetic, x: Interv
 
 def _scaled(x: Interval, scale: Tensor | float, arithmetic: Arithmetic) -> Interval:
     x = arithmetic.widen(x, AFFINE_ROUNDINGS)
-    return Interval(x.centre * scale, x.radius * abs(scale), x.cumulative)
+    return Interval(x.centre * scale, x.radius * neurons.magnitude(scale), x.cumulative)
 
 
 @rule.register
 def _affine(layer: layers.Affine, arithmetic: Arithmetic, x: Interval) -> Interval:
     scaled = _scaled(x, layer.scale, arithmetic)
-    return _shifted(scaled, layer.shift, abs(layer.shift), AFFINE_ROUNDINGS, arithmetic)
+    return _shifted(scaled, layer.shift, neurons.magnitude(layer.shift), AFFINE_ROUNDINGS, arithmetic)
 
 
 @rule.register

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_input
 
 from spikeproof.nn.kernels.layout import channels_last
 
@@ -56,10 +57,4 @@ class _Convolve(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple:
         weight, upstream = channels_last(ctx.weight.bfloat16()), channels_last(upstream.bfloat16())
-        return (
-            nn.grad.conv2d_input(ctx.shape, weight, upstream, *ctx.geometry).float(),
-            None,
-            None,
-            None,
-            None,
-        )
+        return conv2d_input(ctx.shape, weight, upstream, *ctx.geometry).float(), None, None, None, None
