@@ -20,7 +20,7 @@ def fresh_compiler():
 
 def test_declarations_match_the_kernels():
     x, channel, statistics = noise(2, 3, 4, 5, 6), noise(6), torch.ones(2, 2, 3, 4, 5, 6)
-    dynamics = LIF(surrogate="assg").plan(x, x.clone().requires_grad_()).dynamics.arguments()
+    dynamics = LIF(surrogate="assg").plan(x, x.clone().requires_grad_()).dynamics
     upstream = noise(2, 3, 2, 2, 6)
     for operator, *arguments in [
         (ops.fire, x, None, None, None, None, None, 2, False, *dynamics),

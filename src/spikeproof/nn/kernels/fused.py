@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from spikeproof.nn.kernels.affine import scale_and_shift
 from spikeproof.nn.kernels.dynamics import RAMP, Dynamics
 from spikeproof.nn.kernels.operators import ops
-from spikeproof.nn.step import Neuron
 
 Statistics = tuple[Tensor, Tensor] | tuple[None, None]
 
@@ -30,7 +29,7 @@ class KernelPlan(NamedTuple):
 
 def ramp_plan(ceiling: float, ramp: Callable[[Tensor], Tensor], push: Tensor | None = None) -> KernelPlan:
     """A ReLU clipped at `ceiling`, as a neuron that carries nothing from step to step. `push` moves one step."""
-    dynamics = Dynamics(Neuron(0.0, ceiling, hard_reset=True), True, True, RAMP, 1.0)
+    dynamics = Dynamics(0.0, float(ceiling), 0.0, True, True, True, RAMP, 1.0)
     return KernelPlan(dynamics, (None, None), False, ramp if push is None else lambda x: ramp(x + push), push)
 
 
@@ -65,9 +64,9 @@ def _spikes(
 ) -> Tensor:
     if plan.updating:
         return ops.fire_and_track(
-            x, scale, shift, plan.jitter, *plan.statistics, steps, pooled, *plan.dynamics.arguments()
+            x, scale, shift, plan.jitter, *plan.statistics, steps, pooled, *plan.dynamics
         )
-    return ops.fire(x, scale, shift, plan.jitter, None, None, steps, pooled, *plan.dynamics.arguments())
+    return ops.fire(x, scale, shift, plan.jitter, None, None, steps, pooled, *plan.dynamics)
 
 
 def _differentiable_gradients(ctx: Any, rebuild: Callable, inputs: tuple, upstream: Tensor) -> tuple:
@@ -95,15 +94,7 @@ class _Fire(torch.autograd.Function):
         if torch.is_grad_enabled():
             return *_differentiable_gradients(ctx, plan.reference, (currents,), upstream), None
         gradient, _ = ops.fire_backward(
-            upstream,
-            currents,
-            None,
-            None,
-            plan.jitter,
-            None,
-            *plan.statistics,
-            False,
-            *plan.dynamics.arguments(),
+            upstream, currents, None, None, plan.jitter, None, *plan.statistics, False, *plan.dynamics
         )
         return gradient, None
 
@@ -157,15 +148,7 @@ class _NormalizeAndFire(torch.autograd.Function):
             return *_differentiable_gradients(ctx, rebuild, (x, weight, bias), upstream), *unused
         centre = mean if options.training or any(ctx.needs_input_grad[1:3]) else None
         gradient, sums = ops.fire_backward(
-            upstream,
-            x,
-            scale,
-            shift,
-            plan.jitter,
-            centre,
-            *plan.statistics,
-            options.pooled,
-            *plan.dynamics.arguments(),
+            upstream, x, scale, shift, plan.jitter, centre, *plan.statistics, options.pooled, *plan.dynamics
         )
         if centre is None:
             return gradient, None, None, *unused

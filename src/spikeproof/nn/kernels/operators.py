@@ -20,10 +20,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spikeproof.nn.kernels.dynamics import ARGUMENTS
+from spikeproof.nn.kernels.dynamics import Dynamics
 from spikeproof.nn.kernels.layout import output_shape
 
-_DYNAMICS = ", ".join(f"{kind.__name__} {name}" for name, kind in ARGUMENTS.items())
+_DYNAMICS = ", ".join(f"{kind.__name__} {name}" for name, kind in Dynamics.__annotations__.items())
 _INPUT = "Tensor x, Tensor? scale, Tensor? shift, Tensor? jitter"
 _FIRE = f"({_INPUT}, {{}}, SymInt steps, bool pooled, {_DYNAMICS}) -> Tensor"
 _SCHEMAS = {

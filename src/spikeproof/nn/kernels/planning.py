@@ -22,10 +22,14 @@ def neuron_plan(
     coarse: bool = False,
 ) -> KernelPlan:
     """The call for membranes in the shape of `like`. `reference` gives the same spikes in plain PyTorch."""
+    assert neuron.plain
     gradient = run.gradient
     shape, setting = SHAPES.get(gradient.name, TRIANGLE), gradient.setting or 1.0
     dynamics = Dynamics(
-        neuron,
+        leak=float(neuron.leak),
+        threshold=float(neuron.threshold),
+        start=float(neuron.leak * neuron.initial),
+        hard_reset=neuron.hard_reset,
         detach_reset=detach_reset,
         detach_membrane=detach_membrane or gradient.rate_based,
         surrogate=shape,
