@@ -26,10 +26,14 @@ def bound_spikes(
 def _launch(backward: bool, tensors: tuple[Tensor, ...], fields: dict[str, Any]) -> Tensor:
     centre, *rest = tensors
     fields = fields | dict(zip(("radius", "scale", "shift", "leaks"), rest, strict=True))
-    if not centre.is_cpu:
-        from spikeproof.nn.kernels import count_tiles  # Triton takes a while to import.
+    if centre.is_cpu:
+        return _on_cpu(backward, centre, fields)
+    from spikeproof.nn.kernels import count_tiles  # Triton takes a while to import.
 
-        return count_tiles.launch(backward, centre, fields)
+    return count_tiles.launch(backward, centre, fields)
+
+
+def _on_cpu(backward: bool, centre: Tensor, fields: dict[str, Any]) -> Tensor:
     from spikeproof.nn.kernels import count_sweeps, cpu  # So does numba.
 
     sweeps = count_sweeps.IN_TIME
