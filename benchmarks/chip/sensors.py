@@ -25,6 +25,7 @@ RECORD, FOLDS = "chip/sensors", 5
 TASKS = {
     "any-order": ("speck", {"eps": 0}, {"asynchronous": True, "eps": 0}),
     "jitter": ("speck", {}, {"asynchronous": True, "eps": 1}),
+    "jitter-long": ("speck", {"epochs": 1000}, {"asynchronous": True, "eps": 1}),
     "tactile": ("touch", {}, {"norm": "shift", "eps": 1}),
 }
 
@@ -43,31 +44,31 @@ def read(task, path):
     return found
 
 
-def trained(task, train, test, folder, epochs):
+def trained(task, train, test, folder):
     recipe, settings, _ = TASKS[task]
     data = dict(zip(("x_train", "y_train", "x_test", "y_test"), (*train, *test), strict=True))
     started = time.process_time()
     axes = "TF" if task == "tactile" else "TCHW"
-    run = spikeproof.train(folder, recipe, data=data, dataset={"axes": axes}, epochs=epochs, **settings)
+    run = spikeproof.train(folder, recipe, data=data, dataset={"axes": axes}, **settings)
     minutes = round((time.process_time() - started) / 60, 1)
     return spikeproof.load(run), axes, {"epochs": run.recipe.epochs, "processor_minutes": minutes}
 
 
-def on_test_set(task, data, work, epochs):
-    model, axes, effort = trained(task, data["train"], data["test"], work / task, epochs)
+def on_test_set(task, data, work):
+    model, axes, effort = trained(task, data["train"], data["test"], work / task)
     audit = spikeproof.audit(model, *data["test"], axes=axes, **TASKS[task][2])
     shares = {key: getattr(audit, key).accuracy for key in ("clean", "robust", "certified")}
     about = {"samples": audit.samples, "trusted": audit.trusted}
     return {**shares, **about, "activity": dict(audit.activity), **effort}
 
 
-def on_fold(task, data, work, epochs, fold):
+def on_fold(task, data, work, fold):
     x, y = (torch.cat(parts) for parts in zip(data["train"], data["test"], strict=True))
     order = balanced_indices(y, len(y), 0)
     held = torch.zeros(len(y), dtype=torch.bool)
     held[order[y[order].argsort(stable=True)][fold::FOLDS]] = True
     train, test = (x[~held], y[~held]), (x[held], y[held])
-    model, axes, effort = trained(task, train, test, work / f"{task}-{fold}", epochs)
+    model, axes, effort = trained(task, train, test, work / f"{task}-{fold}")
     x, y, threat = x[held].float(), y[held], TASKS[task][2]
     with torch.no_grad():
         right = torch.cat([model(part).argmax(1) for part in x.split(20)]) == y
@@ -85,14 +86,13 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--folds", action="store_true")
-    parser.add_argument("--epochs", type=int, help="in place of the recipe's")
     given = parser.parse_args()
     tune_allocator()
     data, folds = read(given.task, given.data), []
     if not given.folds:
-        results.update(RECORD, {given.task: on_test_set(given.task, data, given.work, given.epochs)})
+        results.update(RECORD, {given.task: on_test_set(given.task, data, given.work)})
     for fold in range(FOLDS * given.folds):
-        folds.append(on_fold(given.task, data, given.work, given.epochs, fold))
+        folds.append(on_fold(given.task, data, given.work, fold))
         results.update(RECORD, {f"{given.task} folds": folds})
 
 
