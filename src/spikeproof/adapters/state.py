@@ -43,7 +43,7 @@ class FreshState:
             before = {module: _fingerprint(module) for module in self._fresh} if self._learning else {}
             yield
             for module, prints in before.items():
-                if changed := {name for name, _ in prints ^ _fingerprint(module)}:
+                if changed := {name for name, *_ in prints.keys() ^ _fingerprint(module).keys()}:
                     self._changing.setdefault(module, set()).update(changed)
 
     def reset(self) -> None:
@@ -175,22 +175,13 @@ def _copied(value: Any, copies: dict[int, Any]) -> Any:
     return copies.get(id(value), value)
 
 
-class _Identity:
-    """Equal for the same object, unless that is a tensor and has been written to since."""
-
-    def __init__(self, value: Any) -> None:
-        self.value, self.mark = value, (id(value), value._version if isinstance(value, Tensor) else 0)
-
-    def __hash__(self) -> int:
-        return hash(self.mark)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self.mark == other.mark
-
-
-def _fingerprint(module: nn.Module) -> set[tuple[str, _Identity]]:
-    values = _state_of(module) | dict(module._buffers.items())
-    return {(name, _Identity(leaf)) for name, value in values.items() for leaf in _leaves(value)}
+def _fingerprint(module: nn.Module) -> dict[tuple[str, int, int], Any]:
+    """A key stays while an attribute holds the same object, unwritten. The values keep ids from being used again."""
+    return {
+        (name, id(leaf), leaf._version if isinstance(leaf, Tensor) else 0): leaf
+        for name, value in (_state_of(module) | dict(module._buffers.items())).items()
+        for leaf in _leaves(value)
+    }
 
 
 def _reset(module: nn.Module) -> bool:

@@ -106,7 +106,7 @@ class ForeignAdapter(Adapter):
         if not (faster := self._copy_for(way if with_gradient else next(iter(self._copies)))):
             return super().forward(x)
         x = x.to(self.dtype)
-        return driver.logits(faster(driver.model_input(x) if self._options.encoder else x, run))
+        return driver.readout.logits(faster(driver.model_input(x) if self._options.encoder else x, run))
 
     def deployed(self, x: Tensor) -> Tensor:
         if torch.is_grad_enabled() and x.requires_grad and (self.probe.takes_gradient or self._through):
@@ -116,11 +116,8 @@ class ForeignAdapter(Adapter):
 
     def differentiable(self, x: Tensor, run: GradientRun | None, through: bool, detached: bool) -> Tensor:
         """The logits, with the backward pass that `swapped`, `straight_through` and `detached_resets` would give."""
-        driver, way = self._passes.driver, _Way(run is not None, through, detached)
-        parts = x.to(self.dtype).split(self.fixed_batch) if self.fixed_batch else [x.to(self.dtype)]
-        logits = [driver.logits(self._rewired(part, run, way)) for part in parts]
-        joined = torch.cat(logits) if len(logits) > 1 else logits[0]
-        return joined[: len(x)] if driver.filled_size(len(parts[-1])) > len(parts[-1]) else joined
+        rewired = partial(self._rewired, run=run, way=_Way(run is not None, through, detached))
+        return self._passes.driver.logits(x.to(self.dtype), rewired)
 
     def runnable(self) -> AbstractContextManager[object]:
         return runnable_backends(self.model, self.device)
@@ -137,10 +134,8 @@ class ForeignAdapter(Adapter):
         with super().swapped(run), replaced(vars(self), "_run", run):
             yield
 
-    @contextmanager
-    def straight_through(self) -> Iterator[None]:
-        with replaced(vars(self), "_through", self.probe.passes_through):
-            yield
+    def straight_through(self) -> AbstractContextManager[object]:
+        return replaced(vars(self), "_through", self.probe.passes_through)
 
     def may_detach_resets(self) -> bool:
         return super().may_detach_resets() or bool(self.probe.spike_map.layers)
@@ -162,11 +157,8 @@ class ForeignAdapter(Adapter):
         return all(layer.used and not layer.weights for layer in self.probe.spike_map.obstacles)
 
     def kernel(self) -> str:
-        return (
-            "the model's own"
-            if self.probe.spike_map.layers and super().kernel() == "none"
-            else super().kernel()
-        )
+        kernel = super().kernel()
+        return "the model's own" if kernel == "none" and self.probe.spike_map.layers else kernel
 
     @contextmanager
     def _trial(self, x: Tensor, batch_size: int) -> Iterator[tuple[Trial, list[str]]]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ def faster_layers(model: nn.Module) -> Iterator[None]:
     """No weight may change within the block. Unlike a copy, this costs nothing to set up after one has."""
     with ExitStack() as undo:
         undo.enter_context(faster.FasterForms(coarse=True).allowed())
+        layer: Any
         for layer in model.modules():
             kind, own = type(layer), vars(layer)
             if layer._parameters.get("weight") is None or own.keys() & {"forward", "_conv_forward"}:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 _active: ContextVar["Watcher | None"] = ContextVar("watcher", default=None)
 
@@ -260,9 +260,7 @@ def _divert_from_inside(cls: Any, forward: Callable, /, *args: Any, **kwargs: An
 
     def apply(*args: Any, **kwargs: Any) -> Any:
         # Copies, because the Function may have saved its outputs, and `_put_back` writes to them.
-        return tree_map(
-            lambda item: item.clone() if isinstance(item, Tensor) else item, cls.apply(*args, **kwargs)
-        )
+        return tree_map_only(Tensor, torch.clone, cls.apply(*args, **kwargs))
 
     with torch.set_grad_enabled(bool(context.next_functions)):
         result = divert(cls, apply, *args[1:], **kwargs)

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from spikeproof.adapters.foreign.backward.surrogates import DEFAULT_GRADIENT, Rewiring
+from spikeproof.adapters.foreign.backward.surrogates import DEFAULT_GRADIENT, Rewiring, noting_live
 from spikeproof.adapters.foreign.calling.axes import FEWER, MORE, find_sample_axis
 from spikeproof.adapters.foreign.calling.driver import Driver
 from spikeproof.adapters.foreign.calling.stepping import state_parameters
@@ -162,13 +162,9 @@ class _Reach(NamedTuple):
 def _reach(bench: _Bench, passes: Passes, spike_map: SpikeMap, through: bool, cuts: bool) -> _Reach:
     live, gradients = set[Key](), list[Tensor | None]()
 
-    def note(key: Key, spikes: Tensor, _: Tensor) -> None:
-        if spikes.grad_fn:
-            spikes.grad_fn.register_prehook(lambda _: live.add(key))
-
     def backpropagate(x: Tensor) -> Tensor:
         outputs = passes.rewired(
-            x, Rewiring(spike_map, GradientRun(DEFAULT_GRADIENT), through, cuts, on_spikes=note)
+            x, Rewiring(spike_map, GradientRun(DEFAULT_GRADIENT), through, cuts, on_spikes=noting_live(live))
         )
         if outputs.requires_grad:
             gradients.extend(torch.autograd.grad(outputs.sum(), x, allow_unused=True))

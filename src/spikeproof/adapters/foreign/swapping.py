@@ -17,11 +17,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from spikeproof.adapters.comparing import differ
 from spikeproof.adapters.foreign.backward.membranes import Membranes
 from spikeproof.adapters.foreign.backward.rates import Rates
-from spikeproof.adapters.foreign.backward.surrogates import DEFAULT_GRADIENT, Rewiring
+from spikeproof.adapters.foreign.backward.surrogates import DEFAULT_GRADIENT, Rewiring, noting_live
 from spikeproof.adapters.foreign.calling.axes import SampleAxis
 from spikeproof.adapters.foreign.detection.layers import SpikeMap, map_spikes
 from spikeproof.adapters.foreign.detection.survey import survey
-from spikeproof.adapters.foreign.intercept import Key, interception_fault
+from spikeproof.adapters.foreign.intercept import Key, interception_fault, tensors_in
 from spikeproof.adapters.foreign.libraries import is_spikingjelly
 from spikeproof.adapters.foreign.passes import opened
 from spikeproof.adapters.state import has_known_code, on_copies, state_pattern
@@ -97,13 +97,11 @@ class _Rehearsal:
     def run(self, around: Callable[[Callable[[Tensor], Tensor], Tensor], Any], open_up: bool = True) -> Any:
         """`around(forward, x)` on copies. x is the first tensor given, and `forward` joins all that it returns."""
         args, kwargs = tree_map_only(Tensor, _copy_with_gradient, (self.args, self.kwargs))
-        given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        if not given:
+        if not (given := tensors_in((args, kwargs))):
             raise InputError(f"swap_gradient needs {type(self.module).__name__} to be given a tensor.")
 
         def forward(_: Tensor) -> Tensor:
-            returned = tree_leaves(self.module.forward(*args, **kwargs))
-            tensors = [leaf.flatten().float() for leaf in returned if isinstance(leaf, Tensor)]
+            tensors = [each.flatten().float() for each in tensors_in(self.module.forward(*args, **kwargs))]
             return torch.cat(tensors) if tensors else given[0].new_zeros(1)
 
         with (
@@ -173,10 +171,6 @@ def _live(rehearsal: _Rehearsal, spike_map: SpikeMap, gradient: SpikeGradient) -
     """Try the rewiring. Where the rule counts a layer's calls, also give those that a gradient passes."""
     live: set[Key] = set()
 
-    def note(key: Key, spikes: Tensor, _: Tensor) -> None:
-        if spikes.grad_fn:
-            spikes.grad_fn.register_prehook(lambda _: live.add(key))
-
     def backpropagate(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         outputs = rewiring.forward(forward, x)
         if (
@@ -187,7 +181,7 @@ def _live(rehearsal: _Rehearsal, spike_map: SpikeMap, gradient: SpikeGradient) -
             torch.autograd.grad(outputs.sum(), x, allow_unused=True)
         return outputs.detach()
 
-    rewiring = Rewiring(spike_map, GradientRun(DEFAULT_GRADIENT), on_spikes=note)
+    rewiring = Rewiring(spike_map, GradientRun(DEFAULT_GRADIENT), on_spikes=noting_live(live))
     outputs = rehearsal.run(backpropagate)
     if any(map(is_spikingjelly, rehearsal.module.modules())) and differ(
         outputs, rehearsal.run(lambda forward, x: forward(x).detach(), open_up=False)

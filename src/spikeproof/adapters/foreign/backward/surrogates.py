@@ -22,6 +22,11 @@ DEFAULT_GRADIENT = ARCTAN()
 DETACHING = ("detach", "data")
 
 
+def noting_live(live: set[Key]) -> Callable[[Key, Tensor, Tensor], object]:
+    """An `on_spikes` that adds to `live` each call that a gradient later passes."""
+    return lambda key, spikes, _: spikes.grad_fn and spikes.grad_fn.register_prehook(lambda _: live.add(key))
+
+
 class Rewiring(Watcher):
     """`run` gives the spikes' slopes. Without one they keep the model's own gradient, where it has any.
 
@@ -36,7 +41,7 @@ class Rewiring(Watcher):
         through: bool = False,
         cuts: bool = False,
         detach_resets: bool = False,
-        on_spikes: Callable[[Key, Tensor, Tensor], None] | None = None,
+        on_spikes: Callable[[Key, Tensor, Tensor], object] | None = None,
         nearest_only: bool = False,
     ) -> None:
         super().__init__()

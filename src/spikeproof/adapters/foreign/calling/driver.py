@@ -1,6 +1,6 @@
 """Calling a user's model as it expects to be called, and turning what it returns into logits."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -49,9 +49,12 @@ class Driver:
     def filled_size(self, samples: int) -> int:
         return self.fixed_batch or max(samples, self.smallest_batch)
 
-    def logits(self, outputs: Tensor) -> Tensor:
-        """[N, K], with a row for each copy too."""
-        return self.readout.logits(outputs)
+    def logits(self, x: Tensor, outputs: Callable[[Tensor], Tensor]) -> Tensor:
+        """[N, K] for any N. `outputs` stands for `self.outputs`, from a fresh state."""
+        if self.fixed_batch and len(x) > self.fixed_batch:
+            return torch.cat([self.logits(part, outputs) for part in x.split(self.fixed_batch)])
+        logits = self.readout.logits(outputs(x))
+        return logits[: len(x)] if self.filled_size(len(x)) > len(x) else logits
 
 
 class DrivenModel(nn.Module):
@@ -62,20 +65,15 @@ class DrivenModel(nn.Module):
 
     def __init__(self, driver: Driver, state: FreshState) -> None:
         super().__init__()
-        self.model, self.driver, self.state, self.training = (
-            driver.model,
-            driver,
-            state,
-            driver.model.training,
-        )
+        self.model, self.driver, self.state = driver.model, driver, state
+        self.training = driver.model.training
 
     def forward(self, x: Tensor) -> Tensor:
-        driver = self.driver
-        if driver.fixed_batch and len(x) > driver.fixed_batch:
-            return torch.cat([self.forward(part) for part in x.split(driver.fixed_batch)])
+        return self.driver.logits(x, self._outputs)
+
+    def _outputs(self, x: Tensor) -> Tensor:
         with self.state.one_pass():
-            logits = driver.logits(driver.outputs(x))
-        return logits[: len(x)] if driver.filled_size(len(x)) > len(x) else logits
+            return self.driver.outputs(x)
 
 
 def _own_copy(x: Tensor) -> Tensor:

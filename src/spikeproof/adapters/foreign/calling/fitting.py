@@ -45,7 +45,7 @@ class Trial:
         """Whether a sample's logits depend on the others. Noise that no seed fixes leaves that open."""
 
         def logits(x: Tensor) -> Tensor:
-            return driver.logits(self.outputs(driver, x)).float()
+            return driver.readout.logits(self.outputs(driver, x)).float()
 
         x = self.batch(size)
         return bool(moved_by_companions(logits, x, [0])) and not differ(logits(x), logits(x))
@@ -100,9 +100,9 @@ def _declared_batch(model: nn.Module) -> int | None:
 
 
 def _takes_one_sample(trial: Trial, driver: Driver) -> bool:
-    expected = driver.logits(trial.outputs(driver, trial.batch(FEWER)))[:1].shape
+    expected = driver.readout.logits(trial.outputs(driver, trial.batch(FEWER)))[:1].shape
     with suppress(Misfit, IndexError, RuntimeError):
-        return driver.logits(trial.outputs(driver, trial.batch(1))).shape == expected
+        return driver.readout.logits(trial.outputs(driver, trial.batch(1))).shape == expected
     return False
 
 

@@ -6,7 +6,7 @@ from operator import attrgetter
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 from spikeproof.adapters.foreign.detection.lineage import TensorOrigin
 from spikeproof.adapters.foreign.intercept import Call, Key, tensors_in
@@ -39,9 +39,8 @@ class TapeNode:
     def run(self, values: dict["TapeNode", Tensor]) -> Tensor:
         """Repeat the call, with `values` for the parents. They are copied, since it may write to them."""
         assert self.call is not None
-        args, kwargs = tree_map(
-            lambda item: values[item].clone() if isinstance(item, TapeNode) else item,
-            (self.call.args, self.call.kwargs),
+        args, kwargs = tree_map_only(
+            TapeNode, lambda node: values[node].clone(), (self.call.args, self.call.kwargs)
         )
         if self.call.in_place:
             args = (args[0].clone(), *args[1:])
