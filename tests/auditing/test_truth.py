@@ -73,7 +73,9 @@ def test_a_longer_run_overrules_the_trials_on_the_path_through_the_reset(monkeyp
     contest = next(stage for stage in LEVELS["standard"].stages if stage.if_better)
     contest = replace(contest, settings={"steps": 8}, near=None, only=None, if_better=quick.stages[0])
     monkeypatch.setitem(LEVELS, "quick", replace(quick, stages=(quick.stages[0], contest), probe_queries=8))
-    monkeypatch.setattr("spikeproof.auditing.cascade.tuning.tune", lambda cascade: cascade.use_routes(tuned))
+    monkeypatch.setattr(
+        "spikeproof.auditing.cascade.tuning.tune", lambda cascade: setattr(cascade, "routes", (tuned,))
+    )
 
     def mislead(x):
         return 2 * x.detach() - x if spiking.neuron.detach_reset == misleads_if_detached else x

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from spikeproof.attacks.best import Best
-from spikeproof.attacks.boundary import likeliest_rivals
 from spikeproof.attacks.dlr import dlr, targeted_dlr
-from spikeproof.attacks.losses import cross_entropy
+from spikeproof.attacks.losses import cross_entropy, likeliest_rivals
 from spikeproof.attacks.sa_pgd import checkpoints
 from spikeproof.attacks.target import Loss, LossGradient, Target
 from spikeproof.attacks.threat import Threat, per_sample

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spikeproof.attacks.losses import rival
 from spikeproof.attacks.target import Target
 from spikeproof.attacks.threat import TINY, Threat, per_sample
 
@@ -25,11 +24,6 @@ class Plane(NamedTuple):
 
     def take(self, chosen: Tensor) -> "Plane":
         return Plane(*(part[chosen] for part in self))
-
-
-def likeliest_rivals(logits: Tensor, y: Tensor, count: int) -> Tensor:
-    """[n, J]: up to `count` wrong classes, likeliest first."""
-    return torch.stack([rival(logits, y, rank + 1) for rank in range(min(count, logits.shape[1] - 1))], 1)
 
 
 def nearest_boundary(

@@ -14,7 +14,7 @@ from spikeproof.attacks.best import Best
 from spikeproof.attacks.climb import Iterate, Move
 from spikeproof.attacks.evolve import chosen, fittest
 from spikeproof.attacks.interior_target import EMPHASES, InteriorTarget
-from spikeproof.attacks.losses import targeted_margin
+from spikeproof.attacks.losses import likeliest_rivals, targeted_margin
 from spikeproof.attacks.moves import move_for
 from spikeproof.attacks.race import NOTCH
 from spikeproof.attacks.threat import Threat, per_sample
@@ -46,9 +46,8 @@ def breed(
     ends = threat.start(x[owners].repeat_interleave(FAMILY, 0), noise).unflatten(0, (-1, FAMILY))
     if start is not None:
         ends[::families, 0] = start
-    appeal = target.logits(x if start is None else start).scatter(1, y[:, None], -math.inf)
-    ranks = [AIMS[family % len(AIMS)] % (appeal.shape[1] - 1) for family in range(families)]
-    goals = appeal.argsort(dim=1, descending=True, stable=True)[:, ranks].flatten()
+    rivals = likeliest_rivals(target.logits(x if start is None else start), y, max(AIMS) + 1)
+    goals = rivals[:, [AIMS[family % len(AIMS)] % rivals.shape[1] for family in range(families)]].flatten()
     spreads = torch.linspace(CALMEST, WILDEST, FAMILY, device=x.device)[:, None]
     for number in range(rounds):
         emphases = (1 - target.uniform((FAMILY, EMPHASES), owners)) ** -spreads
@@ -84,8 +83,8 @@ def _run(
     here = Iterate(end, torch.zeros_like(end), torch.zeros_like(end))
     score, fresh = torch.full(rows.shape, -math.inf, device=end.device), torch.full_like(rows, not number) > 0
     for step in range(STEPS):
-        target.emphasize(emphasis ** (1 - step / STEPS))
-        target.sharpen(_sharpness(step, number))
+        target.emphasis = emphasis ** (1 - step / STEPS)
+        target.sharpness = _sharpness(step, number)
         slope = target.gradient(here.x_adv, partial(targeted_margin, y=y[rows], goal=goal), rows)
         best.offer_many(rows, here.x_adv, slope.logits)
         # A run's start does not count, or the best parent would stand in for all its offspring.

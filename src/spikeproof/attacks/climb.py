@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from spikeproof.attacks.best import Best
-from spikeproof.attacks.losses import LOSSES, LossName, goals, targeted_margin
+from spikeproof.attacks.losses import LOSSES, LossName, rival, targeted_margin
 from spikeproof.attacks.target import Target
 from spikeproof.attacks.threat import Threat
 
@@ -46,7 +46,7 @@ def climb(
     best: Best | None = None,
 ) -> Tensor:
     """The first misclassified iterate, or else the one of highest margin loss. `best` is kept up to date."""
-    best, goal = best or Best(target, x, y), goals(target.logits(x), y, toward) if toward else None
+    best, goal = best or Best(target, x, y), rival(target.logits(x), y, toward) if toward else None
     x_adv = threat.start(x, target.uniform(x.shape[1:])) if start is None else start
     rows, here = best.standing(), Iterate(x_adv, torch.zeros_like(x), torch.zeros_like(x))
     for step in range(steps):

@@ -5,7 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from spikeproof.attacks.boundary import least_move, likeliest_rivals, nearest_boundary
+from spikeproof.attacks.boundary import least_move, nearest_boundary
+from spikeproof.attacks.losses import likeliest_rivals
 from spikeproof.attacks.target import Target
 from spikeproof.attacks.threat import Threat
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from spikeproof.attacks.best import Best
-from spikeproof.attacks.boundary import Plane, least_move, likeliest_rivals, nearest_boundary
-from spikeproof.attacks.losses import margin
+from spikeproof.attacks.boundary import Plane, least_move, nearest_boundary
+from spikeproof.attacks.losses import likeliest_rivals, margin
 from spikeproof.attacks.target import Target
 from spikeproof.attacks.threat import TINY, Threat, per_sample
 

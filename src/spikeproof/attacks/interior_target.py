@@ -23,13 +23,10 @@ class InteriorTarget(Target):
         super().__init__(*arguments)
         self._interior, self.recodes = interior, recodes
         self.lifted = bool(interior.counts and interior.counts.layer is not None)
-        self._emphasis: Tensor | None = None
+        # [n, EMPHASES]: each hidden neuron's share of a gradient is scaled by one of these factors.
+        self.emphasis: Tensor | None = None
         self._taps: list[Tap] = []
         self._cut = 0 if recodes else None  # The layer at whose inputs gradients are taken.
-
-    def emphasize(self, factors: Tensor | None) -> None:
-        """From now on, each hidden neuron's share of a gradient is scaled by one of `factors` [n, EMPHASES]."""
-        self._emphasis = factors
 
     @torch.no_grad()
     def codes(self, x: Tensor) -> Tensor:
@@ -78,7 +75,7 @@ class InteriorTarget(Target):
         with tapping(cut=self._cut if x.requires_grad else None) as taps:
             logits = super()._forward(x, rows)
         interior, self._taps = self._interior, taps
-        for tap in taps if self._emphasis is not None else ():
+        for tap in taps if self.emphasis is not None else ():
             hidden = tap.layer < len(interior.layouts) - 1
             if hidden and tap.currents.requires_grad and (layout := interior.layouts[tap.layer]):
                 tap.currents.register_hook(partial(self._emphasized, tap.layer, tap.neurons, layout[1]))
@@ -113,12 +110,12 @@ class InteriorTarget(Target):
         return by_entry(inputs, self._x[0].numel(), interior.encoder.after)
 
     def _emphasized(self, layer: int, neurons: int, outer: int, gradient: Tensor) -> Tensor:
-        assert self._emphasis is not None
-        samples = len(self._emphasis)
+        assert self.emphasis is not None
+        samples = len(self.emphasis)
         if gradient.numel() % (outer * samples * neurons):
             return gradient
         # Each layer reads the factors from another place on.
         places = (torch.arange(neurons) + 97 * layer) % EMPHASES
         # On mps, an integer network computes on the CPU.
-        factors = self._emphasis[:, None, places].to(gradient.device).to(gradient.dtype)
+        factors = self.emphasis[:, None, places].to(gradient.device).to(gradient.dtype)
         return (gradient.reshape(outer, samples, -1, neurons) * factors).view(gradient.shape)

@@ -28,14 +28,15 @@ def carlini_wagner(logits: Tensor, y: Tensor) -> Tensor:
     return margin(logits, y).clamp_max(50)
 
 
+def likeliest_rivals(logits: Tensor, y: Tensor, count: int) -> Tensor:
+    """[N, J]: up to `count` wrong classes, likeliest first. Ties go to the lower index."""
+    ranked = logits.scatter(1, y[:, None], -torch.inf).argsort(dim=1, descending=True, stable=True)
+    return ranked[:, : min(count, logits.shape[1] - 1)]
+
+
 def rival(logits: Tensor, y: Tensor, rank: int) -> Tensor:
-    """The wrong class with the `rank`-th highest logit, counted from 1. Ties go to the lower index."""
-    return logits.scatter(1, y[:, None], -torch.inf).argsort(dim=1, descending=True, stable=True)[:, rank - 1]
-
-
-def goals(logits: Tensor, y: Tensor, toward: int) -> Tensor:
-    """`rival`, but the least likely wrong class where there are fewer than `toward`."""
-    return rival(logits, y, min(toward, logits.shape[1] - 1))
+    """The wrong class with the `rank`-th highest logit, counted from 1, or the last where there are fewer."""
+    return likeliest_rivals(logits, y, rank)[:, -1]
 
 
 def _pick(logits: Tensor, classes: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from spikeproof.attacks.best import Best, highest, leads
 from spikeproof.attacks.climb import Iterate, Move
-from spikeproof.attacks.losses import margin, rival, targeted_margin
+from spikeproof.attacks.losses import likeliest_rivals, margin, rival, targeted_margin
 from spikeproof.attacks.moves import move_for
 from spikeproof.attacks.target import Target
 from spikeproof.attacks.threat import Threat
@@ -70,7 +70,7 @@ def race(
         noise = (target.logits(x) - target.logits(x)).abs().mean(1)
     for step in range(steps):
         share = step / max(steps - 1, 1)
-        target.sharpen(_sharpness(share, steps, target.adaptive))
+        target.sharpness = _sharpness(share, steps, target.adaptive)
         fresh, aimed = (runs.lane > 0) | (start is None), rivals > 0 and share < AIMED
         loss, logits, moved = _step(target, runs, y, move, step, fresh, aimed)
         settled = target.noisy and share >= SETTLED
@@ -96,11 +96,10 @@ def _line_up(
 ) -> _Runs:
     goals, clean = y[:, None], x.new_zeros(len(x), 1, dtype=torch.float32)
     if rivals:
-        logits = target.logits(x)
-        appeal = logits.scatter(1, y[:, None], -math.inf)
+        logits = appeal = target.logits(x)
         if start is not None:
-            appeal.scatter_(1, rival(target.logits(start), y, 1)[:, None], math.inf)
-        goals = appeal.argsort(dim=1, descending=True, stable=True)[:, : min(rivals, logits.shape[1] - 1)]
+            appeal = logits.scatter(1, rival(target.logits(start), y, 1)[:, None], math.inf)
+        goals = likeliest_rivals(appeal, y, rivals)
         goals = torch.cat([goals, goals[:, :1].expand(-1, restarts)], 1)
         clean = logits.gather(1, goals) - logits.gather(1, y[:, None])
     lanes = goals.shape[1]

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from spikeproof.attacks.climb import Iterate, Move, climb, settling
 from spikeproof.attacks.interior_target import InteriorTarget
-from spikeproof.attacks.losses import LossName
 from spikeproof.attacks.threat import TINY, Threat
 
 VALUES_EACH_WAY = 16
@@ -26,12 +25,11 @@ def recode(
     *,
     steps: int = 100,
     relative_step: float = 1.0,
-    loss: LossName = "margin",
     toward: int = 0,
 ) -> Tensor:
     """Each entry takes the train that a running mean of the gradients prices highest."""
     move = recoding(target, x, threat, steps, relative_step)
-    return climb(target, x, y, threat, start, move, steps, loss, toward)
+    return climb(target, x, y, threat, start, move, steps, "margin", toward)
 
 
 def recoding(target: InteriorTarget, x: Tensor, threat: Threat, steps: int, relative_step: float) -> Move:

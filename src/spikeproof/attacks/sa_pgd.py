@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from spikeproof.attacks.climb import Iterate
-from spikeproof.attacks.losses import LOSSES, LossName, goals, targeted_margin
+from spikeproof.attacks.losses import LOSSES, LossName, rival, targeted_margin
 from spikeproof.attacks.mi_fgsm import unit_mean
 from spikeproof.attacks.target import Target
 from spikeproof.attacks.threat import Threat, per_sample, unit_peak
@@ -52,7 +52,7 @@ def sa_pgd(
     the margin is a little stronger here. The paper starts at random, and has no form for L2. Its input may
     hold more than a batch: waiting samples replace those that finish.
     """
-    goal = goals(target.logits(x), y, toward) if toward else None
+    goal = rival(target.logits(x), y, toward) if toward else None
     sizes = relative_step * _step_sizes(threat, steps).to(x.device)
     best, best_loss = x.clone(), torch.full(y.shape, -torch.inf, device=x.device)
     everyone = torch.arange(len(x), device=x.device)

@@ -3,6 +3,7 @@
 A flip takes an entry to zero or to the sample's largest count. On binary frames that is the paper's flip.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 from itertools import count
@@ -89,11 +90,7 @@ def _fewest(suffices: Callable[[int], bool], most: int) -> int:
     """Bisect for a small number that suffices. If `most` does not, `most`."""
     if not suffices(most):
         return most
-    too_few = -1
-    while most - too_few > 1:
-        middle = (too_few + most) // 2
-        too_few, most = (too_few, middle) if suffices(middle) else (middle, most)
-    return most
+    return most - bisect_left(range(most)[::-1], True, key=lambda number: not suffices(number))
 
 
 def _fools(

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from spikeproof.attacks.best import Best
 from spikeproof.attacks.interior_target import InteriorTarget
-from spikeproof.attacks.losses import rival, targeted_margin
+from spikeproof.attacks.losses import likeliest_rivals, targeted_margin
 from spikeproof.attacks.threat import Threat
 
 GRID = 1024  # Currents at which each neuron is tried.
@@ -47,8 +47,8 @@ def solve(
             continue
         ends = grid[places, neurons], grid[places + 1, neurons], least[neurons], most[neurons]
         now = target.first_trains(start[row], torch.zeros_like(base)[None])[0]
-        for rank in range(1, min(rivals, logits.shape[1] - 1) + 1):
-            loss = partial(targeted_margin, y=y[row], goal=rival(logits[row], y[row], rank))
+        for goal in likeliest_rivals(logits[row], y[row], rivals).unbind(1):
+            loss = partial(targeted_margin, y=y[row], goal=goal)
             prices = target.train_gradient(start[row], loss, row)[0]
             gains = ((trains[places + 1, neurons] - trains[places, neurons]) * prices[neurons]).sum(1)
             needed = float((prices * (now - trains[0])).sum() - loss(logits[row]) * (not target.lifted))

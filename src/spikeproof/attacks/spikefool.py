@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from spikeproof.attacks.best import Best
-from spikeproof.attacks.boundary import likeliest_rivals, nearest_boundary
+from spikeproof.attacks.boundary import nearest_boundary
 from spikeproof.attacks.deepfool import cross_boundary
+from spikeproof.attacks.losses import likeliest_rivals
+from spikeproof.attacks.sparse import keep_changes
 from spikeproof.attacks.target import Target
 from spikeproof.attacks.threat import TINY, Threat, per_sample
 
@@ -43,7 +45,7 @@ def spikefool(
         in_range = threat.clip(beyond)
         normal = nearest_boundary(target, in_range, y[rows], rivals[rows], rows, "l2")[0].normal
         moved = _sparse_move(before, beyond, normal, threat.limits(x)[0], ceiling[rows])
-        x_adv[rows] = after = _strongest_changes(moved, x[rows], normal, int(threat.eps))
+        x_adv[rows] = after = keep_changes(moved, x[rows], (moved - x[rows]) * normal, threat)
         rows = rows[~best.query(rows, after) & (after != before).flatten(1).any(1)]
     return best.x
 
@@ -59,11 +61,3 @@ def _sparse_move(x: Tensor, goal: Tensor, normal: Tensor, floor: Tensor | float,
     missing = wanted - (gains.cumsum(1) - gains)
     events = (missing / weight.clamp_min(TINY)).ceil().clamp_min(0).minimum(room)
     return x + normal.sign() * torch.zeros_like(events).scatter_(1, order, events).view(x.shape)
-
-
-def _strongest_changes(x_adv: Tensor, x: Tensor, normal: Tensor, budget: int) -> Tensor:
-    """Undo all changes but the `budget` that gain most along `normal`."""
-    change = (x_adv - x).flatten(1)
-    gain = torch.where(change != 0, change * normal.flatten(1), -torch.inf)
-    kept = gain.topk(min(budget, gain.shape[1]), dim=1).indices
-    return x + torch.zeros_like(change).scatter_(1, kept, change.gather(1, kept)).view(x.shape)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,21 +28,18 @@ class _Enough(BaseException):
     """Ends a pass. This is no `Exception`, so that the model cannot swallow it."""
 
 
-@dataclass(frozen=True)
-class Meddling:
-    """What is done to a pass besides watching it."""
+@dataclass(eq=False)
+class _Tapping(TorchFunctionMode):
+    """Its fields say what is done to a pass besides watching it."""
 
     cut: int | None = None  # Gradients end at this layer's inputs.
     given: Sequence[Tensor] = ()  # These take the place of the first layer's inputs.
     change: Callable[[Tensor], Tensor] | None = None  # Is applied to the first layer's currents.
     first_calls: int | None = None  # The pass ends after this many uses of the first layer.
 
-
-class _Tapping(TorchFunctionMode):
-    def __init__(self, meddling: Meddling) -> None:
-        super().__init__()
+    def __post_init__(self) -> None:
         self.taps: list[Tap] = []
-        self._meddling, self._given, self._first_calls = meddling, iter(meddling.given), 0
+        self._given, self._calls = iter(self.given), 0
         # The weights are kept, so that no address comes twice.
         self._layers: dict[int, tuple[int, Tensor]] = {}
 
@@ -55,13 +52,13 @@ class _Tapping(TorchFunctionMode):
         inputs, weight, *others = args
         layer, _ = self._layers.setdefault(weight.data_ptr(), (len(self._layers), weight))
         inputs = inputs if layer else next(self._given, inputs)
-        inputs = inputs.detach().requires_grad_() if layer == self._meddling.cut else inputs
+        inputs = inputs.detach().requires_grad_() if layer == self.cut else inputs
         currents = func(inputs, weight, *others, **(kwargs or {}))
-        currents = self._meddling.change(currents) if self._meddling.change and not layer else currents
+        currents = self.change(currents) if self.change and not layer else currents
         neurons, channels = currents.shape[-axes:].numel(), currents.shape[-axes]
         self.taps.append(Tap(layer, inputs, currents, neurons, weight.numel() // max(channels, 1)))
-        self._first_calls += not layer
-        if self._first_calls == self._meddling.first_calls:
+        self._calls += not layer
+        if self._calls == self.first_calls:
             raise _Enough
         return currents
 
@@ -72,14 +69,11 @@ def _is_plain(value: object) -> bool:
 
 @contextmanager
 def tapping(**meddling: Any) -> Iterator[list[Tap]]:
-    """The list that a pass within the block fills. The keywords are those of `Meddling`."""
+    """The list that a pass within the block fills. The keywords are those of `_Tapping`."""
     # Compiled code hides its operations. If the compiler has not been imported, there is none.
     eager: Callable[..., Any] = torch.compiler.set_stance if "torch._dynamo" in sys.modules else nullcontext
-    with eager("force_eager"), _Tapping(Meddling(**meddling)) as mode:
-        try:
-            yield mode.taps
-        except _Enough:
-            return
+    with eager("force_eager"), _Tapping(**meddling) as mode, suppress(_Enough):
+        yield mode.taps
 
 
 def by_sample(tensor: Tensor, samples: int, outer: int) -> Tensor:

@@ -50,10 +50,7 @@ class Access:
     held: bool = False  # Every call sees the same draw.
     transfer: bool = False  # The network only stands in for the one that will score.
     batch_size: int = 64
-    before_pass: Callable[[Tensor], None] | None = (
-        None  # Is shown each batch, and may raise to end the attack.
-    )
-    keeps_fooling: bool = False  # Whether the target fills `fooling`.
+    before_pass: Callable[[], None] | None = None  # May raise to end the attack, so `fooling` is then kept.
     approximate: bool = False  # Gradients may come from a faster form of the model, which rounds otherwise.
 
 
@@ -77,14 +74,15 @@ class Target:
         self._runs: dict[SpikeGradient, tuple[GradientRun, Tensor]] = {}
         self._all_rows = torch.arange(len(x), device=x.device)
         self._calls = 0
-        self._fast, self._sharpness = FasterForms(coarse=True), 1.0
+        self._fast = FasterForms(coarse=True)
+        self.sharpness = 1.0  # A factor on that of the route's spike gradient, which keeps its statistics.
         self.batch_size = self._access.batch_size
         self.held = bool(self._access.draws) and self._access.held  # Every call sees the same draw.
         self.noisy = bool(self._access.draws) and not self._access.held  # Each call sees other draws.
         self.adaptive = bool((rule := self._access.route.rule) and rule.adaptive)
         self.trace = AttackTrace(y)
         # For an attack that is ended early: each sample's last misclassified iterate, or else its clean input.
-        self.fooling, self._y = x.clone() if self._access.keeps_fooling else x, y
+        self.fooling, self._y = x.clone() if self._access.before_pass else x, y
 
     @torch.no_grad()
     def logits(self, x: Tensor, rows: Tensor | None = None) -> Tensor:
@@ -114,7 +112,7 @@ class Target:
         if inexact and (doubted := self.fooled(logits, self._y[rows])).any():
             logits = logits.index_put((doubted,), self.logits(x[doubted], rows[doubted]))
         self.trace.note(rows, logits, gradient)
-        if self._access.keeps_fooling:
+        if self._access.before_pass:
             wrong = logits.argmax(1) != self._y[rows]
             self.keep_fooling(rows[wrong], x.detach()[wrong])
         return LossGradient(value, gradient.nan_to_num(0.0, 0.0, 0.0), logits)
@@ -127,12 +125,8 @@ class Target:
 
     def keep_fooling(self, rows: Tensor, x: Tensor) -> None:
         """Save misclassified inputs, in case the attack is ended early."""
-        if self._access.keeps_fooling:
+        if self._access.before_pass:
             self.fooling[rows] = x.to(self.fooling)
-
-    def sharpen(self, factor: float) -> None:
-        """From now on the spike gradient is `factor` times as sharp as the route's. It keeps its statistics."""
-        self._sharpness = factor
 
     def uniform(self, shape: Sequence[int], rows: Tensor | None = None) -> Tensor:
         """[n, *shape] on [0, 1). Each sample has its own stream, so batching changes no result."""
@@ -170,7 +164,7 @@ class Target:
 
     def _count(self, x: Tensor) -> None:
         if self._access.before_pass:
-            self._access.before_pass(x)
+            self._access.before_pass()
         self.trace.forward += len(x)
 
     def _forward(self, x: Tensor, rows: Tensor | None) -> Tensor:
@@ -197,7 +191,7 @@ class Target:
                 run.keep(places)
             if len(new := (~stays).nonzero()[:, 0]):
                 run.restart(new)
-        run.gradient = spike_gradient.sharpened(self._sharpness) if self._sharpness != 1 else spike_gradient
+        run.gradient = spike_gradient.sharpened(self.sharpness) if self.sharpness != 1 else spike_gradient
         self._runs[spike_gradient] = run, rows.clone()
         return run
 

@@ -33,10 +33,10 @@ def take_out_certified(cascade: Cascade, earlier: Cascade | None) -> None:
     cascade.use_certificate(proof.certified)
     cascade.activity = proof.activity
     if proof.certified is None:
-        cascade.note(f"{NONE} {proof.reason}")
+        cascade.notes.append(f"{NONE} {proof.reason}")
         return
     if proof.note and proof.certified.any():
-        cascade.note(proof.note)
+        cascade.notes.append(proof.note)
     progress.say(f"  certified {int(proof.certified.sum())} of {len(proof.certified)}")
     put_to_the_test(cascade, cascade.worst.correct)
 
@@ -57,7 +57,7 @@ def put_to_the_test(cascade: Cascade, correct: Tensor) -> None:
     warnings.warn(f"THE CERTIFICATE IS VOID. {detail}", stacklevel=1)
     cascade.use_certificate(None)
     cascade.add_check(Check(name=CHECK, passed=False, detail=detail, remedy=remedy))
-    cascade.note(f"{NONE} It is void, because a certified sample fell to an attack.")
+    cascade.notes.append(f"{NONE} It is void, because a certified sample fell to an attack.")
 
 
 def _prove_first(cascade: Cascade) -> Proof:

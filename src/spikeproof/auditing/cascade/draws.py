@@ -23,10 +23,10 @@ def run_protocols(cascade: Cascade) -> None:
     everyone = cascade.worst.everyone
     if cascade.findings.holdable:
         held = cascade.run(replace(spec, protocol="redraw"), everyone, "literature")
-        cascade.add_protocol("known", with_interval(held.known))
-        cascade.add_protocol("redraw", with_interval(held.correct))
+        cascade.protocols["known"] = with_interval(held.known)
+        cascade.protocols["redraw"] = with_interval(held.correct)
     fresh = cascade.run(replace(spec, protocol="fresh"), everyone, "protocol")
-    cascade.add_protocol("fresh", with_interval(fresh.correct))
+    cascade.protocols["fresh"] = with_interval(fresh.correct)
 
 
 def climb_ladder(cascade: Cascade) -> Check:
@@ -41,7 +41,7 @@ def climb_ladder(cascade: Cascade) -> Check:
         nonlocal standing
         spec = replace(cascade.search(cascade.level.ladder_steps), draws=draws)
         correct = cascade.run(spec, standing, role).correct
-        cascade.add_rung(
+        points.append(
             DrawsPoint(draws=draws, accuracy=(settled + float(correct.sum())) / len(worst.everyone))
         )
         standing = standing[correct > 0]

@@ -25,7 +25,7 @@ def try_every_input(cascade: Cascade) -> None:
     if len(rows) and steady and is_complete(threat):
         cascade.use_listing(proved := rows[outcome.exhausted & (outcome.correct == 1)])
         progress.say(f"  certified {len(proved)} by trying every input")
-        cascade.note(
+        cascade.notes.append(
             f"At ε = {threat.eps:g}, {len(proved)} samples are certified because the model itself got every allowed "
             "input right."
         )

@@ -38,7 +38,7 @@ def run_stage(cascade: Cascade, stage: Stage) -> None:
             more = cascade.run(spec, rest, "escalation").fell
             cascade.far_trials.append(FarTrial(len(far), len(controls), fell, more))
         if stage.if_better and _outdoes(outcome):
-            cascade.use_routes(spec.route, *cascade.routes[1:])
+            cascade.routes = (spec.route, *cascade.routes[1:])
             run_stage(cascade, stage.if_better)
         if not outcome.fell:
             return

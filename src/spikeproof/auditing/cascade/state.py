@@ -1,4 +1,4 @@
-"""The state of the cascade at one ε. Strategies and checks read it, and change it only through its methods."""
+"""The state of the cascade at one ε. Strategies and checks read it, run attacks through it, and add what they find."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,7 +23,7 @@ from spikeproof.auditing.running.scoring import mean
 from spikeproof.auditing.setup.preflight import Findings
 from spikeproof.records.audit import Accuracy, ActivityRecord, Check, DrawsPoint, Role
 
-# What `MAIN` stands for. Each takes a start, `steps`, `relative_step`, `loss` and `toward`.
+# What `MAIN` stands for. Each takes a start, `steps`, `relative_step` and `toward`.
 MAIN_ATTACKS = {"linf": "sa-pgd", "l2": "sa-pgd", "l0": SWAP, "shift": "retime"}
 RECODE = "recode"
 # `--attacks` does not offer these.
@@ -149,14 +149,10 @@ class Cascade:
 
     def enter_trials(self, spec: AttackSpec, trials: Sequence[Outcome]) -> None:
         """One entry for several runs on the same rows."""
-        stacked = Outcome(*map(torch.stack, zip(*trials, strict=True)))
-        sums = {
-            name: getattr(stacked, name).sum(0) for name in ("rejected", "forward", "backward", "seconds")
-        }
-        self._enter(spec, trials[0]._replace(correct=stacked.correct.amin(0), **sums), "cascade", plain=False)
-
-    def use_routes(self, *routes: Route) -> None:
-        self.routes = routes
+        costs = ("rejected", "forward", "backward", "seconds")
+        sums: dict[str, Any] = {name: sum(getattr(trial, name) for trial in trials) for name in costs}
+        correct = torch.stack([trial.correct for trial in trials]).amin(0)
+        self._enter(spec, replace(trials[0], correct=correct, **sums), "cascade", plain=False)
 
     def use_certificate(self, certified: Tensor | None) -> None:
         """From now on the samples that are `certified` [N] count as no survivors. None means no certificate."""
@@ -171,25 +167,16 @@ class Cascade:
     def use_draws(self, draws: int) -> None:
         self._runner.use_draws(draws)
 
-    def note(self, text: str) -> None:
-        self.notes.append(text)
-
     def add_check(self, check: Check) -> None:
         """A check that was added before under the same name gives way."""
         self.checks = list({known.name: known for known in (*self.checks, check)}.values())
-
-    def add_protocol(self, name: str, accuracy: Accuracy) -> None:
-        self.protocols[name] = accuracy
-
-    def add_rung(self, point: DrawsPoint) -> None:
-        self.ladder.append(point)
 
     def _enter(self, spec: AttackSpec, outcome: Outcome, role: Role, plain: bool = True) -> None:
         broken = (self.worst.clean.correct[outcome.rows] > 0.5) & (outcome.correct <= 0.5)
         self.entries.append(CountedAttack(spec, outcome, role, broken, plain))
         if note := spec.attack.note and spec.attack.note(self.findings.classes):
-            self.note(note)
+            self.notes.append(note)
         if rejected := int(outcome.rejected.sum()):
-            self.note(f"{spec.label}: {rejected} inputs broke the budget or range and did not count.")
+            self.notes.append(f"{spec.label}: {rejected} inputs broke the budget or range and did not count.")
         left = mean(self.worst.correct)
         progress.say(f"  {spec.label}: broke {int(broken.sum())} of {len(broken)}, {left:.1%} left")

@@ -99,13 +99,13 @@ def tune(cascade: Cascade) -> None:
         first, *others = trials.outcomes.values()
         if first.correct.any() and all(first.danger.equal(other.danger) for other in others):
             tried = len(trials.outcomes)
-            cascade.note(
+            cascade.notes.append(
                 f"All {tried} gradients that were tried gave the same result: swapping them had no effect."
             )
     kinds: dict[tuple[Rule | None, bool], Route] = {}
     for route in trials.close():
         kinds.setdefault((route.rule, route.straight_through), route)
-    cascade.use_routes(*map(trials.peak_near, kinds.values()))
+    cascade.routes = tuple(map(trials.peak_near, kinds.values()))
 
 
 def tune_again(cascade: Cascade) -> None:

@@ -3,8 +3,6 @@
 import math
 from time import monotonic
 
-from torch import Tensor
-
 
 class AttackInterrupted(BaseException):
     """The time is up. This is no `Exception`, so a user's attack that catches those cannot swallow it."""
@@ -26,6 +24,6 @@ class Pace:
         now = monotonic()
         self._stop = now + (self._end - now) * 2 / (count + 1)
 
-    def before_pass(self, x: Tensor) -> None:
+    def before_pass(self) -> None:
         if monotonic() >= self._stop:
             raise AttackInterrupted

@@ -1,11 +1,12 @@
 """Running an attack on many samples: in pieces, across ranks, and never doing a stored piece again."""
 
+import inspect
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,25 +26,13 @@ BATCHES_PER_REFILLED_PIECE = 4
 Result = TypeVar("Result", Piece, Score)
 
 
-class Outcome(NamedTuple):
-    """What one attack did to the samples `rows`. Each is [n]."""
+@dataclass(frozen=True, kw_only=True)
+class Outcome(Piece):
+    """What one attack did to the samples `rows`: its pieces joined, without their inputs."""
 
     rows: Tensor
     before: Tensor  # The worst case's `correct` before the attack.
     danger_before: Tensor
-    correct: Tensor
-    danger: Tensor
-    known: Tensor  # Correct under the draw that the attack saw.
-    rejected: Tensor
-    dead_share: Tensor
-    late_gain: Tensor
-    exhausted: Tensor  # Every allowed input was tried, in vain.
-    linf: Tensor
-    l2: Tensor
-    l0: Tensor
-    forward: Tensor  # Costs are spread evenly over the samples that shared them.
-    backward: Tensor
-    seconds: Tensor
 
     @property
     def fell(self) -> int:
@@ -99,7 +88,7 @@ class Runner:
                 self._journal.close()
             if counts and spec.attack.bounded:
                 worst.offer(part, piece.correct, piece.danger, piece.x)
-            pieces.append(piece._replace(x=None))
+            pieces.append(replace(piece, x=None))
             if piece.cut:
                 raise CutShort(spec.label, _outcome(rows, before, pieces))
             if self._journal.is_due():
@@ -141,13 +130,17 @@ class Runner:
 
 
 def _stored(kind: type[Piece | Score]) -> list[str]:
-    return [field for field in kind._fields if field not in kind._field_defaults]
+    return [
+        name for name, field in inspect.signature(kind).parameters.items() if field.default is field.empty
+    ]
 
 
 def _outcome(rows: Tensor, before: tuple[Tensor, Tensor], pieces: list[Piece]) -> Outcome:
     """Of the first of `rows`, as many as the pieces cover."""
     reached = sum(len(piece.correct) for piece in pieces)
-    found = {
+    found: dict[str, Any] = {
         name: torch.cat([getattr(piece, name) for piece in pieces] or [before[0]]) for name in _stored(Piece)
     }
-    return Outcome(*(values[:reached] for values in (rows, *before)), **found)
+    return Outcome(
+        rows=rows[:reached], before=before[0][:reached], danger_before=before[1][:reached], **found
+    )

@@ -26,20 +26,21 @@ from spikeproof.errors import InputError
 SOURCE_DRAWS = 8
 
 
-class Piece(NamedTuple):
-    """What an attack did to a few samples, as an `Outcome` describes it. Each tensor is [n] and on the CPU."""
+@dataclass(frozen=True)
+class Piece:
+    """What an attack did to a few samples. Each tensor is [n] and on the CPU."""
 
     correct: Tensor
     danger: Tensor
-    known: Tensor
+    known: Tensor  # Correct under the draw that the attack saw.
     rejected: Tensor
     dead_share: Tensor
     late_gain: Tensor
-    exhausted: Tensor
+    exhausted: Tensor  # Every allowed input was tried, in vain.
     linf: Tensor
     l2: Tensor
     l0: Tensor
-    forward: Tensor
+    forward: Tensor  # Costs are spread evenly over the samples that shared them.
     backward: Tensor
     seconds: Tensor
     x: Tensor | None = None  # The inputs that it found, which no journal keeps.
@@ -73,19 +74,7 @@ class Worker:
         seed = seeds.derive(self.seed, "scoring", int(rows[0]))
         return score(self.model, *self.batch(x, rows), self.draws.scoring, seed, clean=clean)
 
-    def judge(self, x: Tensor, y: Tensor, seed: int, hasty: bool = False) -> Score:
-        """Score any number of inputs on the draws that choose between attacks."""
-        batches = zip(x.split(self.batch_size), y.split(self.batch_size), strict=True)
-        return joined([score(self.model, *batch, self.draws.choosing, seed, hasty) for batch in batches])
-
-    def attack(
-        self,
-        spec: AttackSpec,
-        threat: Threat,
-        rows: Tensor,
-        worst: Tensor | None = None,
-        pace: Pace | None = None,
-    ) -> Piece:
+    def attack(self, spec: AttackSpec, threat: Threat, rows: Tensor, worst: Tensor, pace: Pace) -> Piece:
         """`worst` holds every sample's worst input."""
         started = time.perf_counter()
         x, y = self.batch(self.samples.x, rows)
@@ -94,12 +83,13 @@ class Worker:
         streams = [
             seeds.derive(self.seed, name, spec.stream, index) for index in self.samples.places[rows].tolist()
         ]
-        access, cut = self.access(spec), False
-        if pace:
-            access = replace(access, before_pass=pace.before_pass, keeps_fooling=pace.limited)
+        access, cut = (
+            replace(self.access(spec), before_pass=pace.before_pass if pace.limited else None),
+            False,
+        )
         target = kind(network, x, y, threat, access, streams)
         start = [x.clone()] if spec.start else []
-        if spec.start == "worst" and worst is not None:
+        if spec.start == "worst":
             start = [_within(threat, worst[rows].to(x), x)]
         if spec.proposals is not None:
             proposal = spec.proposals[rows].to(x.device)
@@ -112,7 +102,11 @@ class Worker:
             except AttackInterrupted:
                 proposal, cut = _within(threat, target.fooling, x), True
         x_adv, rejected = _vet(spec, proposal, x, threat)
-        judged = self.judge(x_adv, y, seeds.derive(self.seed, "choosing", streams[0]), spec.approximate)
+        seed = seeds.derive(self.seed, "choosing", streams[0])
+        batches = zip(x_adv.split(self.batch_size), y.split(self.batch_size), strict=True)
+        judged = joined(
+            [score(self.model, *batch, self.draws.choosing, seed, spec.approximate) for batch in batches]
+        )
         known = judged.correct
         if access.held and not spec.source:
             try:
@@ -139,9 +133,8 @@ class Worker:
             return self.itself.repaired(None), Target
         if spec.inside:
             return self.itself, partial(InteriorTarget, self.interior, spec.recodes)
-        return self.sources[spec.source][0] if spec.source else self.model, TARGETS.get(
-            spec.route.gradient, Target
-        )
+        network = self.sources[spec.source][0] if spec.source else self.model
+        return network, TARGETS.get(spec.route.gradient, Target)
 
     def access(self, spec: AttackSpec) -> Access:
         randomized = self.sources[spec.source][1] if spec.source else bool(self.draws.attack)

@@ -10,12 +10,9 @@ from spikeproof.auditing.setup.case import Case
 from spikeproof.auditing.setup.memory import batch_size_for, room_for
 from spikeproof.auditing.setup.preflight import Findings, inspect_model, inspect_predictions
 from spikeproof.auditing.setup.refusals import refuse_misfits
-from spikeproof.data import leaks
 from spikeproof.data.sampling import spread
 from spikeproof.models.twin import relu_twin
 from spikeproof.ranks import on_first_rank
-from spikeproof.records.audit import Check
-from spikeproof.records.checks import TRAINING_SAMPLES
 
 PREFLIGHT_SAMPLES = 16
 
@@ -40,18 +37,7 @@ def inspect_case(case: Case, stack: ExitStack, batch_size: int | None) -> tuple[
             room = room_for(adapter.repaired(findings.unsquash), x, findings.routes[0], findings.randomized)
             # A source may need far more memory than the model.
             size = batch_size or batch_size_for(adapter, x, 0 if case.source else room) or options.batch_size
-            findings = inspect_predictions(
-                adapter,
-                replace(findings, room=room),
-                samples.x,
-                samples.y,
-                classes,
-                case.subject.scaled,
-                size,
-            )
-            if case.leak:
-                failed = Check(name=TRAINING_SAMPLES, passed=False, detail=case.leak, remedy=leaks.REMEDY)
-                findings = replace(findings, checks=[*findings.checks, failed])
+            findings = inspect_predictions(case, replace(findings, room=room), size)
         findings = on_first_rank(lambda: findings)
         repaired = adapter.repaired(findings.unsquash)
         # No copy could follow noise or state that the audit does not control.

@@ -57,13 +57,11 @@ def past_the_encoder(findings: Findings, model: Adapter, interior: Interior) -> 
     """A search that chooses among an encoder's spike trains needs no gradient of the encoder."""
     if not (interior.encoder and isinstance(model, ForeignAdapter) and model.reaches_all_but_encoder()):
         return findings
-    done = {
-        "escalation": "Chose among the spike trains that the encoder can give each entry.",
-        "resolved": True,
-    }
-    unreached = [check.name == "spiking-layers" and not check.passed for check in findings.checks]
+    chose = "Chose among the spike trains that the encoder can give each entry."
     checks = [
-        check.model_copy(update=done) if it else check
-        for check, it in zip(findings.checks, unreached, strict=True)
+        check.model_copy(update={"escalation": chose, "resolved": True})
+        if check.name == "spiking-layers" and not check.passed
+        else check
+        for check in findings.checks
     ]
     return replace(findings, checks=checks)

@@ -26,9 +26,12 @@ from spikeproof.auditing.checks.predictions import (
     tied,
 )
 from spikeproof.auditing.checks.state import check_state
+from spikeproof.auditing.setup.case import Case
+from spikeproof.data import leaks
 from spikeproof.data.sampling import spread
 from spikeproof.nn.gradients import ASSG
 from spikeproof.records.audit import Check, SpikingLayers, Ties
+from spikeproof.records.checks import TRAINING_SAMPLES
 
 DEFAULT_GRADIENT = ASSG()
 SCALE_SAMPLES = 64
@@ -63,27 +66,27 @@ def inspect_model(model: Adapter, x: Tensor, y: Tensor) -> Findings:
     return Findings(classes, randomized, repeatable, unsquash, layers, routes, dead, checks)
 
 
-def inspect_predictions(
-    model: Adapter, found: Findings, x: Tensor, y: Tensor, classes: int, scaled: bool, batch_size: int
-) -> Findings:
-    """Add what shows only on all the samples x, y. `classes` is the data's number of them.
-
-    `scaled` says that x was made from whole numbers, by dividing them by 255.
-    """
+def inspect_predictions(case: Case, found: Findings, batch_size: int) -> Findings:
+    """Add what shows only on all the samples."""
+    model, (x, y, _), classes = case.adapter, case.samples, len(case.subject.classes)
     refuse_missing_outputs(y, found.classes, classes)
     batch_size = min(batch_size, model.fixed_batch or batch_size)
     batch = x[spread(len(x), batch_size)].to(model.device)
     batches = check_batches(model, batch, len(x) % batch_size or len(batch), found.randomized, found.holdable)
     logits = all_logits(model, x, batch_size)
     few = spread(len(x), SCALE_SAMPLES)
-    scale = check_scale(model, x[few], y[few], logits[few], batch_size) if scaled and model.foreign else ()
+    checks = [*found.checks, batches, *check_classes(logits, y, classes)]
+    if case.subject.scaled and model.foreign:
+        checks += check_scale(model, x[few], y[few], logits[few], batch_size)
+    if case.leak:
+        checks.append(Check(name=TRAINING_SAMPLES, passed=False, detail=case.leak, remedy=leaks.REMEDY))
     for warning in (chance := list(chance_notes(logits, y))):
         warnings.warn(warning, stacklevel=2)
     return replace(
         found,
         batch_size=batch_size,
         at_chance=bool(chance),
-        checks=[*found.checks, batches, *check_classes(logits, y, classes), *scale],
+        checks=checks,
         notes=[*chance, *class_notes(found.classes, classes), *tie_notes(logits, y, "clean")],
         ties=float(tied(logits).double().mean()),
     )
