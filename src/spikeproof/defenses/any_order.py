@@ -1,6 +1,6 @@
 """Training through the bounds that hold for every order of events (`graph.chip.proof`)."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from pydantic import Field, PrivateAttr
@@ -65,8 +65,7 @@ class AnyOrder(Defense):
         return [optimizer]
 
     def update(self, step: Step, descend: Descend) -> None:
-        given = {field.name: getattr(step, field.name) for field in fields(Step)}
-        descend(_DisorderedStep(**given, walked=self._graph(step.model, step.x), settings=self))
+        descend(_DisorderedStep.of(step, walked=self._graph(step.model, step.x), settings=self))
 
     def after_update(self, step: Step) -> None:
         graph = self._graph(step.model, step.x)
@@ -96,7 +95,7 @@ class _DisorderedStep(Step):
 
     def logits_on(self, x: Tensor) -> Tensor:
         settings = self.settings
-        slack = min(1.0, self.progress / settings.warmup) if settings.warmup else 1.0
+        slack = self.share_of(settings.warmup)
         cores = cores_of(self.walked.current())
         events = x.reshape(*x.shape[:2], *cores[0].inputs)
         return (

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import ClassVar, Literal
 
 import torch
@@ -159,5 +159,4 @@ class AdversarialTraining(SparseWeights, OnAdversarialInputs):
 
     def update(self, step: Step, descend: Descend) -> None:
         pushes, self._pushes = self._pushes, {}
-        given = {field.name: getattr(step, field.name) for field in fields(Step)}
-        descend(PushedStep(**given, pushes=pushes) if pushes else step)
+        descend(PushedStep.of(step, pushes=pushes) if pushes else step)

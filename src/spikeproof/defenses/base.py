@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -41,6 +41,11 @@ class Step:
     spec: InputSpec | None = None  # what the inputs are
     chip: Callable[[], AbstractContextManager[object]] = nullcontext  # entered around each pass of the model
     clock: Tensor | None = None  # `progress` in a CUDA graph, which would hold a plain number at one value
+
+    @classmethod
+    def of(cls, step: "Step", **changes: Any) -> Self:
+        """The same batch as a step of this class."""
+        return cls(**{each.name: getattr(step, each.name) for each in fields(Step)} | changes)
 
     @cached_property
     def logits(self) -> Tensor:

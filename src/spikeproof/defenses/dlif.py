@@ -1,6 +1,5 @@
 """The dynamic LIF neuron, trained to keep its membrane stable under perturbation (Ding et al., 2024)."""
 
-from dataclasses import fields
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -76,7 +75,7 @@ class Dlif(Defense):
         return step.x + self.noise * torch.randn(step.x.shape, generator=step.generator, device=step.x.device)
 
     def update(self, step: Step, descend: Descend) -> None:
-        descend(_WatchedStep(**{field.name: getattr(step, field.name) for field in fields(Step)}))
+        descend(_WatchedStep.of(step))
 
     def loss(self, step: Step, loss: Tensor) -> Tensor:
         if not self.noise and not already_perturbed(step):

@@ -1,7 +1,7 @@
 """Interval bound propagation (Gowal et al., 2018), through bounds on cumulative spike counts."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any, ClassVar
@@ -115,9 +115,12 @@ class IntervalTraining(SparseWeights):
             sharpen(walked.current(), 1 / self.sharpen)
         self._before = {tensor: tensor.detach().clone() for tensor in self._shares}
         rates = self._sharpens or (step.progress < self.rates and walked.nodes[0].steps == 1)
-        given = {field.name: getattr(step, field.name) for field in fields(Step)}
-        given["threat"] = replace(step.threat, eps=step.threat.eps * self.relative_eps * ramp)
-        descend(_BoundedStep(**given, walked=walked, rates=rates, sharp=self._sharpens, settings=self))
+        threat = replace(step.threat, eps=step.threat.eps * self.relative_eps * ramp)
+        descend(
+            _BoundedStep.of(
+                step, threat=threat, walked=walked, rates=rates, sharp=self._sharpens, settings=self
+            )
+        )
 
     def after_update(self, step: Step) -> None:
         for tensor, before in self._before.items():

@@ -21,11 +21,10 @@ BATCH = 64
 
 def clipped_accuracies(model: nn.Module, x: Tensor, y: Tensor, eps: float, seed: int) -> dict[str, float]:
     """The accuracy under the clipping alone, and under FGSM and PGD with it. x: [N, C, H, W] in pixel units."""
-    device = next(model.parameters()).device
     attacks = {"ε = 0": (0.0, 0, 0.0), "FGSM": (eps, 1, eps), "PGD": (eps, STEPS, RELATIVE_STEP * eps)}
     correct = dict.fromkeys(attacks, 0)
-    with frozen(model), fixed_draws(model, seed, "clipping", device=device):
-        for images, labels in zip(x.to(device).split(BATCH), y.to(device).split(BATCH), strict=True):
+    with frozen(model), fixed_draws(model, seed, "clipping", device=x.device):
+        for images, labels in zip(x.split(BATCH), y.split(BATCH), strict=True):
             for name, settings in attacks.items():
                 attacked = clipped_attack(model, images, labels, *settings)
                 with torch.no_grad():

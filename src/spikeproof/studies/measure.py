@@ -82,7 +82,7 @@ def measure(
         x, y = torch.as_tensor(result.adversarial.x_clean), torch.as_tensor(result.adversarial.y)
         with repeatable_convolutions(full_precision=True):
             if study.authors_clipping:
-                measured.clipped = _clipped(model, x, y, result.record, folder)
+                measured.clipped = _clipped(model, x.to(device), y.to(device), result.record, folder)
             measured.spikes = spikes_per_image(model, x[:: math.ceil(len(x) / SPIKE_SAMPLES)].to(device))
     return measured
 
