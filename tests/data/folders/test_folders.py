@@ -59,6 +59,9 @@ def test_class_folders_give_their_pixels_and_labels(clean):
         image_files(("TRAINING", "val")),
         image_files(("seg_train/seg_train", "seg_test/seg_test")),
         image_files(("my test data/v 2/train", "my test data/v 2/Test")),
+        image_files(("traindata", "testdata")),
+        image_files(("trainimages", "datasettest")),
+        renamed(lambda name: "{1}/{0}data/{2}".format(*name.split("/"))),
         image_files(("train/images", "test/images")),
         image_files(("train", "test", "valid")),
         {**image_files(("train", "val")), "test/1.png": CLEAN["test/cat/0.png"]},
@@ -172,6 +175,6 @@ def test_a_grey_set_stays_grey_unless_one_image_has_colour(tmp_path, monkeypatch
 
 
 def test_a_split_within_classes_beside_a_folder_that_names_none_is_refused(tmp_path):
-    files = renamed(lambda name: "{1}/{0}/{2}".format(*name.replace("train", "traindata").split("/")))
-    with pytest.raises(InputError, match="has a split in cat but none in cat/traindata"):
+    files = renamed(lambda name: "{1}/{0}/{2}".format(*name.replace("train", "learning").split("/")))
+    with pytest.raises(InputError, match="has a split in cat but none in cat/learning"):
         load(put_all(tmp_path, files))

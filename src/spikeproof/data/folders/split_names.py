@@ -21,18 +21,20 @@ WORDS = {
     "eval": "validation",
     "dev": "validation",
 }
+# These say nothing of a split, and are often joined to its name.
+FILLER = "(?:set|data|split|images|imgs|files|samples)"
 
 
 def role_of(name: str) -> str | None:
-    """The one role that is a word of `name`, as in Train, seg_test or valSet: train, test or validation."""
+    """The one role that is a word of `name`, as in seg_test, valSet or traindata: train, test or validation."""
     words = re.findall(r"t10k|[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    roles = {WORDS.get(word.removesuffix("set")) for word in words} - {None}
+    roles = {WORDS.get(re.sub(f"^{FILLER}+|{FILLER}+$", "", word)) for word in words} - {None}
     return roles.pop() if len(roles) == 1 else None
 
 
 def is_only_a_role(name: str) -> bool:
     """Whether `name` says nothing else, as Test and test_set do and my-test-photos does not."""
-    return re.sub(r"[\W_]|set|data|split", "", name.lower()) in WORDS
+    return re.sub(rf"[\W_]|{FILLER}", "", name.lower()) in WORDS
 
 
 def by_role(files: Iterable[tuple[str, Path]]) -> dict[str, list[Path]]:
