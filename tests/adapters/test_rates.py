@@ -66,6 +66,16 @@ def test_a_soft_reset_a_scaled_threshold_and_a_leak_that_is_being_learnt_are_mea
         assert_like(ours(tau=2.0, threshold=0.6), adapter)
 
 
+def test_an_audit_takes_these_rules_too():
+    model = Unrolled(bound_at_import)
+    found, wanted = (
+        spikeproof.audit(each, X, model(X).argmax(1), 0.1, attacks="fgsm(gradient=rga)", level="quick")
+        for each in (model, WithOurNeurons())
+    )
+    assert found.attacks[0].name == wanted.attacks[0].name
+    assert found.attacks[0].accuracy == wanted.attacks[0].accuracy
+
+
 class Quadratic(Unrolled):
     def step(self, carried, current):
         return super().step(carried * carried, current)

@@ -156,6 +156,7 @@ class _Intervention(Rewiring):
             raise Unmeasurable("no membrane was found that it carries from step to step")
         return self._numbers[node]
 
+    @torch.enable_grad()
     def passes_reset(self, step: int) -> bool:
         now, after = self.steps[step : step + 2]
         (slope,) = torch.autograd.grad(after.given_distance.sum(), now.given_spikes, allow_unused=True)
