@@ -36,6 +36,13 @@ def test_the_adversary_finds_the_worst_corner_of_a_linear_model_as_its_weights_c
         linear.weight.data.neg_()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_it_takes_a_model_with_a_scripted_layer():
+    model = nn.Sequential(nn.Flatten(), torch.jit.script(linear := seeded(lambda: nn.Linear(64, 2))))
+    x, worst = X[:4] / 2 + 0.25, (linear.weight[1] - linear.weight[0]).sign().view(1, 8, 8)
+    torch.testing.assert_close(spikeproof.Adversary(model, x, 0.1)(x, [0] * 4), x + 0.1 * worst)
+
+
 def test_it_leaves_a_model_in_training_as_it_was():
     model = seeded(hand_made).train()
     model(X[:5]).sum().backward()

@@ -20,7 +20,7 @@ def faster_layers(model: nn.Module) -> Iterator[None]:
         layer: Any
         for layer in model.modules():
             kind, own = type(layer), vars(layer)
-            if layer._parameters.get("weight") is None or own.keys() & {"forward", "_conv_forward"}:
+            if "weight" not in layer._parameters or own.keys() & {"forward", "_conv_forward"}:
                 continue
             if kind.forward is nn.Linear.forward:
                 undo.enter_context(replaced(own, "forward", partial(_linear, layer)))
