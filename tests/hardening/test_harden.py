@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import spikeproof
 from spikeproof.adapters.driving import drive
@@ -16,6 +17,7 @@ from spikeproof.nn import LIF
 from spikeproof.opening import open_driven
 from spikeproof.records.hardening import read_hardening
 from tests.adapters.hand_made import Stateful
+from tests.adapters.kit import library
 from tests.graph.bounds.networks import Stack
 from tests.hardening import networks
 from tests.hardening.networks import BY_STEP, WithOurNeurons, hand_made, seeded
@@ -117,6 +119,16 @@ def test_a_killed_hardening_resumes_to_the_same_weights_and_another_is_refused(t
         shutil.rmtree(out / "before")
     replaced = torch.load(harden(model, out, overwrite=True, **BY_STEP).weights)
     assert not replaced["1.bias"].equal(torch.load(whole.weights)["1.bias"])
+
+
+def test_so_does_one_through_bounds_whose_leak_is_learnt(tmp_path):
+    neuron = library("spikingjelly.activation_based.neuron").ParametricLIFNode()
+    model = seeded(lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 16), neuron, nn.Linear(16, 3)))
+    whole = harden(model, tmp_path / "whole", **BY_STEP)
+    with tiny.killed_at(4):
+        harden(model, tmp_path / "killed", **BY_STEP)
+    resumed = harden(model, tmp_path / "killed", **BY_STEP)
+    torch.testing.assert_close(torch.load(resumed.weights), torch.load(whole.weights), rtol=0, atol=0)
 
 
 def test_neither_the_checkpoint_nor_its_hardened_form_is_tested_on_its_training_data(tmp_path):

@@ -123,8 +123,10 @@ class IntervalTraining(SparseWeights):
         )
 
     def after_update(self, step: Step) -> None:
-        for tensor, before in self._before.items():
-            tensor.lerp_(before, 1 - self._shares[tensor])
+        for number, (tensor, before) in enumerate(self._before.items()):
+            # A learnt leak or threshold moves the band, and a resumed run must keep the shares that it began with.
+            undone = step.memory.setdefault(f"ibp.undone{number}", torch.tensor(1 - self._shares[tensor]))
+            tensor.lerp_(before, float(undone))
         if self._sharpens and _begins_an_epoch(step, ahead=1):
             sharpen(self._graph(step.model, step.x).current(), self.sharpen)
 
