@@ -205,3 +205,8 @@ def test_a_rescaled_step_follows_the_band_and_the_width_of_a_layer_without_batch
         defense.update(step, lambda _: [tensor.add_(6) for tensor in model.parameters()])
         defense.after_update(step)
     torch.testing.assert_close((first.weight, normalized.weight), (before[0] + 1, before[1] + 6))
+
+
+def test_layers_before_relus_alone_keep_their_whole_steps():
+    model = torch.nn.Sequential(torch.nn.Linear(64, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
+    assert step_shares(walk(model, torch.rand(3, 64)), sharp=False) == {}

@@ -59,7 +59,9 @@ def step_shares(graph: Graph, sharp: bool) -> dict[Tensor, float]:
     for number, node in enumerate(graph.nodes):
         readers = (graph.nodes[reader].layer for reader in graph.readers(number))
         normalized = all(isinstance(reader, layers.BatchNorm) for reader in readers)
-        if isinstance(node.layer, layers.Weighted) and _is_hidden(graph, number) and not normalized:
+        # A ReLU has no band to leave, and learns faster with whole steps.
+        fires = any(isinstance(layer, layers.Fire) for layer in graph.after(number))
+        if isinstance(node.layer, layers.Weighted) and _is_hidden(graph, number) and fires and not normalized:
             shares[node.layer.weight] = min(1.0, math.sqrt(FULL_STEP_TERMS / node.layer.terms))
     for _, source, first, last in _hidden_neurons(graph, sharp):
         for tensor in source.weight, source.bias:
