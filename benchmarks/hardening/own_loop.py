@@ -105,7 +105,9 @@ def measure(name: str, work: Path) -> dict:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
-    parser.add_argument("names", nargs="*", default=list(networks.FLAGS))
+    parser.add_argument(
+        "names", nargs="*", default=[name for name in networks.FLAGS if name != "without_bias"]
+    )
     arguments = parser.parse_args()
     tune_allocator()
     for name in arguments.names:

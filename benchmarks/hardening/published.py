@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import torch
 from torch import nn
 
 import spikeproof
@@ -19,6 +20,7 @@ from benchmarks.hardening.libraries import summary
 from spikeproof.cli.process import tune_allocator
 from spikeproof.data.sources import load
 
+HELD_OUT = 2000
 TUTORIAL = "USTC-SSE-practice/SNN_FPGA@99feb28"
 # By name: a title, the repository, the factory, the checkpoint, and further keywords of `harden`.
 MODELS = {
@@ -58,8 +60,9 @@ def for_conversion() -> nn.Module:
 def measure(folder: Path, name: str) -> dict:
     title, source, factory, weights, keywords = MODELS[name]
     os.chdir(folder / source.split("/")[1].partition("@")[0])
-    images = load(folder / "mnist-test")
-    data = tuple((part.take(slice(None)), part.labels) for part in (images.train, images.test))
+    images = load(folder / "mnist-test").test
+    order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
+    data = tuple((images.take(rows), images.labels[rows]) for rows in (order[HELD_OUT:], order[:HELD_OUT]))
     started, out = time.process_time(), folder / "hardened" / name
     result = spikeproof.harden(factory, data, 0.1, weights=weights, out=out, **keywords)
     return {"title": title, "source": source, **summary(result, started)}
