@@ -54,7 +54,6 @@ def test_each_check_in_the_source_has_its_meaning():
 def test_each_study_with_a_record_has_its_table():
     text = "".join(page.read_text(encoding="utf-8") for page in all_pages())
     shown = {f"{name}-{scale}" for name, scale in re.findall(r"studies\.study (\S+) (\w+) -->", text)}
-    shown |= {f"{name}-medium" for name in re.findall(r"studies\.scales (\S+)", text)}
     recorded = {path.stem for name in STUDIES for path in results.FOLDER.glob(f"studies/{name}-*.json")}
     assert shown == recorded
 

@@ -3,8 +3,7 @@
 from statistics import mean, stdev
 
 from benchmarks import results
-from docs.generate.markdown import paragraphs, percent, table
-from docs.generate.measured import about
+from docs.generate.markdown import percent, table
 
 DATA = ("fashion-mini", "fashion-mnist", "cifar10")
 
@@ -22,13 +21,12 @@ def proofs() -> str:
             found[0]["data"],
             *(_over_seeds([run[key] for run in found]) for key in ("certified", "clean")),
             f"{mean(run['processor_minutes'] for run in found):.0f}",
-            _flags(found[0]["settings"]),
         ]
         for data in DATA
         if (found := runs(data))
     ]
-    head = ["Data", "Certified", "Clean", "Training, CPU minutes", "Flags"]
-    return paragraphs(table(head, rows), about.version("certified/accuracy"))
+    head = ["Data", "Certified", "Clean", "Training, CPU minutes"]
+    return table(head, rows)
 
 
 def gap() -> str:
@@ -59,8 +57,3 @@ def cost() -> str:
 
 def _over_seeds(shares: list[float]) -> str:
     return percent(mean(shares)) + (f" ± {percent(stdev(shares))}" if len(shares) > 1 else "")
-
-
-def _flags(settings: dict) -> str:
-    flags = [f"--set {key}={value:g}" for key, value in settings.items() if key not in ("recipe", "seed")]
-    return f"`{' '.join(flags)}`" if flags else "None"

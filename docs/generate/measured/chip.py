@@ -9,7 +9,8 @@ NMNIST = "N-MNIST (1,100 recordings)"
 ROWS = {
     "any-order": (NMNIST, "`speck --eps 0`", "Any order"),
     "jitter": (NMNIST, "`speck`", "Any order, and 5 ms of jitter"),
-    "tactile": ("Ev-Objects", "`certified`", "One step of 250, in stepped time"),
+    "jitter-long": (NMNIST, "`speck --epochs 1000`", "Any order, and 5 ms of jitter"),
+    "tactile": ("Ev-Objects", "`touch`", "One step of 250, in stepped time"),
 }
 
 
@@ -35,10 +36,8 @@ def folds() -> str:
     for task, (data, recipe, _) in ROWS.items():
         if found := record.get(f"{task} folds"):
             shares = [_over_folds(found, key) for key in ("clean", "certified at 0", "certified at 1")]
-            rows.append([data, recipe, f"{len(found)} of 5", *shares])
-    return table(
-        ["Data", "Recipe", "Folds run", "Clean", "Certified for any order", "Certified with jitter"], rows
-    )
+            rows.append([data, recipe, *shares])
+    return table(["Data", "Recipe", "Clean", "Certified for any order", "Certified with jitter"], rows)
 
 
 def _over_folds(found: list[dict], key: str) -> str:

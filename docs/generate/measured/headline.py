@@ -13,21 +13,21 @@ def figures() -> str:
 
 
 def _chip() -> str:
-    order, jitter = (results.read("chip/sensors")[task] for task in ("any-order", "jitter"))
+    order, jitter = (results.read("chip/sensors")[task] for task in ("any-order", "jitter-long"))
     return (
         f"**The 8-bit recipe `speck`** is [proved right]({PAGES}/chip.md) on {order['certified']:.0%} of "
-        f"{order['samples']} N-MNIST test recordings for any order of events. Trained for 5 ms of jitter too, it "
-        f"is proved on {jitter['certified']:.0%}."
+        f"{order['samples']} N-MNIST test recordings for any order of events. Trained longer, and for "
+        f"5 ms of jitter too, it is proved on {jitter['certified']:.0%}."
     )
 
 
 def _certified() -> str:
     proved, clean = (
-        mean(run[key] for run in certified.runs("fashion-mnist")) for key in ("certified", "clean")
+        mean(run[key] for run in certified.runs("fashion-mini")) for key in ("certified", "clean")
     )
     return (
-        f"**The recipe `certified`** is [proved robust]({PAGES}/certified.md) on {proved:.1%} of Fashion-MNIST at "
-        f"ε = 0.1, with {clean:.1%} clean (version {results.version('certified/accuracy')})."
+        f"**The recipe `certified`** is [proved robust]({PAGES}/certified.md) on {proved:.1%} of `fashion-mini` at "
+        f"ε = 0.1, with {clean:.1%} clean."
     )
 
 

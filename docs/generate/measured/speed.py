@@ -62,6 +62,19 @@ def shares() -> str:
     return paragraphs(table(header, rows), f"Beside `{NETWORKS[1]}`, the peak was {peaks}.")
 
 
+def audits() -> str:
+    sides = {"direct": "PyTorch's products", "float32": "Ours", "bfloat16": "With bfloat16 gradients"}
+    rows = (
+        [
+            network,
+            found["direct"]["samples"],
+            *(f"{found[side]['seconds']:.0f} s; {found[side]['audited'][0]:g}" for side in sides),
+        ]
+        for network, found in results.read("speed/audit").items()
+    )
+    return table(["Network", "Images", *sides.values()], rows)
+
+
 def gpu() -> str:
     records = [results.read("speed/gpu")[network] for network in NETWORKS]
 

@@ -3,57 +3,19 @@
 import re
 
 from benchmarks import results
-from docs.generate.markdown import paragraphs, percent, table
+from docs.generate.markdown import paragraphs, table
 from spikeproof.records.study import Measured, RowRecord, StudyRecord, TableRecord, read_study
-from spikeproof.reporting.audits import comparison
-from spikeproof.reporting.document.tables import MISSING, cell_text, plain_rows, uncertainty_text
+from spikeproof.reporting.document.tables import MISSING, plain_rows
 from spikeproof.reporting.formats.markdown import escape
 from spikeproof.reporting.study import NOT_AVAILABLE, study_table
 
 MOST_COLUMNS = 12
-SAID_ONCE = {"At the small scale the attack in training has 3 steps."}
 
 
 def study(name: str, scale: str) -> str:
     record = read(name, scale)
     parts = [part for each in record.tables for part in (_caption(record, each), _table(record, each))]
-    return paragraphs(*parts, escape(" ".join(note for note in record.notes if note not in SAID_ONCE)))
-
-
-def scales(name: str) -> str:
-    """Each row of a study at the medium scale, above the paper's figures."""
-    medium, lines = read(name, "medium"), []
-    for row in medium.tables[0].rows:
-        (found,) = measured(row)
-        lines.append([row.series, *map(percent, found.columns), _audited(found), _gtc(found)])
-        lines.append(["*published*", *map(percent, row.published), "", ""])
-    head = ["Method", *medium.columns, "Audited", "GTC"]
-    if not found.gtc:
-        head, *lines = (line[:-1] for line in (head, *lines))
-    size = f"Each is {found.model}, audited at `{found.level}` on {found.samples} images."
-    return paragraphs(table(head, lines), " ".join([size, *map(escape, medium.notes)]))
-
-
-def clipping(*names: str) -> str:
-    """The STOD authors' attacks on normalized, clipped images."""
-    lines = []
-    for name in names:
-        for row in read(name, "medium").tables[0].rows:
-            (found,) = measured(row)
-            figures = found.clipped.values()
-            lines.append([f"`{name}`", row.name, *map(percent, figures)])
-    clipped = [f"{attack}, clipped" for attack in found.clipped]
-    return table(["Study", "Method", *clipped], lines)
-
-
-def _audited(found: Measured) -> str:
-    cell = comparison.percent(found.audited)
-    figure = f"{cell_text(cell)} {uncertainty_text(cell)}"
-    return figure if found.trusted else f"{figure}, not trusted"
-
-
-def _gtc(found: Measured) -> str:
-    return f"{found.gtc[-1]:.2f}" if found.gtc else MISSING
+    return paragraphs(*parts, escape(" ".join(record.notes)))
 
 
 def read(name: str, scale: str) -> StudyRecord:
