@@ -11,7 +11,7 @@ from torch import nn
 import spikeproof
 from spikeproof import InputError
 from spikeproof.adapters.driving import drive
-from spikeproof.cli import own_model
+from spikeproof.cli import options, own_model
 from spikeproof.records.flags import ABOUT_THE_DATA, Driving, Flags
 from spikeproof.records.input import InputSpec
 
@@ -169,7 +169,7 @@ def test_arguments_are_pythons_values():
         "j=01",
     ]
     values = [False, None, (3, 3), 0.001, "relu", "1", True, [1, (2,)], "a=b", "01"]
-    assert repr(list(own_model._keywords(texts).values())) == repr(values)
+    assert repr(list(options._keywords(texts).values())) == repr(values)
 
 
 class Narrow(torch.autograd.Function):
@@ -265,5 +265,5 @@ def test_flags_about_data_that_has_been_read_are_not_ignored():
 def test_the_flags_are_one_set_in_python_and_on_the_command_line():
     building = {"arguments", "weights_key"}
     assert Flags.__annotations__.keys() == (Driving.model_fields.keys() - building) | {*ABOUT_THE_DATA}
-    assert {flag.name for flag in own_model.FLAGS} == {*Flags.__annotations__, *building, "weights"}
+    assert {flag.name for flag in own_model.MODEL_FLAGS} == {*Flags.__annotations__, *building, "weights"}
     assert {"norm", "level", "samples", "minutes"} <= inspect.signature(spikeproof.audit).parameters.keys()
