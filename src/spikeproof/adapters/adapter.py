@@ -18,7 +18,7 @@ from spikeproof.graph.run import Neurons
 from spikeproof.nn.backend import kernel_name
 from spikeproof.nn.faster import FasterForms
 from spikeproof.nn.gradients import GradientRun, SpikeGradient, swapped_layers
-from spikeproof.nn.modes import detached_resets, evaluating, frozen
+from spikeproof.nn.modes import detached_resets, evaluating, frozen, modules_of
 from spikeproof.nn.neuron import LIF
 from spikeproof.nn.random import fixed_draws
 from spikeproof.records.audit import SpikingLayers
@@ -143,4 +143,4 @@ class Adapter:
         return kernel_name(self.model, self.device)
 
     def _neurons(self) -> list[LIF | Neurons]:
-        return [module for module in self.model.modules() if isinstance(module, LIF | Neurons)]
+        return modules_of(self.model, LIF | Neurons)

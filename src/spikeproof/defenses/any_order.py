@@ -15,6 +15,7 @@ from spikeproof.graph import Graph, NotUnderstood, layers, walk
 from spikeproof.graph.chip.limits import misfit
 from spikeproof.graph.chip.reading import cores_of
 from spikeproof.graph.chip.training import least_leads
+from spikeproof.nn.modes import modules_of
 from spikeproof.records.settings import LARGEST
 
 
@@ -59,7 +60,7 @@ class AnyOrder(Defense):
             )
 
     def optimizers(self, model: nn.Module, make: MakeOptimizer) -> list[Optimizer]:
-        *_, head = (layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Linear))
+        head = modules_of(model, nn.Conv2d | nn.Linear)[-1]
         optimizer = make(head.parameters())
         optimizer.param_groups[0]["lr"] *= self.head_rate
         return [optimizer]

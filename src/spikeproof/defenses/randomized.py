@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from spikeproof.defenses.at import OnAdversarialInputs
 from spikeproof.defenses.base import Step
 from spikeproof.errors import InputError
-from spikeproof.nn.modes import evaluating
+from spikeproof.nn.modes import evaluating, modules_of
 from spikeproof.nn.random import seeded_draws
 from spikeproof.records.settings import Number
 
@@ -50,7 +50,7 @@ def unattacked_logits(step: Step) -> Tensor:
 
 
 def weighted_layers(model: nn.Module, defense: str, kinds: tuple[type[nn.Module], ...]) -> list[nn.Module]:
-    layers = [module for module in model.modules() if isinstance(module, kinds)]
+    layers = modules_of(model, kinds)
     if not any(isinstance(layer, WEIGHTED) for layer in layers):
         raise InputError(
             f"{defense} adds noise to the weights of nn.Conv and nn.Linear layers, and "

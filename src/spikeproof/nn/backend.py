@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from spikeproof.nn.gradients import SpikingLayer
 from spikeproof.nn.kernels.selfcheck import kernel_agrees
+from spikeproof.nn.modes import modules_of
 
 _KERNEL_TYPES = {
     "numba": (torch.float32, torch.bfloat16),
@@ -58,7 +59,7 @@ def kernel_name(model: nn.Module, device: torch.device | str) -> str:
     "numba" or "triton" if that kernel runs them all, "reference" if any runs in plain PyTorch, and
     "none" for a model without our neurons.
     """
-    layers = [layer for layer in model.modules() if isinstance(layer, SpikingLayer)]
+    layers = modules_of(model, SpikingLayer)
     if not layers:
         return "none"
     doubles = any(parameter.dtype == torch.float64 for parameter in model.parameters())

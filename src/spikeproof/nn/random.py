@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from spikeproof import seeds
+from spikeproof.nn.modes import modules_of
 
 
 class RandomLayer(nn.Module):
@@ -44,7 +45,7 @@ class RandomLayer(nn.Module):
 
 
 def random_layers(model: nn.Module) -> list[RandomLayer]:
-    return [module for module in model.modules() if isinstance(module, RandomLayer)]
+    return modules_of(model, RandomLayer)
 
 
 def reseed(model: nn.Module, seed: int) -> None:

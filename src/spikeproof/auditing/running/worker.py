@@ -83,10 +83,8 @@ class Worker:
         streams = [
             seeds.derive(self.seed, name, spec.stream, index) for index in self.samples.places[rows].tolist()
         ]
-        access, cut = (
-            replace(self.access(spec), before_pass=pace.before_pass if pace.limited else None),
-            False,
-        )
+        access = replace(self.access(spec), before_pass=pace.before_pass if pace.limited else None)
+        cut = False
         target = kind(network, x, y, threat, access, streams)
         start = [x.clone()] if spec.start else []
         if spec.start == "worst":
