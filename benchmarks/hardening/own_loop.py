@@ -31,7 +31,7 @@ EPS, ATTACK_STEPS, BATCH, BATCHES = 0.04, 5, 128, 5
 
 def own_logits(name: str, model: nn.Module, x: Tensor) -> Tensor:
     """The library's usual loop."""
-    steps = networks.STEPS
+    steps, name = networks.STEPS, "snntorch" if name == "without_bias" else name
     for part in model.modules():
         for method in {"spikingjelly": ["reset"], "snntorch": ["reset_mem"], "sinabs": ["reset_states"]}.get(
             name, ()
@@ -105,9 +105,7 @@ def measure(name: str, work: Path) -> dict:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
-    parser.add_argument(
-        "names", nargs="*", default=[name for name in networks.FLAGS if name != "without_bias"]
-    )
+    parser.add_argument("names", nargs="*", default=list(networks.FLAGS))
     arguments = parser.parse_args()
     tune_allocator()
     for name in arguments.names:
