@@ -212,7 +212,6 @@ def test_a_coarse_proposal_rounds_only_its_gradient_and_packs_each_weight_once(k
     assert kept[0] == kept[1] != []
 
 
-@with_bfloat16
 def test_assg_on_coarse_statistics_keeps_its_direction():
     neuron, currents = spikeproof.nn.LIF(), noise(4, 3, 70).requires_grad_()
 

@@ -76,7 +76,7 @@ def is_coarse() -> bool:
 
 def in_search() -> bool:
     """Whether the pass at hand is one of the audit's own searches."""
-    return bool((allowing := _allowing.get()) and allowing.coarse)
+    return not torch.compiler.is_compiling() and bool((allowing := _allowing.get()) and allowing.coarse)
 
 
 def faster_call(layer: object, x: Tensor) -> Tensor | None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from spikeproof.errors import InputError, unknown
 from spikeproof.nn import rates
 from spikeproof.nn.backend import kernel_takes
-from spikeproof.nn.faster import is_coarse
+from spikeproof.nn.faster import in_search
 from spikeproof.nn.gradients import BPTR, HART, RGA, TRIANGLE, GradientRun, SpikeGradient, SpikingLayer
 from spikeproof.nn.kernels import fused
 from spikeproof.nn.kernels.planning import neuron_plan
@@ -138,7 +138,7 @@ class LIF(SpikingLayer):
         run = self.gradient_run() if _wants_gradient(*inputs) else GradientRun(_SCORING)
         reference = partial(self._reference, run.gradient, jitter)
         plan = neuron_plan(
-            self.neuron, run, self, like, reference, self.detach_reset, self.detach_membrane, is_coarse()
+            self.neuron, run, self, like, reference, self.detach_reset, self.detach_membrane, in_search()
         )
         return plan._replace(jitter=jitter)
 
