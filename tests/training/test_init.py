@@ -65,3 +65,12 @@ def test_overwrite_never_removes_the_weights_that_the_run_starts_from(tmp_path):
     with pytest.raises(InputError, match="starts from"):
         tiny.train(tmp_path, init=run, overwrite=True)
     assert tiny.weights(run) == before
+
+
+@pytest.mark.parametrize("name", ["cifar10-robust", "cifar10-robust-4"])
+def test_a_twin_may_start_from_its_own_recipe(name):
+    data = {"data": tiny.images(32)}
+    second = resolve(name, data).twin()
+    first = second.twin()
+    assert first.recipe.deciding_keys() == resolve("cifar10-twin", data).recipe.deciding_keys()
+    assert first.twin() is None and second.recipe.epochs < first.recipe.epochs
