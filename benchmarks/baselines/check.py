@@ -1,13 +1,15 @@
 """The figures of a trained network under results/runs/.
 
-    python -m benchmarks.baselines.check NAME DATA [--device DEVICE]
+    python -m benchmarks.baselines.check NAME DATA [--parts PART ...] [--device DEVICE]
 
-Writes results/baselines/NAME.json. The parts that the record already has are not measured again.
+Fills results/baselines/NAME.json. The parts that the record already has are not measured again, and
+an audit that was stopped resumes from its folder under audits/.
 """
 
 import argparse
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -24,7 +26,9 @@ from spikeproof.opening import open_driven
 from spikeproof.records.audit import AuditRecord
 from spikeproof.runs.resolve import resolve
 
-AUDITED, SURVIVORS, BATCH = 1000, 100, 100
+AUDITED, BATCH = 1000, 100
+# `thorough` takes minutes on each survivor, so it goes group by group.
+GROUPS, GROUP_SIZE = 4, 25
 THROUGH_THE_TWIN = [f"sa-pgd(steps=50,toward={rank},source=source)" for rank in (1, 2, 3)]
 
 
@@ -35,10 +39,12 @@ class Baseline:
     y: Tensor
     eps: float
     device: torch.device
-    record: dict
+    record_name: str
+    part: str
 
     def audit(self, rows: object = slice(None), **options: object) -> AuditRecord:
-        return spikeproof.audit(self.model, self.x[rows], self.y[rows], self.eps, **options).record
+        out = Path("audits", self.record_name, self.part)
+        return spikeproof.audit(self.model, self.x[rows], self.y[rows], self.eps, out=out, **options).record
 
 
 def stored(name: str) -> Path:
@@ -70,11 +76,11 @@ def certified(net: Baseline) -> float:
 
 def standard(net: Baseline) -> dict:
     found = net.audit(samples=AUDITED)
-    shares = {key: part.accuracy for key in ("clean", "robust", "certified") if (part := getattr(found, key))}
     survivors = [row for row, right in zip(found.sample_ids, found.correct, strict=True) if right]
     return {
-        **found.model_dump(include={"samples", "trusted", "device", "seconds", "literature"}),
-        **shares,
+        **found.model_dump(include={"samples", "clean", "robust", "certified", "literature", "trusted"}),
+        **_cost(found),
+        "doubts": [check.detail for check in found.checks if not check.passed],
         "survivors": " ".join(map(str, survivors)),
     }
 
@@ -83,45 +89,52 @@ def through_the_twin(net: Baseline) -> dict:
     return _broken(net, _survivors(net), attacks=THROUGH_THE_TWIN, source=relu_twin(net.model))
 
 
-def thorough(net: Baseline) -> dict:
+def thorough(group: int, net: Baseline) -> dict:
     rows = _survivors(net)
-    chosen = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:SURVIVORS]]
-    return _broken(net, chosen, level="thorough", seed=1)
+    shuffled = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+    return _broken(net, shuffled.split(GROUP_SIZE)[group], level="thorough", seed=1)
 
 
 def _survivors(net: Baseline) -> Tensor:
-    return torch.tensor([int(row) for row in net.record["standard"]["survivors"].split()])
+    return torch.tensor([int(row) for row in results.read(net.record_name)["standard"]["survivors"].split()])
 
 
 def _broken(net: Baseline, rows: Tensor, **options: object) -> dict:
     found = net.audit(rows, **options)
     broken = round(found.samples * (1 - found.robust.accuracy))
-    return {"broken": broken, **found.model_dump(include={"samples", "complete", "seconds"})}
+    return {"samples": found.samples, "broken": broken, **_cost(found)}
+
+
+def _cost(found: AuditRecord) -> dict:
+    return {"device": found.device, "threads": torch.get_num_threads(), "seconds": round(found.seconds)}
 
 
 def parts_of(name: str) -> dict[str, Callable[[Baseline], object]]:
     if name.endswith("certified"):
         return {"test": whole_test_set, "certified": certified, "standard": standard}
-    return {"test": whole_test_set, "standard": standard, "twin": through_the_twin, "thorough": thorough}
+    groups = {f"thorough-{group + 1}": partial(thorough, group) for group in range(GROUPS)}
+    return {"test": whole_test_set, "standard": standard, "twin": through_the_twin, **groups}
 
 
-def check(name: str, data: str, device: torch.device) -> None:
+def check(name: str, data: str, parts: list[str] | None, device: torch.device) -> None:
     opened, driven = open_driven(stored(name), data=data, device=device)
     key, test = f"baselines/{name}", driven.dataset.test
-    record = results.read(key) if results.path(key).exists() else {"data": driven.dataset.name}
     eps = resolve(name, {"data": data}).recipe.eps
-    net = Baseline(opened.model, test.take(slice(None)), test.labels, eps, device, record)
-    for part, measure in parts_of(name).items():
-        if part not in record:
-            record[part] = measure(net)
-            results.write(key, record)
+    if (trained_on := results.read(key)["data"]) != driven.dataset.name:
+        raise SystemExit(f"The record of {name} is for {trained_on}, and {data} is {driven.dataset.name}.")
+    x, measures = test.take(slice(None)), parts_of(name)
+    for part in parts or measures:
+        if part not in results.read(key):
+            net = Baseline(opened.model, x, test.labels, eps, device, key, part)
+            results.update(key, {part: measures[part](net)})
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.baselines.check", description=__doc__)
     parser.add_argument("name", help="the recipe that trained it")
     parser.add_argument("data", help="where its data set lies")
+    parser.add_argument("--parts", nargs="+", help="so that several processes can share the work")
     parser.add_argument("--device")
     given = parser.parse_args()
     tune_allocator()
-    check(given.name, given.data, choose_device(given.device))
+    check(given.name, given.data, given.parts, choose_device(given.device))
