@@ -119,11 +119,9 @@ class Run:
 
     def dataset(self, source: Any = None, settings: Mapping[str, Any] | None = None) -> Dataset:
         """The run's own data, or else `source`, read as the run reads its own and checked against the model."""
-        if source is None and self.recipe.data == IN_MEMORY:
-            raise InputError(f"{self.folder} was trained on data in memory. Give the test data with --data.")
         options, facts = self.data_options(settings), self.facts
         if source is None:
-            dataset = sources.load(self.recipe.data, options)
+            dataset = sources.load(self._own_data("the test data"), options)
         else:
             dataset = sources.load(source, options, purpose="test")
             if dataset.content_hash == facts.data_hash and dataset.train is None:
@@ -167,9 +165,7 @@ class Run:
 
     def validation(self, source: Any = None) -> Dataset:
         """The run's data, with the samples that training held out in place of the test set."""
-        if source is None and self.recipe.data == IN_MEMORY:
-            raise InputError(f"{self.folder} was trained on data in memory. Give that data with --data.")
-        dataset = sources.load(self.recipe.data if source is None else source, self.data_options())
+        dataset = sources.load(self._own_data("that data") if source is None else source, self.data_options())
         if dataset.train is None or dataset.content_hash != self.facts.data_hash:
             raise InputError(
                 f"{dataset.name} is not what {self.folder} was trained on, so it lacks that run's validation "
@@ -184,6 +180,13 @@ class Run:
                 )
         dataset = self._ordered(dataset)
         return replace(dataset, name=f"{dataset.name} (validation)", split_name="validation", test=held)
+
+    def _own_data(self, wanted: str) -> str:
+        data = self.recipe.data
+        if data in sources.NAMES or (data != IN_MEMORY and Path(data).expanduser().exists()):
+            return data
+        where = "data in memory" if data == IN_MEMORY else f"{data}, which does not exist here"
+        raise InputError(f"{self.folder} was trained on {where}. Give {wanted} with --data.")
 
     def _ordered(self, dataset: Dataset) -> Dataset:
         """A model of the user's takes its axes in the order that they named."""
