@@ -79,7 +79,7 @@ def standard(net: Baseline) -> dict:
     survivors = [row for row, right in zip(found.sample_ids, found.correct, strict=True) if right]
     return {
         **found.model_dump(include={"samples", "clean", "robust", "certified", "literature", "trusted"}),
-        **_cost(found),
+        "device": found.device,
         "doubts": [check.detail for check in found.checks if not check.passed],
         "survivors": " ".join(map(str, survivors)),
     }
@@ -102,11 +102,7 @@ def _survivors(net: Baseline) -> Tensor:
 def _broken(net: Baseline, rows: Tensor, **options: object) -> dict:
     found = net.audit(rows, **options)
     broken = round(found.samples * (1 - found.robust.accuracy))
-    return {"samples": found.samples, "broken": broken, **_cost(found)}
-
-
-def _cost(found: AuditRecord) -> dict:
-    return {"device": found.device, "threads": torch.get_num_threads(), "seconds": round(found.seconds)}
+    return {"samples": found.samples, "broken": broken, "device": found.device}
 
 
 def parts_of(name: str) -> dict[str, Callable[[Baseline], object]]:

@@ -9,7 +9,17 @@ PAGES = "docs/measurements"
 
 
 def figures() -> str:
-    return "\n".join(f"- {line}" for line in (_chip(), _certified(), _audit(), _speed()))
+    return "\n".join(f"- {line}" for line in (_robust(), _chip(), _certified(), _audit(), _speed()))
+
+
+def _robust() -> str:
+    record = results.read("baselines/cifar10-robust")
+    audit, test = record["standard"], record["test"]
+    return (
+        f"**The recipe `cifar10-robust`** [keeps {audit['robust']['accuracy']:.1%}]({PAGES}/baselines.md) of "
+        f"{audit['samples']:,} images of {record['data']} under a `standard` audit at ε = 8/255, with "
+        f"{test['clean']:.1%} clean. It has binary spikes, {test['steps']} steps and no noise."
+    )
 
 
 def _chip() -> str:

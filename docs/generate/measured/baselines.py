@@ -1,0 +1,109 @@
+"""Our larger recipes, beside our runs of other methods and the published figures."""
+
+from benchmarks import results
+from docs.generate.markdown import percent, table
+from docs.generate.measured import studies
+
+# Each row has the method, its network, its clean and robust accuracy, and the attack with the figures' source.
+PUBLISHED = (
+    ("STOD", "Spiking VGG-11, T = 4", 90.9, 36.7, "PGD-7; its paper, Table 2"),
+    ("CTRW", "ResNet-20", 79.6, 66.3, "PGD-20 on another draw; its supplement, Table 1"),
+    (
+        "Best of three defenses",
+        "SEW-ResNet-19, T = 4",
+        "–",
+        23.0,
+        "SA-PGD with ASSG; arXiv 2512.22522, second-hand",
+    ),
+    ("Sparse conversion", "Spiking", 83.2, 40.0, "Not known to include ASSG; arXiv 2505.15833, second-hand"),
+    ("N-FGSM", "ResNet-18, no spikes", 78.6, 47.8, "AutoAttack; `fzjcdt/FastAT_Benchmark`"),
+)
+# For each study, the rows that it gives the comparison, with the names that they have there.
+RIVALS = {
+    "stod-table2": {"STOD": "STOD"},
+    "stod-table1": {
+        "SNN": "No defense",
+        "AT": "HIRE-SNN",
+        **{n: n for n in ("DLIF", "HoSNN", "FEEL", "StoG")},
+    },
+    "ctrw-eot": {"CTRW": "CTRW", "Baseline": "Adversarial training"},
+}
+
+
+def records() -> dict[str, dict]:
+    names = sorted(path.stem for path in (results.FOLDER / "baselines").glob("*.json"))
+    return {name: results.read(f"baselines/{name}") for name in names}
+
+
+def comparison() -> str:
+    rows = [
+        _heading("Our recipe"),
+        *(_ours(name, record) for name, record in records().items()),
+        _heading("Our short runs"),
+        *(row for study in RIVALS for row in _rivals(study)),
+        _heading("Published"),
+        *([*row, ""] for row in PUBLISHED),
+    ]
+    return table(
+        ["Method", "Network", "Clean", "Robust", "The attack that it faced", "Spikes per image"], rows
+    )
+
+
+def checks() -> str:
+    rows = [
+        [
+            f"`{name}`",
+            f"{record['training']['seconds'] / 60:.0f}",
+            percent(record["standard"]["literature"]["pgd7"]),
+            percent(record["standard"]["robust"]["accuracy"]),
+            *(_broken(record, part) for part in ("twin", "thorough")),
+        ]
+        for name, record in records().items()
+    ]
+    head = ["Run", "Training, minutes", "PGD-7", "Audited", "Broken through the twin", "Broken by `thorough`"]
+    return table(head, rows)
+
+
+def _heading(text: str) -> list[str]:
+    return [f"**{text}**", *[""] * 5]
+
+
+def _ours(name: str, record: dict) -> list[str]:
+    test, audit = record["test"], record["standard"]
+    return [
+        f"`{name}`",
+        f"Spiking, T = {test['steps']}, {record['training']['epochs']} epochs",
+        percent(test["clean"]),
+        _with_interval(**audit["robust"]),
+        _audit("standard", audit["samples"], audit["trusted"]),
+        f"{test['spikes']:,}",
+    ]
+
+
+def _rivals(study: str) -> list[list[str]]:
+    found = {row.name: studies.measured(row)[0] for row in studies.read(study, "small").tables[0].rows}
+    return [
+        [
+            method,
+            found[row].model.partition(" on ")[0],
+            percent(found[row].clean.accuracy),
+            _with_interval(**found[row].audited.model_dump()),
+            _audit(found[row].level, found[row].samples, found[row].trusted),
+            f"{found[row].spikes:,.0f}" if found[row].spikes else "",
+        ]
+        for row, method in RIVALS[study].items()
+    ]
+
+
+def _with_interval(accuracy: float, low: float, high: float) -> str:
+    return f"{percent(accuracy)} ({percent(low)}–{percent(high)})"
+
+
+def _audit(level: str | None, samples: int, trusted: bool) -> str:
+    return f"`{level}` on {samples:,} images" + ("" if trusted else ", **not trusted**")
+
+
+def _broken(record: dict, part: str) -> str:
+    groups = [found for name, found in record.items() if name.partition("-")[0] == part]
+    broken, samples = (sum(group[key] for group in groups) for key in ("broken", "samples"))
+    return f"{broken} of {samples}" if groups else "–"
