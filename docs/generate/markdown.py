@@ -24,6 +24,10 @@ def percent(fraction: float | None, digits: int = 1) -> str:
     return "" if fraction is None else f"{100 * fraction:.{digits}f}"
 
 
+def with_interval(accuracy: float, low: float, high: float) -> str:
+    return f"{percent(accuracy)} ({percent(low)}–{percent(high)})"
+
+
 def codes(names: Iterable[object]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 

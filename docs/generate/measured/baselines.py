@@ -1,7 +1,7 @@
 """Our larger recipes, beside our runs of other methods and the published figures."""
 
 from benchmarks import results
-from docs.generate.markdown import percent, table
+from docs.generate.markdown import percent, table, with_interval
 from docs.generate.measured import studies
 
 # Each row has the method, its network, its clean and robust accuracy, and the attack with the figures' source.
@@ -74,7 +74,7 @@ def _ours(name: str, record: dict) -> list[str]:
         f"`{name}`",
         f"Spiking, T = {test['steps']}, {record['training']['epochs']} epochs",
         percent(test["clean"]),
-        _with_interval(**audit["robust"]),
+        with_interval(**audit["robust"]),
         _audit("standard", audit["samples"], audit["trusted"]),
         f"{test['spikes']:,}",
     ]
@@ -87,16 +87,12 @@ def _rivals(study: str) -> list[list[str]]:
             method,
             found[row].model.partition(" on ")[0],
             percent(found[row].clean.accuracy),
-            _with_interval(**found[row].audited.model_dump()),
+            with_interval(**found[row].audited.model_dump()),
             _audit(found[row].level, found[row].samples, found[row].trusted),
             f"{found[row].spikes:,.0f}" if found[row].spikes else "",
         ]
         for row, method in RIVALS[study].items()
     ]
-
-
-def _with_interval(accuracy: float, low: float, high: float) -> str:
-    return f"{percent(accuracy)} ({percent(low)}–{percent(high)})"
 
 
 def _audit(level: str | None, samples: int, trusted: bool) -> str:

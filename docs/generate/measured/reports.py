@@ -1,7 +1,7 @@
 """How often the paired test errs, and how often it finds a real lead."""
 
 from benchmarks import results
-from docs.generate.markdown import paragraphs, percent, table
+from docs.generate.markdown import paragraphs, percent, table, with_interval
 
 
 def error_rate() -> str:
@@ -43,7 +43,7 @@ def nmnist() -> str:
     rows = (
         [
             name,
-            *(f"{percent(p['accuracy'])} ({percent(p['low'])}–{percent(p['high'])})" for p in found.values()),
+            *(with_interval(p["accuracy"], p["low"], p["high"]) for p in found.values()),
         ]
         for name, found in zip(("Plain", chosen), record["test"].values(), strict=True)
     )
