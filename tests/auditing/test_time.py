@@ -66,6 +66,7 @@ def test_an_audit_that_is_cut_short_is_valid_and_goes_on_to_the_same_result(
     resumed = spikeproof.audit(model, X, Y, minutes=calls, out=tmp_path, **options)
     assert findings(resumed.record) == findings(whole.record) and resumed.complete and clock.seconds < calls
     assert np.array_equal(resumed.adversarial.x, whole.adversarial.x) and not (tmp_path / JOURNAL).exists()
+    assert resumed.record.seconds > whole.record.seconds == calls
 
 
 def test_what_an_attack_found_before_the_time_ran_out_counts(clock):

@@ -1,6 +1,5 @@
 """Carrying out an audit, from the first look at the model to the record."""
 
-import time
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -35,7 +34,7 @@ from spikeproof.records.folders import working_in
 
 def conduct(case: Case, out: Path | None = None, overwrite: bool = False) -> AuditResult:
     """With `out`, the audit is saved there, resumes from there, and is not run again once it is finished."""
-    known, started = case.fingerprints(), time.perf_counter()
+    known = case.fingerprints()
     fingerprint = known[0]
     finished = out is not None and on_first_rank(
         lambda: holds_finished(out, known_by(out, case, known), overwrite)
@@ -62,7 +61,7 @@ def conduct(case: Case, out: Path | None = None, overwrite: bool = False) -> Aud
                 findings = replace(findings, checks=checks)
             record, adversarial = conclude(case, runner, findings, endings)
             answers = take_answers(worker, case, runner.worst.inputs.x)
-        record.fingerprint, record.seconds = fingerprint, round(time.perf_counter() - started, 3)
+        record.fingerprint, record.seconds = fingerprint, round(runner.seconds, 3)
         record.subject.model_hash = model_hash(case.adapter.model)
         result = AuditResult(record, adversarial, case.run, answers)
         if out is not None:

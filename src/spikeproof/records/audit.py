@@ -314,7 +314,7 @@ class AuditRecord(BaseModel):
     ranks: int = 1
     """The number of processes."""
     seconds: float = 0.0
-    """How long the audit took."""
+    """How long the audit took, with the time before it was resumed."""
     fingerprint: str = ""
     """A hash of the model, the samples and every option that bears on the result."""
     sample_ids: list[int] = []

@@ -12,8 +12,12 @@ class Pace:
     """The clock starts when this is made."""
 
     def __init__(self, minutes: float | None) -> None:
-        self.limited = minutes is not None
-        self._end = self._stop = math.inf if minutes is None else monotonic() + 60 * minutes
+        self.limited, self._start = minutes is not None, monotonic()
+        self._end = self._stop = math.inf if minutes is None else self._start + 60 * minutes
+
+    @property
+    def seconds(self) -> float:
+        return monotonic() - self._start
 
     def begin_attacks(self, scoring_seconds: float) -> None:
         """Keep back the time that the last scoring will take."""

@@ -48,6 +48,7 @@ class Journal:
     # Pieces are cut for the number of ranks that began the audit, so that any number can finish it.
     shares: int = field(default_factory=ranks)
     batch_size: int = 0
+    earlier_seconds: float = 0.0  # What the work that it was read with had taken.
     _due: float = 0.0
 
     @classmethod
@@ -62,12 +63,13 @@ class Journal:
         stored = {name: tensor.clone() for name, tensor in load_file(folder / JOURNAL).items()}
         journal = cls(folder, fingerprint, shares=int(stored.pop("shares")), batch_size=batch_size_in(folder))
         journal.resumed = WorstInputs(stored.pop("worst"), stored.pop("danger"))
+        journal.earlier_seconds = float(metadata.get("seconds", 0))
         for name, tensor in stored.items():
             key, _, entry = name.partition(".")
             journal.pieces.setdefault(key, {})[entry] = tensor
         return journal
 
-    def save(self, worst: WorstInputs) -> None:
+    def save(self, worst: WorstInputs, seconds: float) -> None:
         started = time.monotonic()
         if self.folder is not None and rank() == 0:
             tensors = {
@@ -84,6 +86,7 @@ class Journal:
                 "version": version("spikeproof"),
                 "fingerprint": self.fingerprint,
                 "batch_size": str(self.batch_size),
+                "seconds": str(seconds),
             }
             write_bytes(self.folder / JOURNAL, save(tensors, metadata))
         ended = time.monotonic()

@@ -58,8 +58,13 @@ class Runner:
         pace.begin_attacks(time.perf_counter() - started)
         self.save()
 
+    @property
+    def seconds(self) -> float:
+        """How long the audit has taken, with the time before it was resumed."""
+        return self._journal.earlier_seconds + self._pace.seconds
+
     def save(self) -> None:
-        self._journal.save(self.worst.inputs)
+        self._journal.save(self.worst.inputs, self.seconds)
 
     def use_draws(self, draws: int) -> None:
         """From now on, average each gradient over that many."""
