@@ -103,6 +103,19 @@ def test_the_average_replaces_the_weights_at_the_last_step_only():
     assert seen == [2, 4, 7, 7]  # The average goes 2, 3, 5, 7.
 
 
+def test_a_share_of_the_starting_weights_is_mixed_in_at_the_end_of_a_resumed_run(tmp_path):
+    first = tiny.train(tmp_path / "first", epochs=1)
+    settings = {"init": first, "defense": "ema", "epochs": 1}
+    plain = tiny.train(tmp_path / "plain", **settings)
+    with tiny.killed_at(2):
+        tiny.train(tmp_path / "mixed", **settings, ema={"start": 0.3})
+    mixed = tiny.train(tmp_path / "mixed", **settings, ema={"start": 0.3})
+    before, after, found = (run.load().state_dict() for run in (first, plain, mixed))
+    for name in (name for name in found if found[name].is_floating_point()):
+        torch.testing.assert_close(found[name], 0.3 * before[name] + 0.7 * after[name])
+    assert tiny.weights(plain) != tiny.weights(mixed)
+
+
 @pytest.mark.parametrize(
     ("model", "defense"), [("spiking-convnet", "rounding"), ("convnet", "distill"), ("convnet", "clearance")]
 )
