@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 from torch import nn
@@ -47,6 +47,10 @@ class ModelSettings(Settings):
     """Multiplies every number of channels."""
     steps: int = Field(4, ge=1, le=1024)
     """The number of time steps, T. Event data has one step per frame."""
+    copies: list[Annotated[int, Field(ge=1, le=16)]] | None = None
+    """For each convolution of a spiking network with a ReLU twin, how many neurons stand for one of the twin's.
+    Conversion staggers their thresholds, so that k of them round k times as finely.
+    """
     encoder: Literal["direct", "rate"] = "direct"
     """`direct` repeats the image at each step. `rate` draws spikes from its pixels, which makes the model
     randomized.
@@ -67,6 +71,14 @@ class Blueprint:
 
     def channels(self, at_full_width: int) -> int:
         return max(1, round(at_full_width * self.settings.width))
+
+    def copies(self, convolutions: int) -> list[int]:
+        copies = [1] * convolutions if self.settings.copies is None else self.settings.copies
+        if len(copies) != convolutions:
+            raise InputError(
+                f"{self.name} has {convolutions} convolutions, and copies has {len(copies)} numbers."
+            )
+        return copies
 
     def activation(self) -> nn.Module:
         """A neuron in a spiking network, and a ReLU, plain or clipped to [0, 1], in its twin."""

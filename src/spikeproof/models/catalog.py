@@ -77,7 +77,7 @@ def build(name: str, *, shape: Sequence[int], classes: int, seed: int = 0, **set
     """An untrained model for images of `shape` (C, H, W), or event frames of `shape` (T, C, H, W).
 
     `spiking-mlp` takes spike trains (T, F) or features (F,), and `spiking-conv1d` signals (C, L).
-    `settings` are the recipe's model keys: `width`, `steps`, `encoder`, `activation` and `neuron`.
+    `settings` are the recipe's model keys: `width`, `steps`, `copies`, `encoder`, `activation` and `neuron`.
     """
     architecture = look_up("model", name, MODELS)
     shape = tuple(shape) if isinstance(shape, Iterable) else (shape,)
@@ -93,6 +93,9 @@ def build(name: str, *, shape: Sequence[int], classes: int, seed: int = 0, **set
         key: value for key, value in architecture.defaults.items() if key in ModelSettings.model_fields
     }
     chosen = validate(ModelSettings, merged(defaults, settings), f"Settings of {name}")
+    if chosen.copies is not None and not architecture.twin:
+        converted = ", ".join(name for name, each in MODELS.items() if each.twin)
+        raise InputError(f"copies is for {converted}, and {name} has none. Leave it out.")
     timed = kind in ("frames", "spikes")
     plan = Blueprint(name, shape[timed:], classes, architecture.spiking, chosen)
     with seeds.global_seed(seed, "weights"):

@@ -3,7 +3,12 @@
 A neuron with no leak, a soft reset and a membrane that starts at half its threshold fires, under a constant
 input, at that input's rate, clipped to [0, 1] and rounded to a multiple of 1/T. So each channel is scaled to
 put its useful range in [0, 1], and the next layer's weights undo the scale.
+
+Where k neurons stand for one channel, each starts 1/k of a spike ahead of the one before. Their mean rate is then
+rounded to a multiple of 1/(kT).
 """
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +25,9 @@ VALUES_PER_CHANNEL = 8192
 
 
 @torch.no_grad()
-def converted_weights(twin: nn.Module, spiking: nn.Module, images: Tensor) -> dict[str, Tensor]:
+def converted_weights(
+    twin: nn.Module, spiking: nn.Module, images: Tensor, copies: Sequence[int] | None = None
+) -> dict[str, Tensor]:
     """A state dict for `spiking`, with each channel's range calibrated on `images`."""
     assert isinstance(twin, Classifier) and isinstance(spiking, Classifier)
     blocks = {name: module for name, module in twin.named_modules() if isinstance(module, ConvBlock)}
@@ -34,13 +41,19 @@ def converted_weights(twin: nn.Module, spiking: nn.Module, images: Tensor) -> di
     steps = spiking.shape_after("encoder")[0]
     activations = _activations(twin, blocks, images)
     weights = {key: tensor.clone() for key, tensor in twin.state_dict().items()}
-    for name, consumer in zip(blocks, consumers, strict=True):
-        ceiling = best_ceiling(activations[name], steps)
+    for name, consumer, count in zip(blocks, consumers, copies or [1] * len(blocks), strict=True):
+        ceiling = best_ceiling(activations[name], steps * count)
         weights[f"{name}.norm.weight"] /= ceiling
         weights[f"{name}.norm.bias"] /= ceiling
+        for key, tensor in weights.items():
+            if key.startswith(f"{name}.") and tensor.ndim:
+                weights[key] = tensor.repeat_interleave(count, 0)
+        leads = (torch.arange(count) + 0.5) / count - 0.5
+        weights[f"{name}.norm.bias"] += leads.repeat(len(ceiling)) / steps
         following = weights[f"{consumer}.weight"]
-        scaled = following.reshape(len(following), len(ceiling), -1) * ceiling[:, None]
-        weights[f"{consumer}.weight"] = scaled.reshape(following.shape)
+        scaled = following.reshape(len(following), len(ceiling), -1) * (ceiling[:, None] / count)
+        shape = (len(following), -1, *following.shape[2:])
+        weights[f"{consumer}.weight"] = scaled.repeat_interleave(count, 1).reshape(shape)
     return weights
 
 

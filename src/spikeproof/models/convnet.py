@@ -31,10 +31,11 @@ def _stack(plan: Blueprint, stages: Sequence[Sequence[int]]) -> dict[str, nn.Mod
     """Each number is a 3×3 convolution, batch norm and activation; each stage ends in 2×2 average pooling."""
     height, width = plan.size_after_halving(len(stages))
     layers: dict[str, nn.Module] = {}
-    inputs = plan.shape[0]
+    inputs, copies = plan.shape[0], iter(plan.copies(sum(map(len, stages))))
     for number, stage in enumerate(stages):
         blocks = []
-        for position, outputs in enumerate(map(plan.channels, stage), 1):
+        for position, channels in enumerate(stage, 1):
+            outputs = plan.channels(channels) * next(copies)
             conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
             pool = nn.AvgPool2d(2) if position == len(stage) else None
             blocks.append(ConvBlock(conv, nn.BatchNorm2d(outputs), plan.activation(), pool))

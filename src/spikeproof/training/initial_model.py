@@ -81,6 +81,6 @@ def _initial_weights(init: Path, request: Request, model: nn.Module, sample: Ten
         return read_checkpoint(init)
     run = Run(init)
     if recipe.calibrate and recipe.model in MODELS and run.recipe.model == MODELS[recipe.model].twin:
-        return converted_weights(run.load(code.pieces), model, sample)
+        return converted_weights(run.load(code.pieces), model, sample, recipe.copies)
     run.require_weights()
     return read_checkpoint(init / WEIGHTS)
