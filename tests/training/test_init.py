@@ -67,10 +67,11 @@ def test_overwrite_never_removes_the_weights_that_the_run_starts_from(tmp_path):
     assert tiny.weights(run) == before
 
 
-@pytest.mark.parametrize("name", ["cifar10-robust", "cifar10-robust-4"])
-def test_a_twin_may_start_from_its_own_recipe(name):
+def test_a_twin_may_start_from_its_own_recipe():
     data = {"data": tiny.images(32)}
-    second = resolve(name, data).twin()
+    third = resolve("cifar10-robust-4", data).twin()
+    second = third.twin()
     first = second.twin()
-    assert first.recipe.deciding_keys() == resolve("cifar10-twin", data).recipe.deciding_keys()
-    assert first.twin() is None and second.recipe.epochs < first.recipe.epochs
+    assert second.recipe.deciding_keys() == resolve("cifar10-twin", data).recipe.deciding_keys()
+    assert first.recipe.deciding_keys() == resolve("cifar10-pretrain", data).recipe.deciding_keys()
+    assert first.twin() is None and third.recipe.deciding_keys() != second.recipe.deciding_keys()
