@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 import spikeproof
 from benchmarks import results
+from benchmarks.baselines.store import stored
 from spikeproof.cli.process import tune_allocator
 from spikeproof.devices import choose_device, repeatable_convolutions
 from spikeproof.graph import layers, walk
@@ -24,7 +25,6 @@ from spikeproof.graph.run import GraphNetwork, run
 from spikeproof.models.twin import relu_twin
 from spikeproof.opening import open_driven
 from spikeproof.records.audit import AuditRecord
-from spikeproof.runs.resolve import resolve
 
 AUDITED, BATCH = 1000, 100
 # `thorough` takes minutes on each survivor, so it goes group by group.
@@ -45,11 +45,6 @@ class Baseline:
     def audit(self, rows: object = slice(None), **options: object) -> AuditRecord:
         out = Path("audits", self.record_name, self.part)
         return spikeproof.audit(self.model, self.x[rows], self.y[rows], self.eps, out=out, **options).record
-
-
-def stored(name: str) -> Path:
-    folder = results.FOLDER / "runs" / name
-    return folder if folder.exists() else folder.with_suffix(".nir")
 
 
 @torch.no_grad()
@@ -115,13 +110,12 @@ def parts_of(name: str) -> dict[str, Callable[[Baseline], object]]:
 def check(name: str, data: str, parts: list[str] | None, device: torch.device) -> None:
     opened, driven = open_driven(stored(name), data=data, device=device)
     key, test = f"baselines/{name}", driven.dataset.test
-    eps = resolve(name, {"data": data}).recipe.eps
     if (trained_on := results.read(key)["data"]) != driven.dataset.name:
         raise SystemExit(f"The record of {name} is for {trained_on}, and {data} is {driven.dataset.name}.")
     x, measures = test.take(slice(None)), parts_of(name)
     for part in parts or measures:
         if part not in results.read(key):
-            net = Baseline(opened.model, x, test.labels, eps, device, key, part)
+            net = Baseline(opened.model, x, test.labels, results.read(key)["eps"], device, key, part)
             results.update(key, {part: measures[part](net)})
 
 

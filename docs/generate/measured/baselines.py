@@ -1,11 +1,13 @@
 """Our larger recipes, beside our runs of other methods and the published figures."""
 
 from benchmarks import results
+from benchmarks.baselines.store import stored
 from docs.generate.markdown import percent, table, with_interval
 from docs.generate.measured import studies
+from spikeproof.records.intervals import wilson
 
 # Each row has the method, its network, its clean and robust accuracy, and the attack with the figures' source.
-PUBLISHED = (
+PUBLISHED_CIFAR = (
     ("STOD", "Spiking VGG-11, T = 4", 90.9, 36.7, "PGD-7; its paper, Table 2"),
     ("CTRW", "ResNet-20", 79.6, 66.3, "PGD-20 on another draw; its supplement, Table 1"),
     (
@@ -18,6 +20,7 @@ PUBLISHED = (
     ("Sparse conversion", "Spiking", 83.2, 40.0, "Not known to include ASSG; arXiv 2505.15833, second-hand"),
     ("N-FGSM", "ResNet-18, no spikes", 78.6, 47.8, "AutoAttack; `fzjcdt/FastAT_Benchmark`"),
 )
+PUBLISHED_FASHION = (("L∞-distance net", "No spikes", "–", 79.23, "Any: a proof; `zbh2047/L_inf-dist-net`"),)
 # For each study, the rows that it gives the comparison, with the names that they have there.
 RIVALS = {
     "stod-table2": {"STOD": "STOD"},
@@ -37,12 +40,15 @@ def records() -> dict[str, dict]:
 
 def comparison() -> str:
     rows = [
-        _heading("Our recipe"),
-        *(_ours(name, record) for name, record in records().items()),
-        _heading("Our short runs"),
+        _heading("CIFAR-10: our recipes"),
+        *_recipes("cifar10"),
+        _heading("CIFAR-10: our short runs"),
         *(row for study in RIVALS for row in _rivals(study)),
-        _heading("Published"),
-        *([*row, ""] for row in PUBLISHED),
+        _heading("CIFAR-10: published"),
+        *([*row, ""] for row in PUBLISHED_CIFAR),
+        _heading("Fashion-MNIST: ours, and published"),
+        *_recipes("fashion-mnist"),
+        *([*row, ""] for row in PUBLISHED_FASHION),
     ]
     return table(
         ["Method", "Network", "Clean", "Robust", "The attack that it faced", "Spikes per image"], rows
@@ -54,28 +60,41 @@ def checks() -> str:
         [
             f"`{name}`",
             f"{record['training']['seconds'] / 60:.0f}",
+            percent(record["standard"]["clean"]["accuracy"]),
             percent(record["standard"]["literature"]["pgd7"]),
             percent(record["standard"]["robust"]["accuracy"]),
             *(_broken(record, part) for part in ("twin", "thorough")),
         ]
         for name, record in records().items()
     ]
-    head = ["Run", "Training, minutes", "PGD-7", "Audited", "Broken through the twin", "Broken by `thorough`"]
-    return table(head, rows)
+    audited = ["Clean", "PGD-7", "Audited"]
+    return table(
+        ["Run", "Training, minutes", *audited, "Broken through the twin", "Broken by `thorough`"], rows
+    )
 
 
 def _heading(text: str) -> list[str]:
     return [f"**{text}**", *[""] * 5]
 
 
+def _recipes(data: str) -> list[list[str]]:
+    return [_ours(name, record) for name, record in records().items() if name.startswith(data)]
+
+
 def _ours(name: str, record: dict) -> list[str]:
-    test, audit = record["test"], record["standard"]
+    test, audit, kept = record["test"], record["standard"], stored(name)
+    if "certified" in record:
+        robust = wilson(record["certified"], test["samples"]).model_dump()
+        attack = f"Any: a proof on {test['samples']:,} images"
+    else:
+        robust, attack = audit["robust"], _audit("standard", audit["samples"], audit["trusted"])
+    bits = "" if kept.is_dir() else ", 8 bits"
     return [
-        f"`{name}`",
-        f"Spiking, T = {test['steps']}, {record['training']['epochs']} epochs",
+        f"[`{name}`](../../results/runs/{kept.name})",
+        f"Spiking, T = {test['steps']}, {record['training']['epochs']} epochs{bits}",
         percent(test["clean"]),
-        with_interval(**audit["robust"]),
-        _audit("standard", audit["samples"], audit["trusted"]),
+        with_interval(**robust),
+        attack,
         f"{test['spikes']:,}",
     ]
 
