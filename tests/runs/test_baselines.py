@@ -71,7 +71,8 @@ def test_a_committed_run_is_the_one_that_was_measured(name):
 @pytest.mark.parametrize("name", [name for name in COMMITTED if stored(name).is_dir()])
 def test_a_committed_run_has_its_recipe_and_starts_another_run(name, tmp_path):
     run, written = Run(stored(name)), flattened(read_toml(RECIPES[name]))
-    assert written.items() - run.recipe.deciding_keys().items() == {("data", written["data"])}
+    keys = run.recipe.deciding_keys()
+    assert [key for key in written if written[key] != keys.get(key)] == ["data"]
     x, y = torch.rand(40, 3, 32, 32, generator=torch.Generator().manual_seed(0)), torch.arange(40) % 10
     data = {"x_train": x[:30], "y_train": y[:30], "x_test": x[30:], "y_test": y[30:]}
     started = spikeproof.train(tmp_path, data=data, model="spiking-vgg7", init=run.folder, epochs=0)
