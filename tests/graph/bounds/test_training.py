@@ -107,6 +107,22 @@ def test_a_step_grows_with_the_root_of_the_weights_share():
     torch.testing.assert_close(weight.data, torch.tensor(expected))
 
 
+@pytest.mark.parametrize(("proportional", "moved"), [(False, [0.1, 0.1]), (True, [0.02, 0.1 * 2**0.5])])
+def test_decay_shrinks_each_hidden_weight_by_one_share_of_the_current_rate(proportional, moved):
+    hidden, head = torch.nn.Linear(2, 1), torch.nn.Linear(1, 2)
+    hidden.weight.data, hidden.weight.grad = torch.tensor([[0.02, -1.98]]), torch.ones(1, 2)
+    defense = IntervalTraining(decay=0.5, proportional=proportional)
+    (optimizer,) = defense.optimizers(
+        torch.nn.Sequential(hidden, head), lambda some: torch.optim.SGD(some, 1.0)
+    )
+    optimizer.param_groups[0]["lr"] = 0.1
+    optimizer.step()
+    assert [id(weight) for weight in optimizer.param_groups[0]["params"]] == [id(hidden.weight)]
+    torch.testing.assert_close(
+        hidden.weight.data[0], 0.95 * (torch.tensor([0.02, -1.98]) - torch.tensor(moved))
+    )
+
+
 @pytest.mark.parametrize(
     ("leniency", "smoothing", "worst"),
     [(0, 0, math.log(4)), (0.5, 0, 1.0), (1, 0, 0.75), (0, 0.2, 0.9 * math.log(4) + 0.1 * math.log(4 / 3))],
