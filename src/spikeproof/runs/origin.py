@@ -7,6 +7,7 @@ from typing import Any
 from spikeproof.data.dataset import Dataset
 from spikeproof.data.editions import CURRENT, edition
 from spikeproof.data.options import DataOptions
+from spikeproof.errors import InputError
 from spikeproof.hashing import file_digest
 from spikeproof.models.blueprint import ModelSettings
 from spikeproof.models.catalog import MODELS
@@ -14,7 +15,7 @@ from spikeproof.models.conversion import CONVERSION_NEURON
 from spikeproof.records.run import FACTS, WEIGHTS, is_run, read_facts, read_recipe
 from spikeproof.records.settings import flattened, validate
 from spikeproof.records.text import read_toml
-from spikeproof.runs.recipe import HOLDOUT_KEYS, RECIPES
+from spikeproof.runs.recipe import HOLDOUT_KEYS, IN_MEMORY, RECIPES
 
 Loader = Callable[[Any, DataOptions], Dataset]
 
@@ -50,20 +51,29 @@ class Origin:
         settings = {"width": self.recipe.get("width", 1.0), "neuron": CONVERSION_NEURON, "loss": "mean"}
         return settings if self.twin_of(model) else {}
 
-    def holdout(self, data: str, load: Loader) -> dict[str, Any]:
+    def holdout(self, data: str, load: Loader, at_hand: Dataset | None) -> dict[str, Any]:
         """On the same data, both runs hold out the same samples, so that neither has trained on them."""
-        own = self.recipe.get("data", "")
-        same = own == data
-        if self.run and not same and Path(own).name == Path(data).name:  # The project may have been moved.
-            facts, options = (
-                read_facts(self.run),
-                validate(DataOptions, self.recipe["dataset"], str(self.run)),
+        same = self.recipe.get("data") == data != IN_MEMORY or self._trained_on(data, load, at_hand)
+        return {key: value for key, value in flattened(self.recipe).items() if same and key in HOLDOUT_KEYS}
+
+    def _trained_on(self, data: str, load: Loader, at_hand: Dataset | None) -> bool:
+        """Whether this is the run's own data, under whatever name."""
+        if not (self.run and (self.run / FACTS).exists()):
+            return False
+        facts = read_facts(self.run)
+        if data == IN_MEMORY:  # It may be readable only once, so it cannot be split anew.
+            return at_hand is not None and (at_hand.content_hash, at_hand.split_hash) == (
+                facts.data_hash,
+                facts.split_hash,
             )
-            same = (
+        options = validate(DataOptions, self.recipe["dataset"], str(self.run))
+        try:
+            return (
                 load(data, options.as_read_before(facts.readers, facts.orientation)).content_hash
                 == facts.data_hash
             )
-        return {key: value for key, value in flattened(self.recipe).items() if same and key in HOLDOUT_KEYS}
+        except InputError:  # Other data need not suit that run's options.
+            return False
 
     def oriented(self, options: DataOptions) -> DataOptions:
         """`options`, so that both runs see recordings the same way up."""

@@ -121,7 +121,8 @@ def resolve(source: str | Path | None, flags: Mapping[str, Any], load: Loader = 
             fitted["model"] = next(
                 name for name, architecture in MODELS.items() if kind in architecture.takes
             )
-    if fitted != hoped:
+    # Whether data in memory are those of the starting run, too, shows only now.
+    if fitted != hoped or (request.recipe.init and request.recipe.data == IN_MEMORY):
         request = _laid_over(source, fitted, flags, load, dataset)
 
     recipe, table = request.recipe, fitted | flags
@@ -160,7 +161,7 @@ def _laid_over(
     _refuse_stray_tables(merged(flags) if "defense" in flags else merged(written, flags), unused)
     # Each layer wins over those above it, and all of them over the defaults in `Recipe`.
     layers = {
-        "the holdout of the run that it starts from": {} if data == IN_MEMORY else origin.holdout(data, load),
+        "the holdout of the run that it starts from": origin.holdout(data, load, dataset),
         "the model's defaults": architecture.defaults if architecture else {},
         "the model settings of the run that it starts from": origin.model_settings(model),
         "the defenses' defaults": merged(*(defense_class(name, code).recipe_defaults for name in names)),
