@@ -63,3 +63,9 @@ def test_a_model_without_convolutions_is_refused(tmp_path):
         spikeproof.train(
             tmp_path / "run", data=tiny.images(), model=f"{tmp_path}/flat.py:build", muon_rate=0.03
         )
+
+
+@pytest.mark.parametrize("setting", [{"decay": 0.1}, {"proportional": True}])
+def test_a_defense_that_takes_the_convolutions_is_named_as_the_cause(setting, tmp_path):
+    with pytest.raises(InputError, match="a defense trains them itself"):
+        tiny.train(tmp_path, model="convnet", defense="at", at=setting, muon_rate=0.03)

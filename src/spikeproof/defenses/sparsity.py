@@ -16,8 +16,8 @@ class SparseWeights(Defense):
     """The weight of a penalty on the weights' absolute values."""
     proportional: bool | None = None
     """Whether the hidden layers' small weights take small steps."""
-    decay: float | None = Field(None, ge=0, le=LARGEST)
-    """A weight decay for the hidden layers' weights alone. Behind batch norm it keeps their steps from dwindling."""
+    decay: float | None = Field(None, ge=0, le=10)
+    """A further weight decay, for the hidden layers alone. Behind batch norm it keeps their steps from dwindling."""
 
     def optimizers(self, model: nn.Module, make: MakeOptimizer) -> list[Optimizer]:
         hidden = [weight for weight in _weights(model)[:-1] if weight.is_leaf and weight.requires_grad]

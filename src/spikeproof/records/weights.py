@@ -53,7 +53,7 @@ def load_weights(
     if listed := [f"{len(keys)} {fault}: {_first_few(keys)}" for fault, keys in faults.items() if keys]:
         raise InputError(
             f"The weights in {where} do not fit this model. Keys: {'; '.join(listed)}. "
-            "Use the model, width, defenses and kind of data that they were trained with."
+            "Use the model, width, copies, defenses and kind of data that they were trained with."
         )
     model.load_state_dict(weights, strict=False)
 

@@ -34,7 +34,10 @@ def all_optimizers(recipe: Recipe, model: nn.Module, defenses: Iterable[Defense]
     if recipe.muon_rate is not None:
         convolutions = convolution_weights(model)
         if not (weights := [p for p in rest if id(p) in convolutions]):
-            raise InputError("muon_rate trains convolutions, and this model has none to train. Leave it out.")
+            reason = (
+                "a defense trains them itself" if convolutions & claimed else "this model has none to train"
+            )
+            raise InputError(f"muon_rate trains convolutions, and {reason}. Leave it out.")
         optimizers.append(Muon(weights, recipe.muon_rate))
         rest = [p for p in rest if id(p) not in convolutions]
     if rest:
