@@ -19,6 +19,9 @@ PUBLISHED_CIFAR = (
     ),
     ("Sparse conversion", "Spiking", 83.2, 40.0, "Not known to include ASSG; arXiv 2505.15833, second-hand"),
     ("N-FGSM", "ResNet-18, no spikes", 78.6, 47.8, "AutoAttack; `fzjcdt/FastAT_Benchmark`"),
+    ("Exact search", "Binary activations", "about 35", 22.5, "Any: a proof; `jia-kai/eevbnn`"),
+    ("IBP", "17 million weights, no spikes", 48.51, 35.28, "Any: a proof; CTBENCH, second-hand"),
+    ("SortNet", "No spikes, 3,000 epochs", 54.84, 40.39, "Any: a proof; `zbh2047/SortNet`"),
 )
 PUBLISHED_FASHION = (("L∞-distance net", "No spikes", "–", 79.23, "Any: a proof; `zbh2047/L_inf-dist-net`"),)
 # For each study, the rows that it gives the comparison, with the names that they have there.
@@ -88,6 +91,11 @@ def _ours(name: str, record: dict) -> list[str]:
         attack = f"Any: a proof on {test['samples']:,} images"
     else:
         robust, attack = audit["robust"], _audit("standard", audit["samples"], audit["trusted"])
+        broken, tried = _counts(record, "thorough")
+        if broken:
+            attack += (
+                f". **`thorough` would leave about {percent(robust['accuracy'] * (1 - broken / tried))}**"
+            )
     bits = "" if kept.is_dir() else ", 8 bits"
     return [
         f"[`{name}`](../../results/runs/{kept.name})",
@@ -118,7 +126,12 @@ def _audit(level: str | None, samples: int, trusted: bool) -> str:
     return f"`{level}` on {samples:,} images" + ("" if trusted else ", **not trusted**")
 
 
-def _broken(record: dict, part: str) -> str:
+def _counts(record: dict, part: str) -> tuple[int, int]:
+    """The survivors that a check broke, and those that it tried."""
     groups = [found for name, found in record.items() if name.partition("-")[0] == part]
-    broken, samples = (sum(group[key] for group in groups) for key in ("broken", "samples"))
-    return f"{broken} of {samples}" if groups else "–"
+    return sum(group["broken"] for group in groups), sum(group["samples"] for group in groups)
+
+
+def _broken(record: dict, part: str) -> str:
+    broken, tried = _counts(record, part)
+    return f"{broken} of {tried}" if tried else "–"
