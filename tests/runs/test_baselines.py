@@ -75,7 +75,7 @@ def test_a_committed_run_has_its_recipe_and_starts_another_run(name, tmp_path):
     assert [key for key in written if written[key] != keys.get(key)] == ["data"]
     x, y = torch.rand(40, 3, 32, 32, generator=torch.Generator().manual_seed(0)), torch.arange(40) % 10
     data = {"x_train": x[:30], "y_train": y[:30], "x_test": x[30:], "y_test": y[30:]}
-    started = spikeproof.train(tmp_path, data=data, model="spiking-vgg7", init=run.folder, epochs=0)
+    started = spikeproof.train(tmp_path, data=data, model=run.recipe.model, init=run.folder, epochs=0)
     assert torch.equal(started.load()(x[:2]), run.load()(x[:2]))
 
 

@@ -19,7 +19,7 @@ PUBLISHED_CIFAR = (
     ),
     ("Sparse conversion", "Spiking", 83.2, 40.0, "Not known to include ASSG; arXiv 2505.15833, second-hand"),
     ("N-FGSM", "ResNet-18, no spikes", 78.6, 47.8, "AutoAttack; `fzjcdt/FastAT_Benchmark`"),
-    ("Exact search", "Binary activations", "about 35", 22.5, "Any: a proof; `jia-kai/eevbnn`"),
+    ("Exact search", "Binary activations", 35, 22.5, "Any: a proof; `jia-kai/eevbnn`, clean rounded"),
     ("IBP", "17 million weights, no spikes", 48.51, 35.28, "Any: a proof; CTBENCH, second-hand"),
     ("SortNet", "No spikes, 3,000 epochs", 54.84, 40.39, "Any: a proof; `zbh2047/SortNet`"),
 )

@@ -17,7 +17,9 @@ class SparseWeights(Defense):
     proportional: bool | None = None
     """Whether the hidden layers' small weights take small steps."""
     decay: float | None = Field(None, ge=0, le=10)
-    """A further weight decay, for the hidden layers alone. Behind batch norm it keeps their steps from dwindling."""
+    """A further weight decay, for the hidden layers alone. Behind batch norm it keeps their steps from dwindling.
+    In a long run, the weights of a neuron that gets no gradient fade away.
+    """
 
     def optimizers(self, model: nn.Module, make: MakeOptimizer) -> list[Optimizer]:
         hidden = [weight for weight in _weights(model)[:-1] if weight.is_leaf and weight.requires_grad]
