@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from spikeproof import seeds
 from spikeproof.adapters.foreign.loading import load_checkpoint
+from spikeproof.adapters.nir import is_nir
 from spikeproof.data.dataset import Split
 from spikeproof.defenses.base import Defense
 from spikeproof.errors import InputError
@@ -24,6 +25,7 @@ from spikeproof.runs.assembly import apply_defenses, bare_model
 from spikeproof.runs.resolve import Request
 from spikeproof.runs.run import Run
 from spikeproof.training.own_model import as_trained
+from spikeproof.training.unfolding import take_weights
 
 STATISTICS_PIXELS = 1 << 23
 INSPECTED_SAMPLES = 8
@@ -49,7 +51,10 @@ def starting_model(
         assert isinstance(normalize, Normalize)
         normalize.fit(sample)
 
-    if init and recipe.model not in MODELS and not is_run(init):
+    if init and is_nir(init):
+        take_weights(init, model, sample)
+        init = None
+    elif init and recipe.model not in MODELS and not is_run(init):
         for note in load_checkpoint(
             model, Checkpoint(init), recipe.driving.weights_key if recipe.driving else None
         ):
