@@ -161,6 +161,10 @@ class Dataset:
         return self.test.store.shape
 
     @property
+    def hashes(self) -> tuple[str, str]:
+        return self.content_hash, self.split_hash
+
+    @property
     def events(self) -> bool:
         return self.form.kind == "frames"
 

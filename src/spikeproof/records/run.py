@@ -90,6 +90,10 @@ class RunFacts(BaseModel):
     imports_hash: str | None = None  # of the user's own modules that their model and defenses import
     overwrite_hash: str | None = None  # of the request, if it began with --overwrite
 
+    @property
+    def hashes(self) -> tuple[str, str]:
+        return self.data_hash, self.split_hash
+
 
 def is_run(folder: Path) -> bool:
     return (folder / RECIPE).is_file()

@@ -53,27 +53,24 @@ class Origin:
 
     def holdout(self, data: str, load: Loader, at_hand: Dataset | None) -> dict[str, Any]:
         """On the same data, both runs hold out the same samples, so that neither has trained on them."""
-        same = self.recipe.get("data") == data != IN_MEMORY or self._trained_on(data, load, at_hand)
+        named_alike = self.recipe.get("data") == data != IN_MEMORY
+        same = named_alike or (at_hand is not None and self._trained_on(data, load, at_hand))
         return {key: value for key, value in flattened(self.recipe).items() if same and key in HOLDOUT_KEYS}
 
-    def _trained_on(self, data: str, load: Loader, at_hand: Dataset | None) -> bool:
+    def _trained_on(self, data: str, load: Loader, at_hand: Dataset) -> bool:
         """Whether this is the run's own data, under whatever name."""
         if not (self.run and (self.run / FACTS).exists()):
             return False
         facts = read_facts(self.run)
         if data == IN_MEMORY:  # It may be readable only once, so it cannot be split anew.
-            return at_hand is not None and (at_hand.content_hash, at_hand.split_hash) == (
-                facts.data_hash,
-                facts.split_hash,
-            )
+            return at_hand.hashes == facts.hashes
         options = validate(DataOptions, self.recipe["dataset"], str(self.run))
+        options = options.as_read_before(facts.readers, facts.orientation)
         try:
-            return (
-                load(data, options.as_read_before(facts.readers, facts.orientation)).content_hash
-                == facts.data_hash
-            )
+            alike = at_hand if options == at_hand.options else load(data, options)
         except InputError:  # Other data need not suit that run's options.
             return False
+        return alike.content_hash == facts.data_hash
 
     def oriented(self, options: DataOptions) -> DataOptions:
         """`options`, so that both runs see recordings the same way up."""

@@ -121,8 +121,8 @@ def resolve(source: str | Path | None, flags: Mapping[str, Any], load: Loader = 
             fitted["model"] = next(
                 name for name, architecture in MODELS.items() if kind in architecture.takes
             )
-    # Whether data in memory are those of the starting run, too, shows only now.
-    if fitted != hoped or (request.recipe.init and request.recipe.data == IN_MEMORY):
+    # Whether the data are those of the starting run, too, shows only now.
+    if fitted != hoped or request.recipe.init:
         request = _laid_over(source, fitted, flags, load, dataset)
 
     recipe, table = request.recipe, fitted | flags
@@ -143,7 +143,7 @@ def _laid_over(
     load: Loader,
     dataset: Dataset | None,
 ) -> Request:
-    """The flags over the recipe over the defaults. The data is read unless `dataset` has it already."""
+    """The flags over the recipe over the defaults. The data is read unless `dataset` has it, split as asked."""
     code = UserCode()
     # A recipe that lies in a run folder may be someone else's, so the code that it names is not run.
     init = {**written, **flags}.get("init")
@@ -178,7 +178,8 @@ def _laid_over(
         raise InputError(
             f"{', '.join(recipe.driving.given)}: only a model of your own takes these flags, and {model} is built in."
         )
-    dataset = dataset or load(chosen["data"], origin.oriented(recipe.dataset))
+    if dataset is None or dataset.split_seed not in (None, recipe.dataset.split_seed):
+        dataset = load(chosen["data"], origin.oriented(recipe.dataset))
     return Request(recipe, dataset.for_standard_order() if architecture else dataset, code)
 
 

@@ -156,10 +156,7 @@ class Run:
         with suppress(InputError), progress.shown(False):
             if not (at_hand and at_hand.train and at_hand.content_hash == self.facts.data_hash):
                 at_hand = sources.load(self.recipe.data, self.data_options(), download=False)
-            if at_hand.train and (at_hand.content_hash, at_hand.split_hash) == (
-                self.facts.data_hash,
-                self.facts.split_hash,
-            ):
+            if at_hand.train and at_hand.hashes == self.facts.hashes:
                 return trained_on(self.recipe, at_hand.train)
         return None
 
