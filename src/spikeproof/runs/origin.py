@@ -66,6 +66,9 @@ class Origin:
             return at_hand.hashes == facts.hashes
         options = validate(DataOptions, self.recipe["dataset"], str(self.run))
         options = options.as_read_before(facts.readers, facts.orientation)
+        options = options.model_copy(
+            update={"split_seed": at_hand.options.split_seed}
+        )  # It changes no sample.
         try:
             alike = at_hand if options == at_hand.options else load(data, options)
         except InputError:  # Other data need not suit that run's options.

@@ -18,14 +18,14 @@ from spikeproof.models.catalog import MODELS
 from spikeproof.models.classifier import Classifier, Normalize
 from spikeproof.models.conversion import converted_weights
 from spikeproof.nn.random import reseed
-from spikeproof.records.run import WEIGHTS, is_run
+from spikeproof.records.run import FACTS, WEIGHTS, is_run
 from spikeproof.records.torch_files import Checkpoint, read_checkpoint
 from spikeproof.records.weights import load_weights
 from spikeproof.runs.assembly import apply_defenses, bare_model
 from spikeproof.runs.resolve import Request
 from spikeproof.runs.run import Run
+from spikeproof.training.nir_start import take_weights
 from spikeproof.training.own_model import as_trained
-from spikeproof.training.unfolding import take_weights
 
 STATISTICS_PIXELS = 1 << 23
 INSPECTED_SAMPLES = 8
@@ -52,7 +52,7 @@ def starting_model(
         normalize.fit(sample)
 
     if init and is_nir(init):
-        take_weights(init, model, sample)
+        _compare_classes(init, take_weights(init, model, dataset, sample), dataset.classes)
         init = None
     elif init and recipe.model not in MODELS and not is_run(init):
         for note in load_checkpoint(
@@ -85,7 +85,19 @@ def _initial_weights(init: Path, request: Request, model: nn.Module, sample: Ten
     if not is_run(init):
         return read_checkpoint(init)
     run = Run(init)
+    if (init / FACTS).exists():
+        _compare_classes(init, run.facts.classes, request.dataset.classes)
     if recipe.calibrate and recipe.model in MODELS and run.recipe.model == MODELS[recipe.model].twin:
         return converted_weights(run.load(code.pieces), model, sample, recipe.copies)
     run.require_weights()
     return read_checkpoint(init / WEIGHTS)
+
+
+def _compare_classes(init: Path, trained: list[str] | None, classes: list[str]) -> None:
+    """Other classes are a new task, but the same in another order are a mistake."""
+    if trained and trained != classes and sorted(trained) == sorted(classes):
+        warnings.warn(
+            f"{init} has the same classes in another order, so its outputs start out mixed up. "
+            f"Set dataset.classes to {trained}.",
+            stacklevel=2,
+        )

@@ -1,29 +1,23 @@
-"""Starting from a NIR file: its folded weights, back in a model that can be trained.
+"""Folding undone: the weights that a chip holds, back in a model that can be trained.
 
 Folding is linear in each layer's weights and in its bias. So folding the model with ones in their place shows
 the factor that each meets on its way to the neurons, and dividing by that gives the model's own.
 """
 
-import warnings
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from spikeproof.errors import InputError
-from spikeproof.graph import Graph, NotUnderstood, layers, walk
+from spikeproof.graph import Graph, NotUnderstood, layers
 from spikeproof.graph.folding import WEIGHTED, fold, spread
 from spikeproof.graph.membranes import as_tensor
-from spikeproof.graph.nir.network import load_nir
 from spikeproof.graph.run import run
-from spikeproof.models.classifier import Classifier
-from spikeproof.nn.modes import evaluating
 
 # In thresholds. Whole numbers often meet the threshold exactly, and floats could then end just short of it.
 LEAD = 1e-5
-LEAST_AGREEMENT = 0.9
+TRACE = 1e-6  # of a bias, which float32 leaves where a file turns ≥ into >
 BATCH = 32
 
 
@@ -34,36 +28,36 @@ class _Stage(NamedTuple):
     bias: Tensor
 
 
+def border(export: Graph) -> Tensor:
+    """The input that the first layer's padding stands for. A model must subtract it before it is unfolded into."""
+    first = _in_floats(export).nodes[1].layer
+    return -as_tensor(first.shift if isinstance(first, layers.Affine) else 0.0)
+
+
 @torch.no_grad()
-def take_weights(path: Path, model: nn.Module, sample: Tensor) -> None:
-    """Give each neuron of the fresh `model` as many thresholds of current as it has in the file."""
-    if not isinstance(model, Classifier):
-        raise InputError(f"{path} is a NIR file, which can start only a built-in model. Give a checkpoint.")
-    if not (network := load_nir(path)).is_export:
-        raise InputError(
-            f"{path} does not say how its neurons are stepped. Pass it through `spikeproof export` with its "
-            "--reading and --dt, and start from the result."
-        )
-    try:
-        with evaluating(model):
-            held = fold(_in_floats(network.graph(sample)))
-            model.get_buffer("layers.normalize.mean").copy_(_border(held))
-            _unfold(held, own := walk(model, sample[:2]))
-            _renormalize(own, sample)
-            same = [model(x).argmax(1) == network(x).argmax(1) for x in sample.split(BATCH)]
-    except NotUnderstood as reason:
-        raise InputError(f"{path} cannot start this model. {reason}") from None
-    if (share := float(torch.cat(same).float().mean())) < LEAST_AGREEMENT:
-        warnings.warn(
-            f"With the weights of {path}, the model gives the file's class for only {share:.0%} of {len(sample)} "
-            "training samples. A NIR file sets neither steps nor neuron, so give those that it was made with.",
-            stacklevel=2,
-        )
+def unfold(export: Graph, own: Graph, sample: Tensor) -> None:
+    """Set the parameters of a fresh model, so that each neuron gets as many thresholds of current as in `export`."""
+    if any(node.inputs != (place,) for graph in (export, own) for place, node in enumerate(graph.nodes[1:])):
+        raise NotUnderstood("Both must be plain stacks of layers, with no branches.")
+    held, parameters = _in_floats(export), _parameters(own)
+    for stage in parameters:
+        stage.weight.fill_(1)
+    if (found := _outline(held)) != (expected := _outline(with_ones := fold(own))):
+        raise NotUnderstood(f"It has the layers {found}. The model has {expected}.")
+    wanted, lead = _in_thresholds(held), LEAD * export.whole_numbers
+    for stage, goal, factor in zip(parameters, wanted, _in_thresholds(with_ones), strict=True):
+        stage.weight.copy_(goal.weight / factor.weight)
+    zero, one = (_biases_at(value, own, parameters) for value in (0, 1))
+    for stage, goal, at_zero, at_one in zip(parameters, wanted, zero, one, strict=True):
+        if at_one.equal(at_zero) and goal.bias.abs().max() > TRACE:
+            raise NotUnderstood("It has a bias in a layer where the model has none.")
+        stage.bias.copy_((goal.bias + lead - at_zero) / (at_one - at_zero))
+    _renormalize(own, sample)
 
 
-def _in_floats(held: Graph) -> Graph:
-    """An export rounds its input to whole numbers, and shifts it with a layer of weights of its own."""
-    nodes = list(held.nodes)
+def _in_floats(export: Graph) -> Graph:
+    """Folded anew. An export rounds its input to whole numbers, and shifts it with a layer of weights of its own."""
+    nodes = list(export.nodes)
     for number, node in enumerate(nodes):
         if isinstance(layer := node.layer, layers.Round):
             nodes[number] = replace(node, layer=layers.Affine(layer.scale))
@@ -71,29 +65,17 @@ def _in_floats(held: Graph) -> Graph:
             if layer.bias is not None and layer.weight.flatten(1).equal(torch.eye(len(layer.weight))):
                 nodes[number] = replace(node, layer=layers.Affine(shift=spread(layer.bias, len(node.shape))))
             break
-    return Graph(tuple(nodes))
+    return fold(Graph(tuple(nodes)))
 
 
-def _border(held: Graph) -> Tensor:
-    """The input that the first layer's padding stands for."""
-    first = held.nodes[1].layer
-    return -as_tensor(first.shift if isinstance(first, layers.Affine) else 0.0)
-
-
-def _unfold(held: Graph, own: Graph) -> None:
-    if any(node.inputs != (number,) for graph in (held, own) for number, node in enumerate(graph.nodes[1:])):
-        raise NotUnderstood("Both must be plain stacks of layers, with no branches.")
-    wanted, parameters = _in_thresholds(held), _parameters(own)
-    found, expected = ([list(stage.weight.shape) for stage in stages] for stages in (wanted, parameters))
-    if found != expected:
-        raise NotUnderstood(f"Its weights are {found}, and the model's {expected}. Give its model and width.")
-    for stage in parameters:
-        stage.weight.fill_(1)
-    for stage, goal, factor in zip(parameters, wanted, _in_thresholds(fold(own)), strict=True):
-        stage.weight.copy_(goal.weight / factor.weight)
-    zero, one = (_biases_at(value, own, parameters) for value in (0, 1))
-    for stage, goal, at_zero, at_one in zip(parameters, wanted, zero, one, strict=True):
-        stage.bias.copy_((goal.bias + LEAD - at_zero) / (at_one - at_zero))
+def _outline(folded: Graph) -> str:
+    """Each layer's kind with the shape of its weights, or else of its output."""
+    shapes = (
+        (node.layer, node.layer.weight.shape if isinstance(node.layer, WEIGHTED) else node.shape)
+        for node in folded.nodes[1:]
+        if not isinstance(node.layer, layers.Reshape)
+    )
+    return ", ".join(f"{type(layer).__name__} {'×'.join(map(str, shape))}" for layer, shape in shapes)
 
 
 def _stage(layer: layers.Weighted) -> _Stage:
