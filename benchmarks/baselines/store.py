@@ -1,9 +1,9 @@
 """Keep a finished run under results/runs/, without the runs that it trained on the way.
 
-    python -m benchmarks.baselines.store RUN
+    python -m benchmarks.baselines.store RUN [--nir]
 
-The folder must have the name of its recipe. To save room, a run with `bits` is kept as its NIR export, and any
-other with its layers' weights in float16. This starts results/baselines/NAME.json anew, for `check` to fill.
+The folder must have the name of its recipe. To save room, its layers' weights are kept in float16. With --nir it
+is kept as its export, which is compressed and so suits a sparse network. This starts results/baselines/NAME.json anew, for `check` to fill.
 """
 
 import argparse
@@ -28,14 +28,14 @@ def stored(name: str) -> Path:
     return folder if folder.exists() else folder.with_suffix(".nir")
 
 
-def store(folder: Path) -> None:
+def store(folder: Path, as_nir: bool = False) -> None:
     run, home = Run(folder), results.FOLDER / "runs" / folder.name
     if not run.finished:
         raise SystemExit(f"{folder} has not finished training.")
     if stored(folder.name).exists():
         raise SystemExit(f"{stored(folder.name)} exists. Remove it, and its audits, to keep another run.")
     home.parent.mkdir(parents=True, exist_ok=True)
-    if run.recipe.bits:
+    if as_nir:
         export = ["export", folder, "--out", home.with_suffix(".nir")]
         subprocess.run([sys.executable, "-m", "spikeproof", *export], check=True)
     else:
@@ -45,6 +45,7 @@ def store(folder: Path) -> None:
         "data": run.facts.data,
         "shape": run.facts.shape,
         "eps": run.recipe.eps,
+        "bits": run.recipe.bits,
         **identity(stored(folder.name), run.facts.shape),
         "training": {
             "epochs": sum(epoch.epoch > 0 for epoch in epochs),
@@ -80,4 +81,6 @@ def identity(kept: Path, shape: tuple[int, ...]) -> dict:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.baselines.store", description=__doc__)
     parser.add_argument("run", type=Path)
-    store(parser.parse_args().run)
+    parser.add_argument("--nir", action="store_true")
+    given = parser.parse_args()
+    store(given.run, given.nir)

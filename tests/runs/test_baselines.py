@@ -48,10 +48,13 @@ def test_a_kept_run_is_not_replaced(kept, tmp_path):
         store(tmp_path / "robust")
 
 
-def test_an_integer_run_is_kept_as_its_export(tmp_path, monkeypatch):
+@pytest.mark.parametrize("bits", [8, None])
+def test_a_run_is_kept_as_its_export(tmp_path, monkeypatch, bits):
     monkeypatch.setattr(results, "FOLDER", tmp_path / "results")
     np.savez(data := tmp_path / "garments.npz", **tiny.images())
-    store(tiny.train(tmp_path / "certified", recipe="certified", data=data, epochs=1, bits=8).folder)
+    run = tiny.train(tmp_path / "certified", recipe="certified", data=data, epochs=1, bits=bits)
+    store(run.folder, as_nir=True)
+    assert results.read("baselines/certified")["bits"] == bits
     x = tiny.images()["x_test"]
     assert torch.equal(
         load_nir(stored("certified"))(x).argmax(1),

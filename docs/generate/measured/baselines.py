@@ -96,7 +96,7 @@ def _ours(name: str, record: dict) -> list[str]:
             attack += (
                 f". **`thorough` would leave about {percent(robust['accuracy'] * (1 - broken / tried))}**"
             )
-    bits = "" if kept.is_dir() else ", 8 bits"
+    bits = f", {record['bits']} bits" if record.get("bits") else ""
     return [
         f"[`{name}`](../../results/runs/{kept.name})",
         f"Spiking, T = {test['steps']}, {record['training']['epochs']} epochs{bits}",
