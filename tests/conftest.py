@@ -1,3 +1,4 @@
+import importlib
 import json
 import os
 import sys
@@ -31,6 +32,13 @@ def _own_cache(tmp_path_factory):
         patch.setenv("SPIKEPROOF_OFFLINE", "1")
         patch.delenv("SPIKEPROOF_DATA", raising=False)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _real_pages():
+    """Some tests replace `write_report`. A module that is first imported during one would keep the stand-in."""
+    for name in ("hardening.api", "reporting.api", "stressing.result", "studies.demo"):
+        importlib.import_module(f"spikeproof.{name}")
 
 
 @dataclass

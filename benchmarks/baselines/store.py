@@ -3,7 +3,8 @@
     python -m benchmarks.baselines.store RUN [--nir]
 
 The folder must have the name of its recipe. To save room, its layers' weights are kept in float16. With --nir it
-is kept as its export, which is compressed and so suits a sparse network. This starts results/baselines/NAME.json anew, for `check` to fill.
+is kept as its export, which is compressed and so suits a sparse network.
+This starts results/baselines/NAME.json anew, for `check` to fill.
 """
 
 import argparse
