@@ -28,34 +28,7 @@ class _Stage(NamedTuple):
     bias: Tensor
 
 
-def border(export: Graph) -> Tensor:
-    """The input that the first layer's padding stands for. A model must subtract it before it is unfolded into."""
-    first = _in_floats(export).nodes[1].layer
-    return -as_tensor(first.shift if isinstance(first, layers.Affine) else 0.0)
-
-
-@torch.no_grad()
-def unfold(export: Graph, own: Graph, sample: Tensor) -> None:
-    """Set the parameters of a fresh model, so that each neuron gets as many thresholds of current as in `export`."""
-    if any(node.inputs != (place,) for graph in (export, own) for place, node in enumerate(graph.nodes[1:])):
-        raise NotUnderstood("Both must be plain stacks of layers, with no branches.")
-    held, parameters = _in_floats(export), _parameters(own)
-    for stage in parameters:
-        stage.weight.fill_(1)
-    if (found := _outline(held)) != (expected := _outline(with_ones := fold(own))):
-        raise NotUnderstood(f"It has the layers {found}. The model has {expected}.")
-    wanted, lead = _in_thresholds(held), LEAD * export.whole_numbers
-    for stage, goal, factor in zip(parameters, wanted, _in_thresholds(with_ones), strict=True):
-        stage.weight.copy_(goal.weight / factor.weight)
-    zero, one = (_biases_at(value, own, parameters) for value in (0, 1))
-    for stage, goal, at_zero, at_one in zip(parameters, wanted, zero, one, strict=True):
-        if at_one.equal(at_zero) and goal.bias.abs().max() > TRACE:
-            raise NotUnderstood("It has a bias in a layer where the model has none.")
-        stage.bias.copy_((goal.bias + lead - at_zero) / (at_one - at_zero))
-    _renormalize(own, sample)
-
-
-def _in_floats(export: Graph) -> Graph:
+def in_floats(export: Graph) -> Graph:
     """Folded anew. An export rounds its input to whole numbers, and shifts it with a layer of weights of its own."""
     nodes = list(export.nodes)
     for number, node in enumerate(nodes):
@@ -66,6 +39,36 @@ def _in_floats(export: Graph) -> Graph:
                 nodes[number] = replace(node, layer=layers.Affine(shift=spread(layer.bias, len(node.shape))))
             break
     return fold(Graph(tuple(nodes)))
+
+
+def border(held: Graph) -> Tensor:
+    """The input that the first layer's padding stands for. A model must subtract it before it is unfolded into."""
+    first = held.nodes[1].layer
+    return -as_tensor(first.shift if isinstance(first, layers.Affine) else 0.0)
+
+
+@torch.no_grad()
+def unfold(held: Graph, own: Graph, sample: Tensor, whole_numbers: bool) -> None:
+    """Set the parameters of a fresh model, so that each neuron gets as many thresholds of current as in `held`.
+
+    That comes from `in_floats`, and `whole_numbers` says whether its export had them.
+    """
+    if any(node.inputs != (place,) for graph in (held, own) for place, node in enumerate(graph.nodes[1:])):
+        raise NotUnderstood("Both must be plain stacks of layers, with no branches.")
+    parameters = _parameters(own)
+    for stage in parameters:
+        stage.weight.fill_(1)
+    if (found := _outline(held)) != (expected := _outline(with_ones := fold(own))):
+        raise NotUnderstood(f"It has the layers {found}. The model has {expected}.")
+    wanted, lead = _in_thresholds(held), LEAD * whole_numbers
+    for stage, goal, factor in zip(parameters, wanted, _in_thresholds(with_ones), strict=True):
+        stage.weight.copy_(goal.weight / factor.weight)
+    zero, one = (_biases_at(value, own, parameters) for value in (0, 1))
+    for stage, goal, at_zero, at_one in zip(parameters, wanted, zero, one, strict=True):
+        if at_one.equal(at_zero) and goal.bias.abs().max() > TRACE:
+            raise NotUnderstood("It has a bias in a layer where the model has none.")
+        stage.bias.copy_((goal.bias + lead - at_zero) / (at_one - at_zero))
+    _renormalize(own, sample)
 
 
 def _outline(folded: Graph) -> str:

@@ -66,9 +66,8 @@ class Origin:
             return at_hand.hashes == facts.hashes
         options = validate(DataOptions, self.recipe["dataset"], str(self.run))
         options = options.as_read_before(facts.readers, facts.orientation)
-        options = options.model_copy(
-            update={"split_seed": at_hand.options.split_seed}
-        )  # It changes no sample.
+        # The seed changes no sample, so it is no reason to read again.
+        options = options.model_copy(update={"split_seed": at_hand.options.split_seed})
         try:
             alike = at_hand if options == at_hand.options else load(data, options)
         except InputError:  # Other data need not suit that run's options.

@@ -12,7 +12,7 @@ from spikeproof.graph import Graph, NotUnderstood, layers, walk
 from spikeproof.graph.folding import fold
 from spikeproof.graph.membranes import as_tensor
 from spikeproof.graph.nir.network import NirNetwork, load_nir
-from spikeproof.graph.unfolding import border, unfold
+from spikeproof.graph.unfolding import border, in_floats, unfold
 from spikeproof.models.classifier import Classifier
 from spikeproof.nn.modes import evaluating
 
@@ -27,15 +27,16 @@ def take_weights(path: Path, model: nn.Module, dataset: Dataset, sample: Tensor)
     _check_data(path, network, dataset)
     export = network.graph(sample)
     try:
+        held = in_floats(export)
         with evaluating(model):
-            model.get_buffer("layers.normalize.mean").copy_(border(export))
-            unfold(export, own := walk(model, sample[:2]), sample)
+            model.get_buffer("layers.normalize.mean").copy_(border(held))
+            unfold(held, own := walk(model, sample[:2]), sample, export.whole_numbers)
     except NotUnderstood as reason:
         raise InputError(
             f"{path} cannot start this model. {reason} Give the model, width and number of classes that the "
             "file was made with, and the file that came straight from its run."
         ) from None
-    if differences := _other_neurons(fold(export), fold(own)):
+    if differences := _other_neurons(held, fold(own), export.whole_numbers):
         warnings.warn(
             f"The model's neurons are not those of {path}, so it will answer otherwise. They differ in "
             f"{'; '.join(differences)}. A NIR file sets neither steps nor neuron, so give them.",
@@ -68,13 +69,13 @@ def _check_data(path: Path, network: NirNetwork, dataset: Dataset) -> None:
         )
 
 
-def _other_neurons(export: Graph, own: Graph) -> list[str]:
+def _other_neurons(held: Graph, own: Graph, whole_numbers: bool) -> list[str]:
     """Each setting that differs by more than an integer network rounds it."""
     found: dict[str, str] = {}
-    fires = ([n.layer for n in graph.nodes if isinstance(n.layer, layers.Fire)] for graph in (export, own))
+    fires = ([n.layer for n in graph.nodes if isinstance(n.layer, layers.Fire)] for graph in (held, own))
     for theirs, ours in zip(*fires, strict=True):
         unit = float(as_tensor(theirs.neuron.threshold).min())
-        slack = {"leak factor": ROUNDED_LEAK, "initial share": 1 / unit if export.whole_numbers else 1e-4}
+        slack = {"leak factor": ROUNDED_LEAK, "initial share": 1 / unit if whole_numbers else 1e-4}
         for (name, wanted), value in zip(_settings(theirs).items(), _settings(ours).values(), strict=True):
             if not math.isclose(wanted, value, abs_tol=slack.get(name, 0)):
                 found.setdefault(name, f"{name} ({wanted:.3g} in the file, {value:.3g} here)")
