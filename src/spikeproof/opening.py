@@ -144,7 +144,9 @@ def open_target(
     if weights is not None:
         raise InputError(f"{target} is a run folder and has its weights. --weights goes with model.py:build.")
     run = Run(folder)
-    label = f"{run.recipe.model}, {'+'.join(run.recipe.defense) or 'no defense'}"
+    # A run that has no defense of its own, as a converted one, keeps that of its start.
+    undefended = f"from {Path(run.recipe.init).name}" if run.recipe.init else "no defense"
+    label = f"{run.recipe.model}, {'+'.join(run.recipe.defense) or undefended}"
     label += "".join(f", {key}={str(value).lower()}" for key, value in settings.items())
     unfinished = (
         f"The run is unfinished: its weights have had {len(run.metrics)} of {run.recipe.epochs} epochs."

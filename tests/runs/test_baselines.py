@@ -8,6 +8,7 @@ import spikeproof
 from benchmarks import results
 from benchmarks.baselines.store import identity, store, stored
 from spikeproof.graph.nir.network import load_nir
+from spikeproof.opening import NO_FLAGS, open_target
 from spikeproof.records.settings import flattened
 from spikeproof.records.text import read_toml
 from spikeproof.runs.recipe import RECIPES
@@ -80,6 +81,13 @@ def test_a_committed_run_has_its_recipe_and_starts_another_run(name, tmp_path):
     data = {"x_train": x[:30], "y_train": y[:30], "x_test": x[30:], "y_test": y[30:]}
     started = spikeproof.train(tmp_path, data=data, model=run.recipe.model, init=run.folder, epochs=0)
     assert torch.equal(started.load()(x[:2]), run.load()(x[:2]))
+
+
+def test_a_converted_run_is_not_called_undefended():
+    assert (
+        open_target(stored("cifar10-robust"), None, NO_FLAGS, {}, ()).label
+        == "spiking-vgg7, from cifar10-twin"
+    )
 
 
 def test_the_committed_runs_stay_under_20_megabytes():
