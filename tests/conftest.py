@@ -1,4 +1,3 @@
-import importlib
 import json
 import os
 import sys
@@ -34,11 +33,12 @@ def _own_cache(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _real_pages():
-    """Some tests replace `write_report`. A module that is first imported during one would keep the stand-in."""
-    for name in ("hardening.api", "reporting.api", "stressing.result", "studies.demo"):
-        importlib.import_module(f"spikeproof.{name}")
+@pytest.fixture
+def blank_pages(monkeypatch):
+    """Report pages are written with nothing on them, since drawing one takes longer than a small audit."""
+    from spikeproof.reporting.audits import page
+
+    monkeypatch.setattr(page, "_document", lambda *_, **__: page.Document("", "", []))
 
 
 @dataclass

@@ -73,10 +73,7 @@ def test_where_nothing_can_be_certified_few_samples_are_tried(monkeypatch):
     assert result.certified is None and tried == [certificates.SAFEST]
 
 
-def test_the_command_shows_the_bracket_and_gates_on_it(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "spikeproof.reporting.audits.page.write_report", lambda _, out, **__: out.write_text("")
-    )
+def test_the_command_shows_the_bracket_and_gates_on_it(cli, tmp_path, blank_pages):
     np.savez(data := tmp_path / "test.npz", x=X, y=Y)
     audit = ["audit", f"{__name__}:stock_linear", "--data", data, "--eps", 0.03, "--attacks", "fgsm", "--out"]
     found = cli(*audit, tmp_path / "a", "--json").json

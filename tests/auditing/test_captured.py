@@ -17,7 +17,7 @@ from spikeproof.models.classifier import Normalize
 from spikeproof.nn.gradients import ASSG, PDSG
 from tests.attacks import bench
 from tests.auditing import capturing
-from tests.auditing.test_folders import findings, no_page  # noqa: F401
+from tests.auditing.test_folders import findings
 from tests.auditing.toys import Tricked, linear
 from tests.devices import capture
 
@@ -157,7 +157,7 @@ def test_the_usual_batch_size_serves_on_a_cpu_and_where_a_larger_one_may_not(mon
     assert size(Tricked(model, lambda x: x + torch.zeros(200, 1, 1, 1)[: len(x)])) == 64
 
 
-@pytest.mark.usefixtures("no_page")
+@pytest.mark.usefixtures("blank_pages")
 def test_a_stored_audit_keeps_its_batch_size_whatever_the_memory(tmp_path, monkeypatch):
     model, x, y = linear(samples=20)
 

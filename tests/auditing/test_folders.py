@@ -20,13 +20,6 @@ ROOT = Path(__file__).parents[2]
 SHORT = {"eps": EPS, "attacks": "pgd"}
 
 
-@pytest.fixture
-def no_page(monkeypatch):
-    monkeypatch.setattr(
-        "spikeproof.reporting.audits.page.write_report", lambda _, out, **__: out.write_text("page")
-    )
-
-
 def findings(record):
     """The record without what differs between two runs that found the same."""
     varying = {
@@ -51,7 +44,7 @@ class Fuse:
         return x
 
 
-def test_a_killed_audit_resumes_to_the_same_result(tmp_path, monkeypatch, no_page):
+def test_a_killed_audit_resumes_to_the_same_result(tmp_path, monkeypatch, blank_pages):
     monkeypatch.setattr(journal.Journal, "is_due", lambda _: True)
     whole, killed = tmp_path / "whole", tmp_path / "killed"
     options = {"eps": [EPS / 2, EPS], "level": "quick", "batch_size": 16}
@@ -67,7 +60,7 @@ def test_a_killed_audit_resumes_to_the_same_result(tmp_path, monkeypatch, no_pag
     assert third.calls < 150 and finished.record == resumed.record
 
 
-def test_another_audit_is_replaced_only_on_request(tmp_path, no_page):
+def test_another_audit_is_replaced_only_on_request(tmp_path, blank_pages):
     spikeproof.audit(trained(), X, Y, **SHORT).save(tmp_path)
     stored = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
     changed = trained()
@@ -105,7 +98,7 @@ def test_a_newer_format_is_refused(tmp_path):
         read_audit(tmp_path)
 
 
-def test_two_ranks_count_each_sample_once_and_agree_with_one_process(tmp_path, cli, no_page):
+def test_two_ranks_count_each_sample_once_and_agree_with_one_process(tmp_path, cli, blank_pages):
     np.savez(tmp_path / "test.npz", x=X, y=Y)
     arguments = ["audit", "tests.auditing.toys:trained", "--data", tmp_path / "test.npz", "--eps", EPS]
     arguments += ["--level", "quick", "--batch-size", 8, "--json", "--out"]

@@ -78,12 +78,9 @@ class Counter(nn.Module):
 
 
 @pytest.fixture(autouse=True)
-def no_page_and_few_draws(monkeypatch):
+def few_draws(monkeypatch, blank_pages):
     monkeypatch.setitem(LEVELS, "standard", replace(LEVELS["standard"], choosing_draws=2, scoring_draws=4))
     monkeypatch.setattr("spikeproof.auditing.checks.convergence.HINT_SAMPLES", 0)
-    monkeypatch.setattr(
-        "spikeproof.reporting.audits.page.write_report", lambda _, out, **__: out.write_text("page")
-    )
 
 
 def audited(model, out, **options):

@@ -12,12 +12,12 @@ from spikeproof import progress
 from spikeproof.auditing.cascade.levels import LEVELS
 from spikeproof.auditing.running import pace
 from spikeproof.auditing.running.resume import JOURNAL
-from tests.auditing.test_folders import findings, no_page  # noqa: F401
+from tests.auditing.test_folders import findings
 from tests.auditing.toys import EPS, Tricked, blobs, check, through_numpy, trained
 
 X, Y = blobs(24, 1)
 
-pytestmark = pytest.mark.usefixtures("no_page")
+pytestmark = pytest.mark.usefixtures("blank_pages")
 
 
 class Clock:

@@ -50,9 +50,7 @@ def in_scratch_folder(tmp_path, monkeypatch, request):
     np.savez("test.npz", x=x, y=y)
     (tmp_path / "mine.py").write_text(USER_ATTACKS)
     if "page" not in request.node.name:
-        monkeypatch.setattr(
-            "spikeproof.reporting.audits.page.write_report", lambda _, out, **__: out.write_text("")
-        )
+        request.getfixturevalue("blank_pages")
 
 
 def test_a_run_gets_a_record_a_page_and_inputs_that_score_the_headline(runs, cli, tmp_path):

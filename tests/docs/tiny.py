@@ -51,7 +51,7 @@ def shared(tmp_path_factory):
 
 
 @pytest.fixture
-def tiny(monkeypatch, shared, tmp_path):
+def tiny(monkeypatch, shared, tmp_path, blank_pages):
     """Every stage of an audit still runs, for a step or two."""
 
     def briefly(worker, spec, *arguments, attack=Worker.attack, **named):
@@ -64,7 +64,6 @@ def tiny(monkeypatch, shared, tmp_path):
     brief = replace(LEVELS["quick"], ladder=(1, 2), **dict.fromkeys(counts, 2))
     monkeypatch.setitem(LEVELS, "quick", brief)
     monkeypatch.setitem(LEVELS, "standard", brief)
-    monkeypatch.setattr("spikeproof.reporting.audits.page.write_report", lambda _, out, **__: out.touch())
     monkeypatch.setattr("spikeproof.diagnose.write_page", lambda *_: None)
     monkeypatch.setattr("spikeproof.diagnostics.eigenvalues.MOST_PRODUCTS", 2)
     monkeypatch.setattr(sets, "FASHION_MINI", shared[0] / "few.npz")

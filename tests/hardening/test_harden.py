@@ -30,11 +30,9 @@ QUICK = {"attacks": "fgsm", "samples": 6}
 
 
 @pytest.fixture(autouse=True)
-def _no_pages(request, monkeypatch):
-    """Drawing the audits' own pages takes longer than all else here."""
+def _pages_only_from_the_command(request):
     if "cli" not in request.fixturenames:
-        for home in ("reporting.audits.page", "hardening.api"):
-            monkeypatch.setattr(f"spikeproof.{home}.write_report", lambda _, out, **k: out.write_text("page"))
+        request.getfixturevalue("blank_pages")
 
 
 def harden(model, out, **changes):

@@ -58,8 +58,7 @@ def test_a_known_accuracy_lies_in_the_interval_and_the_rest_is_explained(cli):
         ("mismatch:0", 1),
     ],
 )
-def test_a_requirement_is_of_the_intervals_lower_end(cli, required, status, monkeypatch):
-    monkeypatch.setattr("spikeproof.stressing.result.write_report", lambda *_, **__: None)
+def test_a_requirement_is_of_the_intervals_lower_end(cli, required, status, blank_pages):
     outcome = cli(*COMMAND, "--condition", "gaussian-noise=0.1", "--require", required)
     assert outcome.status == status and ("not met" in outcome.out) == bool(status)
 
@@ -137,10 +136,9 @@ def test_a_condition_is_a_column_of_a_study(cli):
 
 
 @pytest.mark.parametrize("target", ["runs/certified", "runs/certified --set bits=8", "exports/8-bit.nir"])
-def test_every_fault_reaches_a_run_an_integer_network_and_a_nir_file(cli, target, monkeypatch):
+def test_every_fault_reaches_a_run_an_integer_network_and_a_nir_file(cli, target, monkeypatch, blank_pages):
     if "nir" in target:
         pytest.importorskip("nir")
-    monkeypatch.setattr("spikeproof.stressing.result.write_report", lambda *_, **__: None)
     monkeypatch.setattr("spikeproof.stressing.measure.DEVICES", 4)
     path, *flags = target.split()
     flags += [
